@@ -1,0 +1,69 @@
+"""Builds the contenders of a benchmark and measures their memory."""
+
+import ctypes
+import re
+from pathlib import Path
+
+import torch
+
+import cdkernels
+
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
+
+
+def forward_backward(function, leaves, upstream=None):
+    """A call that returns the outputs of function(), then the gradients of the leaves."""
+
+    def step():
+        outputs = function()
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        return (*outputs, *torch.autograd.grad(outputs, leaves, upstream))
+
+    return step
+
+
+def on_reference(step):
+    return cdkernels.backend("reference")(step)
+
+
+def rivals(function, leaves, upstream=None, baseline=None):
+    """Ours, eager and compiled. Without a `baseline`, the rivals run our reference back end."""
+    torch.compiler.reset()
+    baseline = baseline or function
+    compiled = torch.compile(baseline, dynamic=False)
+    return {
+        "ours": forward_backward(function, leaves, upstream),
+        "eager": on_reference(forward_backward(baseline, leaves, upstream)),
+        "compiled": on_reference(forward_backward(compiled, leaves, upstream)),
+    }
+
+
+def copy_of(nbytes, device):
+    """The floor of a streaming kernel: a clone that reads and writes `nbytes` in all."""
+    source = torch.rand(max(nbytes // 8, 1), device=device)
+    return source.clone
+
+
+def assert_same_results(contenders, tolerance=1e-4, against="eager"):
+    for got, want in zip(contenders["ours"](), contenders[against](), strict=True):
+        error = (got.float() - want.float()).norm() / want.float().norm().clamp(min=1e-20)
+        assert error <= tolerance
+
+
+def _status_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_bytes(function, device="cpu"):
+    """The most memory that one call adds. On the CPU that is resident memory, C++ scratch too."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = _status_bytes("VmRSS")
+    function()
+    return _status_bytes("VmHWM") - before

@@ -1,0 +1,24 @@
+import pytest
+import torch
+from harness import LAYOUTS, assert_same_results, copy_of, rivals
+
+from cdkernels import IDM
+from cdkernels.ops.idm.samples import RESNET_STAGES
+
+CASES = [(stage, "float32") for stage in range(5)] + [(0, "bfloat16")]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("stage", "dtype"), CASES, ids=[f"stage{s}-{d}" for s, d in CASES])
+def test_idm(compare, device, stage, dtype, layout):
+    shape, dtype = RESNET_STAGES[stage], getattr(torch, dtype)
+    module = IDM(shape[0]).to(device)
+    x, grad = (
+        torch.randn(rows, *shape).to(device, dtype, memory_format=LAYOUTS[layout])
+        for rows in (128, 192)
+    )
+    leaves = [x.requires_grad_(), *module.parameters()]
+    contenders = rivals(lambda: module(x), leaves, [grad, torch.randn(64, 2, device=device)])
+    assert_same_results(contenders, 1e-4 if dtype == torch.float32 else 1e-2)
+    half_batches = 12 if device == "cpu" else 14
+    compare(contenders | {"floor": copy_of(half_batches * x.nbytes // 2, device)}, device)

@@ -1,0 +1,2 @@
+class InputError(ValueError):
+    """A fault in the user's files or settings. The command line reports it in one line."""

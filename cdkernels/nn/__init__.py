@@ -1,0 +1,1 @@
+"""Modules and losses. They hold state and call ops; import them from `cdkernels`."""

@@ -1,0 +1,102 @@
+"""IDM's classification, bridge and diversity losses. No dense one-hot target is built."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from cdkernels.ops._tensors import (
+    accumulation_dtype,
+    check_id_range,
+    check_ids,
+    check_shape,
+    root,
+    widened,
+)
+
+
+def _smoothed_losses(logits: Tensor, labels: Tensor, num_classes: int, epsilon: float) -> Tensor:
+    """The smoothed cross-entropy of each row of logits [N, K] against each of its labels [N, L]."""
+    classes = logits.shape[1]
+    check_id_range("targets", labels, classes)
+    log_probs = logits.log_softmax(1, dtype=accumulation_dtype(logits))
+    safe = labels.long().clamp(0, classes - 1)
+    picked = log_probs.gather(1, safe) * torch.where(safe == labels, 1, torch.nan)
+    return -(1 - epsilon) * picked - epsilon / num_classes * log_probs.sum(1, keepdim=True)
+
+
+class CrossEntropyLabelSmooth(nn.Module):
+    """Cross-entropy against (1 - epsilon) onehot + epsilon / num_classes."""
+
+    def __init__(self, num_classes: int, epsilon: float = 0.1) -> None:
+        super().__init__()
+        self.num_classes = num_classes
+        self.epsilon = epsilon
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        check_shape("inputs", inputs, "N", "classes")
+        check_ids("targets", targets, inputs.shape[0])
+        return _smoothed_losses(inputs, targets[:, None], self.num_classes, self.epsilon).mean()
+
+
+class BridgeProbLoss(nn.Module):
+    """Smoothed cross-entropy of the source and target rows, and of the mixed rows.
+
+    Called with logits [3B, K], labels [2B] and the source weights [B], it returns `(loss_ori,
+    loss_bridge)`. A mixed row's label is lam onehot(source) + (1 - lam) onehot(target). `groups`
+    is the number of DataParallel replicas, each of which adds its own [source; target; mixed].
+    """
+
+    def __init__(self, num_classes: int, epsilon: float = 0.1, groups: int | None = None) -> None:
+        super().__init__()
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if groups is None and not distributed and torch.cuda.device_count() > 1:
+            warnings.warn(
+                "several GPUs are visible, and BridgeProbLoss assumes one [source; target; mixed] "
+                "batch. Pass groups=1, or under DataParallel the number of devices.",
+                stacklevel=2,
+            )
+        if groups is not None and groups < 1:
+            raise ValueError(f"groups: expected at least 1, got {groups}")
+        self.num_classes = num_classes
+        self.epsilon = epsilon
+        self.groups = groups or 1
+
+    def forward(self, inputs: Tensor, targets: Tensor, lam: Tensor) -> tuple[Tensor, Tensor]:
+        check_shape("inputs", inputs, "3B", "classes")
+        if inputs.shape[0] % (3 * self.groups):
+            raise ValueError(
+                f"inputs: expected {self.groups} x [source; target; mixed] in equal parts, so a "
+                f"multiple of {3 * self.groups} rows, got {inputs.shape[0]}"
+            )
+        pairs = inputs.shape[0] // 3
+        check_ids("targets", targets, 2 * pairs)
+        lam = lam.squeeze(1) if lam.dim() == 2 else lam
+        check_shape("lam", lam, pairs)
+        # Every row is scored against both labels of its pair: [group, domain, pair, label].
+        both = targets.reshape(self.groups, 1, 2, -1).mT.expand(-1, 3, -1, -1).reshape(-1, 2)
+        losses = _smoothed_losses(inputs, both, self.num_classes, self.epsilon)
+        source, target, mixed = losses.view(self.groups, 3, -1, 2).unbind(1)
+        original = (source[..., 0] + target[..., 1]).mean() / 2
+        lam = lam.to(losses.dtype).reshape(self.groups, -1)
+        return original, (lam * mixed[..., 0] + (1 - lam) * mixed[..., 1]).mean()
+
+
+class BridgeFeatLoss(nn.Module):
+    """The mean of lam_0 |mixed - source| + lam_1 |mixed - target|."""
+
+    def forward(self, feats_s: Tensor, feats_t: Tensor, feats_mixed: Tensor, lam: Tensor) -> Tensor:
+        check_shape("feats_mixed", feats_mixed, "B", "D")
+        check_shape("feats_s", feats_s, *feats_mixed.shape)
+        check_shape("feats_t", feats_t, *feats_mixed.shape)
+        check_shape("lam", lam, feats_mixed.shape[0], 2)
+        difference = widened(feats_mixed)[:, None] - torch.stack([feats_s, feats_t], dim=1)
+        return (lam * root(difference.square().sum(2))).sum(1).mean()
+
+
+class DivLoss(nn.Module):
+    """Minus the standard deviations of the two mixing weights over the batch."""
+
+    def forward(self, scores: Tensor) -> Tensor:
+        check_shape("scores", scores, "B", 2)
+        return -root(widened(scores).var(0, correction=0)).sum()

@@ -1,0 +1,120 @@
+"""Swaps a model's batch norm layers for domain-specific ones, and back, in place.
+
+A new layer keeps the old one's state, options, mode, device, dtype and frozen parameters.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+
+from torch import nn
+
+from cdkernels.nn.dsbn import (
+    _DSBN,
+    BatchNorm,
+    DSBN1d,
+    DSBN1d_idm,
+    DSBN2d,
+    DSBN2d_idm,
+    FusedBatchNorm1d,
+    FusedBatchNorm2d,
+    _Fusing,
+)
+
+Path = tuple[str, ...]
+
+
+def _replace(model: nn.Module, convert: Callable[[Path, nn.Module], nn.Module | None]) -> None:
+    """Puts convert(names from the root, child) in each child's place, unless it gives None."""
+    swaps: list[tuple[nn.Module, str, nn.Module]] = []
+    shared: dict[nn.Module, nn.Module | None] = {}
+
+    def visit(parent: nn.Module, path: Path) -> None:
+        for name, child in parent._modules.items():
+            if child is None:
+                continue
+            if child not in shared:
+                shared[child] = convert((*path, name), child)
+            if (new := shared[child]) is not None:
+                swaps.append((parent, name, new))
+            elif not isinstance(child, _DSBN):
+                visit(child, (*path, name))
+
+    visit(model, ())
+    # Nothing changes until every layer has converted, so an error leaves the model whole.
+    for parent, name, new in swaps:
+        setattr(parent, name, new)
+
+
+def _copy_into(new: BatchNorm, old: BatchNorm) -> BatchNorm:
+    for name in ("eps", "momentum", "affine", "track_running_stats", "training"):
+        setattr(new, name, getattr(old, name))
+    for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+        setattr(new, name, copy.deepcopy(getattr(old, name)))
+    return new
+
+
+def _split(path: Path, old: nn.Module, three_way: bool) -> nn.Module | None:
+    if not isinstance(old, BatchNorm):
+        return None
+    if type(old).forward not in (nn.BatchNorm2d.forward, _Fusing.forward):
+        raise TypeError(
+            f"{'.'.join(path)}: {type(old).__name__} has its own forward, which conversion would lose"
+        )
+    kinds = (DSBN1d, DSBN1d_idm) if isinstance(old, nn.BatchNorm1d) else (DSBN2d, DSBN2d_idm)
+    new = kinds[three_way](old.num_features).train(old.training)
+    if isinstance(old, _Fusing):
+        new._set_options(old.relu, old.group_size)
+    for name in new.branch_names:
+        _copy_into(getattr(new, name), old)
+    return new
+
+
+def convert_dsbn(model: nn.Module) -> None:
+    """Makes each BatchNorm1d and BatchNorm2d two-way, except a BatchNorm1d named `d_bn1`."""
+
+    def convert(path: Path, child: nn.Module) -> nn.Module | None:
+        exempt = path[-1] == "d_bn1" and isinstance(child, nn.BatchNorm1d)
+        return None if exempt else _split(path, child, three_way=False)
+
+    _replace(model, convert)
+
+
+def convert_dsbn_idm(model: nn.Module, mixup_bn_names: Sequence[str], idm: bool = False) -> None:
+    """Makes each batch norm three-way if it sees mixed rows, and two-way otherwise.
+
+    It sees them if `idm` is true, or a listed string is part of its name or of an ancestor's.
+    """
+    if isinstance(mixup_bn_names, str):
+        raise TypeError(f"mixup_bn_names: expected a list of names, got {mixup_bn_names!r}")
+
+    def convert(path: Path, child: nn.Module) -> nn.Module | None:
+        listed = any(part in name for name in path for part in mixup_bn_names)
+        return _split(path, child, three_way=idm or listed)
+
+    _replace(model, convert)
+
+
+def _merge(model: nn.Module, kinds: tuple[type[_DSBN], ...], use_target: bool) -> None:
+    def convert(_: Path, old: nn.Module) -> nn.Module | None:
+        if not isinstance(old, kinds):
+            return None
+        branch = getattr(old, "BN_T" if use_target else "BN_S")
+        if not old.relu and old.group_size is None:
+            return branch
+        kind = FusedBatchNorm1d if old.branch_type is nn.BatchNorm1d else FusedBatchNorm2d
+        return _copy_into(kind(old.num_features, relu=old.relu, group_size=old.group_size), branch)
+
+    _replace(model, convert)
+
+
+def convert_bn(model: nn.Module, use_target: bool = True) -> None:
+    """Replaces each two-way layer by its `BN_T`, or its `BN_S` if `use_target` is false.
+
+    A layer with `relu` or `group_size` becomes a `FusedBatchNorm1d` or `2d`, which keeps them.
+    """
+    _merge(model, (DSBN1d, DSBN2d), use_target)
+
+
+def convert_bn_idm(model: nn.Module, use_target: bool = True) -> None:
+    """`convert_bn` for two- and three-way layers."""
+    _merge(model, (_DSBN,), use_target)

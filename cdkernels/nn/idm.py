@@ -1,0 +1,24 @@
+from torch import Tensor, nn
+
+from cdkernels.ops.idm import idm_mix
+
+
+class IDM(nn.Module):
+    """The intermediate domain module of Dai et al. (ICCV 2021).
+
+    In training it takes [source; target], [2B, C, H, W], and returns `(out, lam)`: the rows
+    [source; target; mixed] and the mixing weights [B, 2]. In eval mode it returns its input.
+    """
+
+    def __init__(self, channel: int = 64) -> None:
+        super().__init__()
+        self.channel = channel
+        self.adaptiveFC1 = nn.Linear(2 * channel, channel)
+        self.adaptiveFC2 = nn.Linear(channel, channel // 2)
+        self.adaptiveFC3 = nn.Linear(channel // 2, 2)
+
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        if not self.training:
+            return x
+        fc1, fc2, fc3 = self.adaptiveFC1, self.adaptiveFC2, self.adaptiveFC3
+        return idm_mix(x, fc1.weight, fc1.bias, fc2.weight, fc2.bias, fc3.weight, fc3.bias)

@@ -1,0 +1,78 @@
+"""Batch norm per domain and per group of rows, with the residual add and ReLU that follow it."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from cdkernels.ops._tensors import check_floating, check_same_device, check_shape
+from cdkernels.ops.dsbn import reference
+
+_LAYOUTS = {1: "[batch]", 2: "[source; target]", 3: "[source; target; mixed]"}
+
+
+def _count_groups(x: Tensor, frozen: Sequence[bool], group_size: int | None) -> int:
+    rows, domains = x.shape[0], len(frozen)
+    layout = _LAYOUTS.get(domains, f"{domains} domains")
+    if rows % domains:
+        raise ValueError(
+            f"x: expected {layout} in equal parts, so a multiple of {domains} rows, got {rows}"
+        )
+    if all(frozen):
+        return 1
+    size = rows // domains if group_size is None else group_size
+    if size * math.prod(x.shape[2:]) < 2:
+        raise ValueError(
+            f"expected more than one value per channel in each group of {layout} when training, "
+            f"got groups of {size} rows in shape {list(x.shape)}"
+        )
+    if rows == 0 or rows % (domains * size):
+        raise ValueError(
+            f"x: expected {layout} with each part made of groups of {size} rows, so a positive "
+            f"multiple of {domains * size} rows, got {rows}"
+        )
+    return rows // (domains * size)
+
+
+def domain_batch_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    *,
+    residual: Tensor | None = None,
+    relu: bool = False,
+    group_size: int | None = None,
+    eps: float = 1e-5,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    frozen: Sequence[bool] | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """relu(norm(x) + residual) for x, [N, C, ...], made of D equal domains.
+
+    `weight`, `bias` and the running statistics are [D, C]. Each run of `group_size` rows (default:
+    a whole domain) is normalised by its own statistics, except in the domains that `frozen` flags,
+    which use the running ones. Returns the output, in the dtype and layout of x, and each domain's
+    mean and unbiased variance averaged over its groups. No input is changed.
+    """
+    check_floating("x", x)
+    check_shape("weight", weight, "domains", "C")
+    domains, channels = weight.shape
+    if x.dim() < 2 or x.shape[1] != channels:
+        raise ValueError(f"x: expected shape [N, {channels}, ...], got {list(x.shape)}")
+    frozen = [False] * domains if frozen is None else list(frozen)
+    if domains == 0 or len(frozen) != domains:
+        raise ValueError(f"frozen: expected one flag for each of {domains} domains, got {frozen}")
+    check_shape("bias", bias, domains, channels)
+    if any(frozen):
+        if running_mean is None or running_var is None:
+            raise ValueError("a frozen domain needs running_mean and running_var")
+        check_shape("running_mean", running_mean, domains, channels)
+        check_shape("running_var", running_var, domains, channels)
+    if residual is not None:
+        check_shape("residual", residual, *x.shape)
+        residual = residual.to(x.dtype)
+    check_same_device(x, weight, bias, residual, running_mean, running_var)
+    groups = _count_groups(x, frozen, group_size)
+    return reference.domain_batch_norm(
+        x, weight, bias, residual, running_mean, running_var, frozen, groups, eps, relu
+    )

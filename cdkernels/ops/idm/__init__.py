@@ -1,0 +1,110 @@
+"""Intermediate-domain mixing. The algebra is in Note [Folded gate], csrc/idm/params.h."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cdkernels._backends import select
+from cdkernels.ops._fused import Launch, fused_op, refuse_double_backward
+from cdkernels.ops._tensors import (
+    check_floating,
+    check_same_device,
+    check_shape,
+    empty_map,
+    memory_format,
+)
+from cdkernels.ops.idm import reference
+
+
+@fused_op
+def idm_forward(
+    launch: Launch, x: Tensor, gate: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    rows, channels = x.shape[:2]
+    out = empty_map(x, rows // 2 * 3)
+    lam = gate[0].new_empty(rows // 2, 2)
+    pooled, u = lam.new_empty(rows, 2 * channels), lam.new_empty(channels)
+    x = x.contiguous(memory_format=memory_format(x))
+    launch(x, [p.contiguous() for p in gate], out, lam, pooled, u)
+    return out, lam, pooled, u
+
+
+@fused_op
+def idm_backward(
+    launch: Launch,
+    grad_out: Tensor,
+    grad_lam: Tensor,
+    x: Tensor,
+    gate: Sequence[Tensor],
+    lam: Tensor,
+    pooled: Tensor,
+    u: Tensor,
+    needs_grad_x: bool,
+) -> list[Tensor]:
+    layout = memory_format(x)
+    grad_x = empty_map(x, x.shape[0] if needs_grad_x else 0)
+    grad_gate = [p.new_empty(p.shape) for p in gate]
+    launch(
+        grad_out.contiguous(memory_format=layout),
+        grad_lam.contiguous(),
+        x.contiguous(memory_format=layout),
+        [p.contiguous() for p in gate],
+        lam,
+        pooled,
+        u,
+        grad_x if needs_grad_x else None,
+        grad_gate,
+    )
+    return [grad_x, *grad_gate]
+
+
+class _Mix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: str, x: Tensor, *gate: Tensor) -> tuple[Tensor, Tensor]:
+        out, lam, pooled, u = idm_forward(backend, x, gate)
+        ctx.backend = backend
+        ctx.save_for_backward(x, lam, pooled, u, *gate)
+        return out, lam
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, grad_lam: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("IDM")
+        x, lam, pooled, u, *gate = ctx.saved_tensors
+        needs_grad_x = ctx.needs_input_grad[1]
+        grad_x, *grad_gate = idm_backward(
+            ctx.backend, grad_out, grad_lam, x, gate, lam, pooled, u, needs_grad_x
+        )
+        return None, grad_x if needs_grad_x else None, *grad_gate
+
+
+def idm_mix(
+    x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, w3: Tensor, b3: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Mixes x = [source; target], [2B, C, H, W], through IDM's three linear layers.
+
+    Returns [source; target; mixed] in the dtype and layout of x, and the mixing weights [B, 2] in
+    float32 (float64 for float64 input). Column 0 weights the source.
+    """
+    check_floating("x", x)
+    check_shape("w1", w1, "C", "2C")
+    c = w1.shape[0]
+    check_shape("x", x, "2B", c, "H", "W")
+    if x.shape[0] % 2:
+        raise ValueError(
+            f"x: expected an even number of rows, [source; target], got {x.shape[0]} rows"
+        )
+    if c == 0 or x.shape[2] == 0 or x.shape[3] == 0:
+        raise ValueError(f"x: expected non-empty feature maps, got shape {list(x.shape)}")
+    gate = w1, b1, w2, b2, w3, b3
+    shapes = (c, 2 * c), (c,), (c // 2, c), (c // 2,), (2, c // 2), (2,)
+    for name, parameter, shape in zip(
+        ("w1", "b1", "w2", "b2", "w3", "b3"), gate, shapes, strict=True
+    ):
+        check_shape(name, parameter, *shape)
+    check_same_device(x, *gate)
+    backend = select(x)
+    if backend == "reference":
+        return reference.idm_mix(x, gate)
+    return _Mix.apply(backend, x, *(parameter.float() for parameter in gate))

@@ -1,0 +1,237 @@
+"""See Note [Folded gate] and Note [Triton conventions].
+
+A pair does not fit on one multiprocessor, so forward reads it twice: 7 half-batches each way.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cdkernels.ops._triton import TILE, block_size, load_float, map_layout, program_id
+
+
+@triton.jit
+def _load_left(left, index, mask, ROWS: tl.constexpr, DIFFERENCE: tl.constexpr):
+    """The vector on a weight's left: u as stored, or d = W3[0] - W3[1]."""
+    value = load_float(left + index, mask)
+    if DIFFERENCE:
+        value -= load_float(left + ROWS + index, mask)
+    return value
+
+
+@triton.jit
+def _fold_kernel(
+    left, weight, bias, out,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIFFERENCE: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, offset_out,
+):  # fmt: skip
+    """out = left W, and offset_out = left . bias."""
+    columns = program_id() * BLOCK_C + tl.arange(0, BLOCK_C)
+    total = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
+    offset = tl.zeros((BLOCK_R,), tl.float32)
+    for first in range(0, ROWS, BLOCK_R):
+        rows = first + tl.arange(0, BLOCK_R).to(tl.int64)
+        scale = _load_left(left, rows, rows < ROWS, ROWS, DIFFERENCE)
+        mask = (rows < ROWS)[:, None] & (columns < COLUMNS)[None, :]
+        total += scale[:, None] * load_float(weight + rows[:, None] * COLUMNS + columns, mask)
+        offset += scale * load_float(bias + rows, rows < ROWS)
+    tl.store(out + columns, tl.sum(total, 0), mask=columns < COLUMNS)
+    if program_id() == 0:
+        tl.store(offset_out, tl.sum(offset, 0))
+
+
+@triton.jit
+def _pool_kernel(
+    x, v, out, pooled, logit_parts,
+    C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_S: tl.constexpr,
+):  # fmt: skip
+    """Copies and pools some channels of one image, and takes their share of the gate's logit."""
+    row = program_id() // tl.cdiv(C, BLOCK_C)
+    channels = program_id() % tl.cdiv(C, BLOCK_C) * BLOCK_C + tl.arange(0, BLOCK_C)
+    present = channels < C
+    total = tl.zeros((BLOCK_C, BLOCK_S), tl.float32)
+    top = tl.full((BLOCK_C, BLOCK_S), float("-inf"), tl.float32)
+    for first in range(0, S, BLOCK_S):
+        positions = first + tl.arange(0, BLOCK_S).to(tl.int64)
+        if CHANNELS_LAST:
+            at = (row * S + positions[None, :]) * C + channels[:, None]
+        else:
+            at = (row * C + channels[:, None]) * S + positions[None, :]
+        mask = present[:, None] & (positions < S)[None, :]
+        stored = tl.load(x + at, mask=mask, other=0.0)
+        tl.store(out + at, stored, mask=mask)
+        values = stored.to(tl.float32)
+        total += values
+        top = tl.where(mask & (values > top), values, top)  # the mean carries any NaN
+    mean = tl.sum(total, 1) / S
+    peak = tl.where(present, tl.max(top, 1), 0.0)
+    tl.store(pooled + row * 2 * C + channels, mean, mask=present)
+    tl.store(pooled + row * 2 * C + C + channels, peak, mask=present)
+    share = mean * load_float(v + channels, present) + peak * load_float(v + C + channels, present)
+    tl.store(logit_parts + program_id(), tl.sum(share, 0))
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _mix_kernel(
+    x, logit_parts, offsets, b3, out, lam, pairs,
+    SIZE: tl.constexpr, PARTS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    # Last pair first: what the pooling read last is likeliest to be in L2.
+    pair = pairs - 1 - program_id() // tl.cdiv(SIZE, BLOCK)
+    tile = program_id() % tl.cdiv(SIZE, BLOCK)
+    part = tl.arange(0, BLOCK_P)
+    shares = load_float(logit_parts + pair * PARTS + part, part < PARTS)
+    shares += load_float(logit_parts + (pairs + pair) * PARTS + part, part < PARTS)
+    offset = tl.load(offsets) + 2 * tl.load(offsets + 1) + (tl.load(b3) - tl.load(b3 + 1))
+    logit = tl.sum(shares, 0) + offset
+    logit = tl.where(tl.abs(logit) < float("inf"), logit, float("nan"))
+    lam_s, lam_t = tl.sigmoid(logit), tl.sigmoid(-logit)
+    if tile == 0:
+        tl.store(lam + 2 * pair, lam_s)
+        tl.store(lam + 2 * pair + 1, lam_t)
+    at = tile * BLOCK + tl.arange(0, BLOCK)
+    source = load_float(x + pair * SIZE + at, at < SIZE)
+    target = load_float(x + (pairs + pair) * SIZE + at, at < SIZE)
+    tl.store(out + (pair + pairs + pairs) * SIZE + at, lam_s * source + lam_t * target, at < SIZE)
+
+
+def idm_forward(
+    x: Tensor, gate: Sequence[Tensor], out: Tensor, lam: Tensor, pooled: Tensor, u: Tensor
+) -> None:
+    w1, b1, w2, b2, w3, b3 = gate
+    c, s, channels_last = map_layout(x)
+    pairs = x.shape[0] // 2
+    v, offsets = u.new_empty(2 * c), u.new_empty(2)
+    _fold_kernel[(triton.cdiv(c, 16),)](w3, w2, b2, u, c // 2, c, True, 128, 16, offsets)
+    _fold_kernel[(triton.cdiv(2 * c, 16),)](u, w1, b1, v, c, 2 * c, False, 128, 16, offsets[1:])
+
+    if channels_last:
+        # 64-byte runs split even 64 channels into enough programs to fill the card.
+        block_c = block_size(c, max(64 // x.element_size(), block_size(c // 8, 128)))
+        block_s = block_size(s, 2 * TILE // block_c)
+    else:
+        block_s = block_size(s, TILE // 2)
+        block_c = block_size(c, 2 * TILE // block_s)
+    parts = triton.cdiv(c, block_c)
+    logit_parts = u.new_empty(2 * pairs * parts)
+    _pool_kernel[(2 * pairs * parts,)](
+        x, v, out, pooled, logit_parts, c, s, channels_last, block_c, block_s, num_warps=8
+    )
+    _mix_kernel[(pairs * triton.cdiv(c * s, TILE),)](
+        x, logit_parts, offsets, b3, out, lam, pairs,
+        c * s, parts, triton.next_power_of_2(parts), TILE,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _unmix_kernel(
+    grad_out, x, lam, grad_x, partial, pairs, SIZE: tl.constexpr, BLOCK: tl.constexpr
+):
+    """grad_x for one tile of one pair, and that tile's <grad_mixed, source - target>."""
+    pair = program_id() // tl.cdiv(SIZE, BLOCK)
+    at = program_id() % tl.cdiv(SIZE, BLOCK) * BLOCK + tl.arange(0, BLOCK)
+    mask = at < SIZE
+    source, target = pair * SIZE + at, (pair + pairs) * SIZE + at
+    mixed = load_float(grad_out + (pair + pairs + pairs) * SIZE + at, mask)
+    difference = load_float(x + source, mask) - load_float(x + target, mask)
+    if grad_x is not None:
+        grad_s = load_float(grad_out + source, mask) + tl.load(lam + 2 * pair) * mixed
+        grad_t = load_float(grad_out + target, mask) + tl.load(lam + 2 * pair + 1) * mixed
+        tl.store(grad_x + source, grad_s, mask=mask)
+        tl.store(grad_x + target, grad_t, mask=mask)
+    tl.store(partial + program_id(), tl.sum(mixed * difference, 0))
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _logit_gradient_kernel(
+    partial, grad_lam, lam, pooled, weighted, grad_b3, pairs,
+    WIDTH: tl.constexpr, TILES: tl.constexpr,
+    BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_W: tl.constexpr,
+):  # fmt: skip
+    """Some columns of P, and G as the gradient of b3."""
+    columns = program_id() * BLOCK_W + tl.arange(0, BLOCK_W)
+    columns_sum = tl.zeros((BLOCK_W,), tl.float32)
+    total = tl.zeros((BLOCK_B,), tl.float32)
+    first = 0
+    while first < pairs:
+        pair = first + tl.arange(0, BLOCK_B).to(tl.int64)
+        present = pair < pairs
+        products = tl.zeros((BLOCK_B, BLOCK_T), tl.float32)
+        for first_tile in range(0, TILES, BLOCK_T):
+            tile = first_tile + tl.arange(0, BLOCK_T)
+            mask = present[:, None] & (tile < TILES)[None, :]
+            products += load_float(partial + pair[:, None] * TILES + tile, mask)
+        grad = load_float(grad_lam + 2 * pair, present) - load_float(
+            grad_lam + 2 * pair + 1, present
+        )
+        grad += tl.sum(products, 1)
+        grad *= load_float(lam + 2 * pair, present) * load_float(lam + 2 * pair + 1, present)
+        inside = present[:, None] & (columns < WIDTH)[None, :]
+        both = load_float(pooled + pair[:, None] * WIDTH + columns, inside)
+        both += load_float(pooled + (pair[:, None] + pairs) * WIDTH + columns, inside)
+        columns_sum += tl.sum(grad[:, None] * both, 0)
+        total += grad
+        first += BLOCK_B
+    tl.store(weighted + columns, columns_sum, mask=columns < WIDTH)
+    if program_id() == 0:
+        tl.store(grad_b3, tl.sum(total, 0))
+        tl.store(grad_b3 + 1, -tl.sum(total, 0))
+
+
+@triton.jit
+def _layer_backward_kernel(
+    weight, bias, left, right, grad_b3, grad_weight, grad_bias, out,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SECOND: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+):  # fmt: skip
+    """Some rows of one layer's gradients, and of E (first layer) or [H; -H] (second)."""
+    rows = program_id() * BLOCK_R + tl.arange(0, BLOCK_R)
+    present = rows < ROWS
+    scale = _load_left(left, rows, present, ROWS, SECOND)
+    total = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
+    for first in range(0, COLUMNS, BLOCK_C):
+        columns = first + tl.arange(0, BLOCK_C)
+        values = load_float(right + columns, columns < COLUMNS)[None, :]
+        at = rows[:, None] * COLUMNS + columns
+        mask = present[:, None] & (columns < COLUMNS)[None, :]
+        total += values * load_float(weight + at, mask)
+        tl.store(grad_weight + at, scale[:, None] * values, mask=mask)
+    count = tl.load(grad_b3) * (1 if SECOND else 2)
+    tl.store(grad_bias + rows, count * scale, mask=present)
+    result = tl.sum(total, 1) + count * load_float(bias + rows, present)
+    tl.store(out + rows, result, mask=present)
+    if SECOND:
+        tl.store(out + ROWS + rows, -result, mask=present)
+
+
+def idm_backward(
+    grad_out: Tensor,
+    grad_lam: Tensor,
+    x: Tensor,
+    gate: Sequence[Tensor],
+    lam: Tensor,
+    pooled: Tensor,
+    u: Tensor,
+    grad_x: Tensor | None,
+    grad_gate: Sequence[Tensor],
+) -> None:
+    w1, b1, w2, b2, w3, _ = gate
+    grad_w1, grad_b1, grad_w2, grad_b2, grad_w3, grad_b3 = grad_gate
+    c, s, _ = map_layout(x)
+    pairs, tiles = x.shape[0] // 2, triton.cdiv(c * s, TILE)
+    partial, weighted, e = u.new_empty(pairs * tiles), u.new_empty(2 * c), u.new_empty(c)
+    _unmix_kernel[(pairs * tiles,)](grad_out, x, lam, grad_x, partial, pairs, c * s, TILE)
+    _logit_gradient_kernel[(triton.cdiv(2 * c, 32),)](
+        partial, grad_lam, lam, pooled, weighted, grad_b3, pairs,
+        2 * c, tiles, 64, block_size(tiles, 32), 32,
+    )  # fmt: skip
+    block = block_size(2 * c, 256)
+    _layer_backward_kernel[(triton.cdiv(c, 4),)](
+        w1, b1, u, weighted, grad_b3, grad_w1, grad_b1, e, c, 2 * c, False, 4, block
+    )
+    _layer_backward_kernel[(triton.cdiv(c // 2, 4),)](
+        w2, b2, w3, e, grad_b3, grad_w2, grad_b2, grad_w3, c // 2, c, True, 4, block
+    )

@@ -1,0 +1,1 @@
+SAMPLES: list[object] = []

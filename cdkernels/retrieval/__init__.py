@@ -1,0 +1,1 @@
+"""Pseudo-labels, re-ranking and retrieval scores. Import them from `cdkernels`."""

@@ -1,0 +1,111 @@
+"""Builds the native libraries with ninja. The package's metadata is in pyproject.toml."""
+
+import importlib.machinery
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+CSRC = Path("csrc")
+CXX = shlex.split(os.environ.get("CXX", "c++"))
+COMMON_FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-Wall"]
+STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020b000000000000"
+
+# Listed, and so linked, from the weakest up. Of several copies of a standard-library template the
+# linker keeps the first, so a kernel never calls a copy that its processor cannot run.
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+INSTRUCTION_SETS = {
+    "portable": [],
+    "avx2": AVX2,
+    "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mavx512vnni"],
+}
+
+
+def find_torch():
+    """The folder of the user's torch, which pip's build isolation hides from sys.path."""
+    search = [sysconfig.get_path("platlib"), *sys.path]
+    spec = importlib.machinery.PathFinder.find_spec("torch", search)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def sources(pattern):
+    return sorted(path.as_posix() for path in CSRC.glob(pattern))
+
+
+def cpu_kernels_plan():
+    """The compile commands, keyed by object name, and the link flags."""
+    torch = find_torch()
+    host = [*CXX, *COMMON_FLAGS, STABLE_ABI, "-isystem", torch / "include"]
+    objects = {src: (src, host) for src in sources("common/*.cpp") + sources("*/op.cpp")}
+    machine = subprocess.check_output([*CXX, "-dumpmachine"], text=True)
+    for name in INSTRUCTION_SETS if machine.startswith("x86_64") else ["portable"]:
+        command = [*CXX, *COMMON_FLAGS, f"-DCDK_ISA={name}", *INSTRUCTION_SETS[name]]
+        objects |= {f"{src}.{name}": (src, command) for src in sources("*/cpu.cpp")}
+    return objects, [f"-L{torch / 'lib'}", "-ltorch_cpu"]
+
+
+def missing_compiler():
+    return None if shutil.which(CXX[0]) else f"no C++ compiler ({CXX[0]}) was found at install time"
+
+
+# name: (its build plan, a function that gives the reason to skip it or None)
+LIBRARIES = {"_cpu_kernels": (cpu_kernels_plan, missing_compiler)}
+
+
+def shell(words):
+    return shlex.join(map(str, words)).replace("$", "$$")
+
+
+class NinjaBuild(build_ext):
+    """Skips a library whose compiler is absent and records why. A compile error is fatal."""
+
+    def run(self):
+        skipped = {name: why for name, (_, reason) in LIBRARIES.items() if (why := reason())}
+        package = Path(self.get_ext_fullpath("cdkernels._cpu_kernels")).parent
+        package.mkdir(parents=True, exist_ok=True)
+        (package / "_skipped_builds.json").write_text(json.dumps(skipped))
+        for name, why in skipped.items():
+            self.warn(f"not building {name}: {why}")
+            Path(self.get_ext_fullpath(f"cdkernels.{name}")).unlink(missing_ok=True)
+        self.extensions = [e for e in self.extensions if e.name.split(".")[1] not in skipped]
+        super().run()
+
+    def build_extension(self, ext):
+        import ninja
+
+        name = ext.name.split(".")[1]
+        objects, link_flags = LIBRARIES[name][0]()
+        folder = Path(self.build_temp, name)
+        folder.mkdir(parents=True, exist_ok=True)
+        extra = {key: shlex.split(os.environ.get(key, "")) for key in ("CXXFLAGS", "LDFLAGS")}
+        with (folder / "build.ninja").open("w") as file:
+            writer = ninja.Writer(file)
+            compile_line = "$command_line -MMD -MF $out.d -c $in -o $out"
+            writer.rule("compile", compile_line, depfile="$out.d", deps="gcc")
+            link_line = shell([*link_flags, *extra["LDFLAGS"]])
+            writer.rule("link", f"{shell(CXX)} -shared $in -o $out {link_line}")
+            for stem, (source, command) in objects.items():
+                line = shell([*command, f"-I{CSRC.resolve()}", *extra["CXXFLAGS"]])
+                source = str(Path(source).resolve())
+                writer.build(f"{stem}.o", "compile", source, variables={"command_line": line})
+            writer.build("library.so", "link", [f"{stem}.o" for stem in objects])
+        subprocess.run(
+            [shutil.which("ninja", path=ninja.BIN_DIR) or "ninja", "-C", folder], check=True
+        )
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(folder / "library.so", target)
+
+
+setup(
+    ext_modules=[Extension(f"cdkernels.{name}", sources=[]) for name in LIBRARIES],
+    cmdclass={"build_ext": NinjaBuild},
+    setup_requires=[] if find_torch() or missing_compiler() else ["torch>=2.11"],
+)

@@ -1,0 +1,50 @@
+import os
+
+# Idle OpenMP threads of one test process would otherwise spin on the other's core.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
+import pytest
+import torch
+
+# Triton reads this when it is first imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+torch.backends.cudnn.allow_tf32 = False
+
+from support import TARGETS  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def _enter(request):
+    with request.param.active():
+        yield request.param
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def target(request):
+    """Runs the test under every back end and instruction set."""
+    yield from _enter(request)
+
+
+@pytest.fixture(params=[t for t in TARGETS if t.is_default], ids=str)
+def each_backend(request):
+    """Runs the test under every back end, with the best instruction set alone."""
+    yield from _enter(request)
+
+
+@pytest.fixture(params=[t for t in TARGETS if t.is_default and t.backend != "reference"], ids=str)
+def fused(request):
+    yield from _enter(request)
+
+
+@pytest.fixture
+def poisoned_outputs():
+    """Makes torch.empty return NaN, or the largest integer, so an unwritten element shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -1,0 +1,139 @@
+import copy
+
+import pytest
+import torch
+from support import assert_all_near, assert_near, golden, gradients, under
+from torch import nn
+
+import cdkernels
+from cdkernels import DSBN1d, DSBN1d_idm, DSBN2d, DSBN2d_idm
+
+
+@pytest.mark.parametrize("case", range(5))
+def test_matches_the_authors(case, target):
+    g, tolerance = golden("dsbn", f"case{case}", target.device), 1e-4 if case == 4 else 1e-5
+    kinds = (DSBN1d, DSBN1d_idm) if g["x"].dim() == 2 else (DSBN2d, DSBN2d_idm)
+    layer = kinds[g["ways"] - 2](g["x"].shape[1]).to(target.device)
+    layer.load_state_dict(under(g, "before"))
+    out = layer(g["x"].requires_grad_())
+    out.backward(g["grad_out"])
+    assert_near(out, g["out"], tolerance)
+    assert_near(g["x"].grad, g["grad_x"], tolerance)
+    assert_all_near(gradients(layer), under(g, "grad"), tolerance)
+    assert_all_near(layer.state_dict(), under(g, "after"), tolerance)
+    assert_near(layer.eval()(g["x_eval"]), g["out_eval"], tolerance)
+
+
+def randomised(module):
+    for name, value in module.state_dict().items():
+        if value.is_floating_point():
+            value.uniform_(0.5 if "var" in name else -1, 1.5)
+    return module
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"momentum": None},
+        {"affine": False},
+        {"eps": 0.1, "momentum": 0.5},
+        {"track_running_stats": False},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("frozen", [(), (0,), (1, 2), (0, 1, 2)], ids=str)
+def test_a_converted_layer_acts_like_one_batch_norm_per_domain(options, frozen, each_backend):
+    model = nn.Sequential(randomised(nn.BatchNorm2d(5, **options))).to(each_backend.device)
+    plain = [copy.deepcopy(model[0]) for _ in range(3)]
+    cdkernels.convert_dsbn_idm(model, [], idm=True)
+    for index in frozen:
+        plain[index].eval()
+        list(model[0].children())[index].eval()
+    for _ in range(2):
+        x, upstream = torch.randn(2, 12, 5, 3, 2, device=each_backend.device)
+        x.requires_grad_()
+        want = torch.cat([layer(rows) for layer, rows in zip(plain, x.chunk(3), strict=True)])
+        got = model(x)
+        assert_near(got, want)
+        got.backward(upstream)
+        grad, x.grad = x.grad, None
+        want.backward(upstream)
+        assert_near(grad, x.grad)
+    for branch, layer in zip(model[0].children(), plain, strict=True):
+        assert_all_near(branch.state_dict(), layer.state_dict())
+        assert_all_near(gradients(branch), gradients(layer))
+    assert_near(model.eval()(x[:5]), plain[1].eval()(x[:5]))
+
+
+def small_model():
+    inner = nn.ModuleDict({"a": nn.BatchNorm2d(2), "d_bn1": nn.BatchNorm1d(2)})
+    return nn.ModuleDict(
+        {"stem": nn.BatchNorm2d(2), "layer10": inner, "feat_bn": nn.BatchNorm1d(2)}
+    )
+
+
+def kinds(model):
+    return [type(model.get_submodule(n)) for n in ("stem", "layer10.a", "layer10.d_bn1", "feat_bn")]
+
+
+def test_converters_choose_layers_as_the_authors_do():
+    two, three = small_model(), small_model()
+    for _ in range(2):  # converting again changes nothing
+        cdkernels.convert_dsbn(two)
+        cdkernels.convert_dsbn_idm(three, ["layer1"])
+    assert kinds(two) == [DSBN2d, DSBN2d, nn.BatchNorm1d, DSBN1d]
+    assert kinds(three) == [DSBN2d, DSBN2d_idm, DSBN1d_idm, DSBN1d]
+    assert type(two["stem"].BN_S) is nn.BatchNorm2d
+    cdkernels.convert_bn(three)
+    assert kinds(three) == [nn.BatchNorm2d, DSBN2d_idm, DSBN1d_idm, nn.BatchNorm1d]
+    cdkernels.convert_bn_idm(three)
+    assert kinds(three) == kinds(small_model())
+
+
+@pytest.mark.parametrize("use_target", [True, False])
+def test_converting_back_keeps_one_branch_and_the_relu(use_target):
+    model = randomised(nn.Sequential(DSBN2d_idm(3, relu=True), DSBN2d(3))).eval()
+    first, second = (copy.deepcopy(m.BN_T if use_target else m.BN_S) for m in model)
+    cdkernels.convert_bn_idm(model, use_target)
+    x = torch.randn(3, 3, 2, 2)
+    assert_near(model(x), second(first(x).relu()))
+
+
+def test_conversion_keeps_dtype_mode_and_frozen_parameters():
+    model = nn.Sequential(nn.BatchNorm1d(3).double().eval())
+    model[0].bias.requires_grad_(False)
+    cdkernels.convert_dsbn(model)
+    for branch in model[0].children():
+        assert branch.running_mean.dtype == branch.weight.dtype == torch.float64
+        assert (branch.weight.requires_grad, branch.bias.requires_grad) == (True, False)
+    assert not any(module.training for module in model[0].modules())
+    assert model[0].BN_S.weight.data_ptr() != model[0].BN_T.weight.data_ptr()
+
+
+def test_a_subclass_with_its_own_forward_is_refused_and_nothing_changes():
+    class Gated(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x).sigmoid()
+
+    model = nn.Sequential(nn.BatchNorm2d(2), Gated(2))
+    with pytest.raises(TypeError, match="1: Gated has its own forward"):
+        cdkernels.convert_dsbn(model)
+    assert type(model[0]) is nn.BatchNorm2d
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "message"),
+    [
+        (DSBN2d(4), (5, 4, 2, 2), r"\[source; target\].*multiple of 2 rows, got 5"),
+        (DSBN2d_idm(4), (8, 4, 2, 2), r"\[source; target; mixed\].*multiple of 3 rows, got 8"),
+        (DSBN2d(4, group_size=4), (12, 4, 2, 2), "groups of 4 rows.*multiple of 8 rows, got 12"),
+        (DSBN1d(4), (2, 4), "more than one value per channel"),
+        (DSBN2d(4), (4, 3, 2, 2), r"\[N, 4, ...\], got \[4, 3, 2, 2\]"),
+        (DSBN2d(4), (4, 4), "expected 4D input"),
+    ],
+)
+def test_a_bad_batch_states_the_expected_layout(layer, shape, message):
+    with pytest.raises(ValueError, match=message):
+        layer(torch.zeros(shape))
+    assert layer.BN_T.num_batches_tracked == 0

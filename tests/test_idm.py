@@ -1,0 +1,51 @@
+import pytest
+import torch
+from support import assert_all_near, assert_near, golden, gradients, saved_bytes, under
+
+from cdkernels import IDM
+
+
+@pytest.mark.parametrize("case", range(4))
+def test_matches_the_authors(case, target):
+    g = golden("idm_module", f"case{case}", target.device)
+    module = IDM(g["x"].shape[1]).to(target.device)
+    module.load_state_dict(under(g, "param"))
+    out, lam = module(g["x"].requires_grad_())
+    torch.autograd.backward([out, lam], [g["grad_out"], g["grad_lam"]])
+    assert_near(out, g["out"])
+    assert_near(lam, g["lam"])
+    assert_near(g["x"].grad, g["grad_x"])
+    assert_all_near(gradients(module), under(g, "grad"), 5e-4)
+
+
+def test_eval_mode_returns_its_input():
+    x = torch.randn(3, 8, 2, 2)
+    assert IDM(8).eval()(x) is x
+
+
+def test_saves_nothing_large_but_the_input():
+    module, x = IDM(8), torch.randn(8, 8, 32, 32, requires_grad=True)
+    assert saved_bytes(lambda: module(x)) < 1.01 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((5, 8, 2, 2), "even number of rows.*got 5"),
+        ((4, 6, 2, 2), r"expected shape \[2B, 8, H, W\], got \[4, 6, 2, 2\]"),
+        ((4, 8, 2), "expected shape"),
+        ((4, 8, 0, 2), "non-empty"),
+    ],
+)
+def test_bad_shapes_name_the_cause(shape, message, each_backend):
+    with pytest.raises(ValueError, match=message):
+        IDM(8)(torch.zeros(shape))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_survives_the_copy(dtype, target):
+    if target.interpreted:
+        pytest.skip("the interpreter copies without converting")
+    x = torch.arange(-(2**15), 2**15).short().view(dtype).view(2, 2, 128, 128).to(target.device)
+    out, _ = IDM(2).to(target.device)(x)
+    torch.testing.assert_close(out[:2], x, rtol=0, atol=0, equal_nan=True)

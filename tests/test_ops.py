@@ -1,0 +1,177 @@
+"""What every op promises, checked on the samples in each op's folder."""
+
+import pytest
+import torch
+from support import TARGETS
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+import cdkernels
+from cdkernels._backends import FUSED_DTYPES
+from cdkernels.ops._samples import (
+    LAYOUTS,
+    all_samples,
+    check_sample,
+    evaluate,
+    expected_results,
+    mismatches,
+)
+
+SAMPLES = list(all_samples())
+SMALL = [sample for sample in SAMPLES if not sample.model_sized]
+# An op lists its most general sample first.
+FIRST = list({sample.op: sample for sample in reversed(SMALL)}.values())
+DIFFERENTIABLE = [sample for sample in FIRST if sample.differentiable]
+
+
+def over(samples):
+    return pytest.mark.parametrize("sample", samples, ids=lambda sample: sample.name)
+
+
+def value_cases():
+    for sample in SAMPLES:
+        for target in TARGETS:
+            # The reference of a random op draws from torch's generator, not from the seed.
+            if target.backend == "reference" and sample.oracle:
+                continue
+            if sample.model_sized and (target.interpreted or target.backend == "reference"):
+                continue
+            for dtype in FUSED_DTYPES[:2] if sample.model_sized else FUSED_DTYPES:
+                name = f"{sample.name}-{target}-{str(dtype).removeprefix('torch.')}"
+                yield pytest.param(sample, target, dtype, id=name)
+
+
+def assert_identical(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("sample", "where", "dtype"), list(value_cases()))
+def test_values_and_gradients_match_float64(sample, where, dtype, poisoned_outputs):
+    arguments = sample.arguments("cpu", dtype)
+    has_maps = any(arguments[name].dim() == 4 for name in sample.activations)
+    layouts = [layout for layout in LAYOUTS if has_maps or layout != "channels_last"]
+    if sample.model_sized or (where.interpreted and sample not in FIRST):
+        layouts.remove("strided")
+    with where.active():
+        for layout in layouts:
+            assert check_sample(sample, where.backend, where.device, dtype, layout) == [], layout
+
+
+def test_the_poison_reaches_fresh_tensors(poisoned_outputs):
+    assert torch.empty(3).isnan().all()
+    assert torch.ones(1).new_empty(3, dtype=torch.bfloat16).isnan().all()
+
+
+class FusedCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "cdkernels":
+            self.calls.append((op, args))
+        return op(*args, **kwargs or {})
+
+
+@over(FIRST)
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_opcheck(sample, fused, layout):
+    arguments = sample.arguments(fused.device, torch.float32, layout)
+    with FusedCalls() as record:
+        evaluate(sample.op, arguments, sample.differentiable, layout)
+    assert record.calls
+    for op, args in record.calls:
+        torch.library.opcheck(op, tree_map_only(torch.Tensor, torch.Tensor.detach, args))
+
+
+@over(FIRST)
+def test_inputs_are_unchanged_and_results_repeat(sample, fused):
+    arguments = sample.arguments(fused.device, torch.float32)
+    first = evaluate(sample.op, arguments, sample.differentiable)
+    assert_identical(evaluate(sample.op, arguments, sample.differentiable), first)
+    for name, fresh in sample.arguments(fused.device, torch.float32).items():
+        if isinstance(fresh, torch.Tensor):
+            assert_identical(arguments[name], fresh)
+
+
+@over(FIRST)
+def test_memory_format_is_kept(sample, each_backend):
+    arguments = sample.arguments(each_backend.device, torch.float32, "channels_last")
+    x = arguments[sample.activations[0]]
+    results = evaluate(sample.op, arguments, sample.differentiable, "channels_last")
+    maps = [result for result in results.values() if result.dim() == 4]
+    assert bool(maps) == (x.dim() == 4)
+    assert all(result.is_contiguous(memory_format=torch.channels_last) for result in maps)
+
+
+@over(FIRST)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast_changes_nothing(sample, each_backend, dtype):
+    arguments = sample.arguments(each_backend.device, dtype)
+    results = []
+    for enabled in (False, True):
+        torch.manual_seed(0)
+        op = torch.autocast(each_backend.device, torch.bfloat16, enabled)(sample.op)
+        results.append(evaluate(op, arguments, sample.differentiable))
+    assert_identical(*results)
+
+
+def summed_call(sample, device, op=None):
+    arguments = sample.arguments(device, torch.float32)
+    leaves = [arguments[name].requires_grad_() for name in sample.differentiable]
+    outputs = (op or sample.op)(**arguments)
+    return (outputs[0] if isinstance(outputs, tuple) else outputs), leaves
+
+
+@over(DIFFERENTIABLE)
+def test_stride_zero_gradient_and_second_backward(sample, fused):
+    output, leaves = summed_call(sample, fused.device)
+    broadcast = torch.autograd.grad(output.sum(), leaves, retain_graph=True)
+    assert_identical(torch.autograd.grad(output, leaves, torch.ones_like(output)), broadcast)
+
+
+@over(DIFFERENTIABLE)
+def test_backward_keeps_the_back_end_of_forward(sample, fused):
+    output, leaves = summed_call(sample, fused.device)
+    with cdkernels.backend("reference"), FusedCalls() as record:
+        torch.autograd.grad(output.sum(), leaves)
+    assert record.calls
+    assert all(args[0] in (fused.backend, "triton") for _, args in record.calls)
+
+
+@over(DIFFERENTIABLE)
+def test_double_backward_raises(sample, fused):
+    output, leaves = summed_call(sample, fused.device)
+    with pytest.raises(RuntimeError, match="no double backward"):
+        torch.autograd.grad(output.sum(), leaves, create_graph=True)
+
+
+@over(DIFFERENTIABLE)
+def test_activation_checkpointing(sample, fused):
+    def recomputed(**arguments):
+        return checkpoint(sample.op, **arguments, use_reentrant=False)
+
+    arguments = sample.arguments(fused.device, torch.float32)
+    plain = evaluate(sample.op, arguments, sample.differentiable)
+    assert_identical(evaluate(recomputed, arguments, sample.differentiable), plain)
+
+
+@over(FIRST)
+def test_compiles_as_one_graph(sample, fused):
+    torch.compiler.reset()
+    compiled = torch.compile(sample.op, fullgraph=True, backend="aot_eager")
+    arguments = sample.arguments(fused.device, torch.float32, "channels_last")
+    plain = evaluate(sample.op, arguments, sample.differentiable)
+    assert_identical(evaluate(compiled, arguments, sample.differentiable), plain)
+
+
+@over(FIRST)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, under the interpreter
+def test_non_finite_input_spreads_as_in_the_reference(sample, fused, value):
+    arguments = sample.arguments(fused.device, torch.float32)
+    x = arguments[sample.activations[0]]
+    x.view(-1)[x.numel() // 3] = value
+    got = evaluate(sample.op, arguments, sample.differentiable)
+    assert mismatches(got, expected_results(sample, arguments)) == []
