@@ -1,0 +1,45 @@
+"""The `cdkernels` command. Results go to standard output, progress to standard error."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+COMMANDS = {
+    "demo": "adapt a model between two digit sets, with no download",
+    "train": "train a model",
+    "evaluate": "score a trained model on a data set",
+}
+TRAIN_EXTRA = {"PIL", "matplotlib", "mlxtend", "timm", "torchvision"}
+
+
+def _run(name: str, arguments: Sequence[str]) -> int | None:
+    # A command's module is imported only when it runs, so each needs only its own dependencies.
+    command = importlib.import_module(f"cdkernels.cli.{name}")
+    parser = argparse.ArgumentParser(f"cdkernels {name}", description=COMMANDS[name])
+    command.add_arguments(parser)
+    return command.run(parser.parse_args(arguments))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser("cdkernels", description="Cross-domain recognition, fused.")
+    parser.add_argument("--version", action="version", version=version("cdkernels"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(argv[:1]).command
+    try:
+        return _run(name, argv[1:]) or 0
+    except ModuleNotFoundError as error:
+        if (error.name or "").split(".")[0] not in TRAIN_EXTRA:
+            raise
+        message = f'{error}; install the train extra: pip install ".[train]"'
+    except (ValueError, OSError) as error:
+        message = " ".join(str(error).split())
+    except KeyboardInterrupt:
+        print("cdkernels: interrupted", file=sys.stderr)
+        return 130
+    print(f"cdkernels: error: {message}", file=sys.stderr)
+    return 1

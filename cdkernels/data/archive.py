@@ -1,0 +1,64 @@
+"""Reads `.npz` files with keys such as `train_images`, `train_pids` and `train_camids`."""
+
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from cdkernels._errors import InputError
+from cdkernels.data.image_set import Domain, ImageSet
+
+SPLITS = ("train", "query", "gallery", "test")
+
+
+def _pixels(path: Path, key: str, images: np.ndarray) -> np.ndarray:
+    colour = images.ndim == 4 and images.shape[3] in (1, 3, 4)
+    if images.dtype != np.uint8 or not (images.ndim == 3 or colour) or 0 in images.shape[1:]:
+        raise InputError(
+            f"{path}: expected {key} as uint8, N x H x W or N x H x W x 3, got {images.dtype} "
+            f"{list(images.shape)}"
+        )
+    return images[..., 0] if colour and images.shape[3] == 1 else images
+
+
+def _column(path: Path, arrays: dict[str, np.ndarray], *suffixes: str) -> dict[str, np.ndarray]:
+    """One kind of id for each split that has it. Text is numbered alike across the splits."""
+    found = {}
+    for split in SPLITS:
+        key = next((k for suffix in suffixes if (k := f"{split}_{suffix}") in arrays), None)
+        if key is None:
+            continue
+        if f"{split}_images" not in arrays:
+            raise InputError(f"{path}: has {key} but no array {split}_images")
+        values, rows = arrays[key], len(arrays[f"{split}_images"])
+        whole = values.dtype.kind != "f" or np.array_equal(values, values.round())
+        if values.shape != (rows,) or not whole:
+            raise InputError(
+                f"{path}: expected {key} as {rows} integers or strings, one per image, got "
+                f"{values.dtype} {list(values.shape)}"
+            )
+        found[split] = values
+    if any(values.dtype.kind in "US" for values in found.values()):
+        names = np.unique(np.concatenate([values.astype(str) for values in found.values()]))
+        found = {split: names.searchsorted(values.astype(str)) for split, values in found.items()}
+    return {split: values.astype(np.int64) for split, values in found.items()}
+
+
+def read_archive(path: Path) -> Domain:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            arrays = dict(archive)
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(
+            f"{path}: not a readable .npz archive of plain arrays ({error})"
+        ) from error
+    keys = {split: key for split in SPLITS if (key := f"{split}_images") in arrays}
+    if not keys:
+        raise InputError(
+            f"{path}: expected an array train_images, query_images, gallery_images or test_images, "
+            f"found {', '.join(arrays) or 'none'}"
+        )
+    images = {split: _pixels(path, key, arrays[key]) for split, key in keys.items()}
+    ids, cameras = _column(path, arrays, "pids", "labels"), _column(path, arrays, "camids")
+    return Domain(path, {s: ImageSet(images[s], ids.get(s), cameras.get(s)) for s in images})

@@ -1,0 +1,1 @@
+"""Internal. The networks that the trainers build."""

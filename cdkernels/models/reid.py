@@ -1,0 +1,66 @@
+"""A re-identification network around any trunk, with IDM after one of the trunk's stages."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+import cdkernels
+
+
+class ReidNetwork(nn.Module):
+    """Trunk stages, pooling, a batch-norm neck and a classifier, under the authors' names.
+
+    In training it returns (logits, pooled features), and with `mix_at` also lam; the first two then
+    have [source; target; mixed] rows. In eval mode it returns the neck's output at unit length.
+    `idm_channels` gives each stage's width where the network should hold IDM modules.
+    """
+
+    def __init__(
+        self,
+        stages: Mapping[str, nn.Module],
+        pool: nn.Module,
+        width: int,
+        num_classes: int,
+        idm_channels: Sequence[int] = (),
+        num_features: int = 0,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.stage_names = list(stages)
+        self.mix_at: int | None = None
+        for name, stage in stages.items():
+            self.add_module(name, stage)
+        self.gap = pool
+        for index, channels in enumerate(idm_channels, start=1):
+            self.add_module(f"idm{index}", cdkernels.IDM(channels))
+        self.pooled_width, self.width = width, num_features or width
+        self.feat = nn.Linear(width, num_features) if num_features else None
+        self.feat_bn = cdkernels.FusedBatchNorm1d(self.width)
+        self.drop = nn.Dropout(dropout)
+        self.classifier = nn.Linear(self.width, num_classes, bias=False)
+        nn.init.normal_(self.classifier.weight, std=0.001)
+        if self.feat is not None:
+            nn.init.kaiming_normal_(self.feat.weight, mode="fan_out")
+            nn.init.zeros_(self.feat.bias)
+
+    def split_domains(self, mix_at: int | None) -> None:
+        """Gives each domain its own batch norm, and the mixed rows theirs after stage `mix_at`."""
+        if mix_at is not None and not 0 <= mix_at < len(self.stage_names):
+            raise ValueError(f"stage: expected 0..{len(self.stage_names) - 1}, got {mix_at}")
+        self.mix_at = mix_at
+        later = [] if mix_at is None else [*self.stage_names[mix_at + 1 :], "feat_bn"]
+        cdkernels.convert_dsbn_idm(self, later)
+
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
+        lam = None
+        for index, name in enumerate(self.stage_names):
+            x = getattr(self, name)(x)
+            if self.training and index == self.mix_at:
+                x, lam = getattr(self, f"idm{index + 1}")(x)
+        pooled = self.gap(x).flatten(1)
+        neck = self.feat_bn(pooled if self.feat is None else self.feat(pooled))
+        if not self.training:
+            return normalize(neck.float())
+        logits = self.classifier(self.drop(neck if self.feat is None else neck.relu()))
+        return (logits, pooled) if lam is None else (logits, pooled, lam)

@@ -1,0 +1,26 @@
+"""The trunk of the `small` recipes: four convolutions, for images of about 32 x 32."""
+
+from torch import nn
+
+import cdkernels
+
+CHANNELS = (16, 32, 64, 128)
+WIDTH = 128
+
+
+def small_stages() -> dict[str, nn.Module]:
+    names = "conv", "layer1", "layer2", "layer3"
+    return {
+        name: nn.Sequential(
+            nn.Conv2d(before, after, 3, padding=1, bias=False),
+            cdkernels.FusedBatchNorm2d(after, relu=True),
+            nn.MaxPool2d(2, ceil_mode=True),
+        )
+        for name, before, after in zip(names, (3, *CHANNELS[:-1]), CHANNELS, strict=True)
+    }
+
+
+def small_embedding(height: int, width: int) -> nn.Module:
+    """Keeps the layout of the last map, which tells characters apart, instead of averaging it."""
+    cells = -(-height // 16) * -(-width // 16)
+    return nn.Sequential(nn.Flatten(), nn.Linear(CHANNELS[-1] * cells, WIDTH))

@@ -1,0 +1,45 @@
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from cdkernels._errors import InputError
+from cdkernels.trainers.settings import Settings, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class IdmSettings(Settings):
+    method: ClassVar[str] = "idm"
+    recipes: ClassVar[dict[str, dict[str, Any]]] = {"small": {}}
+
+    source: str = option("", "labelled data", aliases=("-ds", "--dataset-source"))
+    target: str = option("", "data to adapt to", aliases=("-dt", "--dataset-target"))
+    arm: str = option(
+        "idm",
+        "no-idm keeps pseudo-labels and DSBN but does not mix; source-only never sees the target",
+        choices=("idm", "no-idm", "source-only"),
+    )
+    arch: str = option("small", "network", aliases=("-a",))
+    stage: int = option(0, "the trunk stage after which IDM mixes", least=0)
+    warmup_iters: int = option(600, "steps on the source alone before the main stage", least=0)
+    num_instances: int = option(4, "images per identity in a batch; 0 shuffles", least=0)
+    k1: int = option(20, "neighbours of the Jaccard distance", least=1)
+    k2: int = option(6, "neighbours averaged by the Jaccard distance", least=1)
+    eps: float = option(0.5, "DBSCAN's radius", least=0)
+    min_samples: int = option(4, "DBSCAN's least neighbourhood", least=1)
+    margin: float = option(0.3, "margin of the triplet losses", least=0)
+    mu1: float = option(0.7, "weight of the bridge loss on predictions", least=0)
+    mu2: float = option(0.1, "weight of the bridge loss on features", least=0)
+    mu3: float = option(1.0, "weight of the diversity loss", least=0)
+    use_xbm: bool = option(False, "add the triplet loss against a cross-batch memory")
+    ratio: float = option(1.0, "memory size over the number of training images", least=0)
+    drop_stale_targets: bool = option(False, "forget the memory's target rows at each clustering")
+    step_size: int = option(6, "epochs between tenfold drops of the learning rate", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_instances and self.batch_size % self.num_instances:
+            raise InputError(
+                f"--batch-size {self.batch_size} is not a multiple of --num-instances "
+                f"{self.num_instances}"
+            )
+        if not 0 < self.eps < 1:
+            raise InputError(f"--eps: expected a value between 0 and 1, got {self.eps}")

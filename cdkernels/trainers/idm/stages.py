@@ -1,0 +1,175 @@
+"""IDM's two stages: an optional warm-up on the source, then adaptation to the target."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+import cdkernels
+from cdkernels._errors import InputError
+from cdkernels.data.samplers import augmentation_seeds, identity_batches, shuffled_batches
+from cdkernels.models.reid import ReidNetwork
+from cdkernels.trainers.features import Feed, RetrievalTest
+from cdkernels.trainers.idm.network import split_domains
+from cdkernels.trainers.idm.objective import step_losses
+from cdkernels.trainers.idm.settings import IdmSettings
+from cdkernels.trainers.run import Run
+from cdkernels.trainers.schedules import rise_and_fall
+from cdkernels.trainers.stage import Batch, Epoch, Stage
+
+
+@dataclass
+class Task:
+    """What both stages work on."""
+
+    run: Run
+    settings: IdmSettings
+    network: ReidNetwork
+    create_arguments: dict[str, Any]
+    source: Feed
+    source_classes: int
+    target: Feed
+    test: RetrievalTest | None
+
+    def embed(self, feed: Feed) -> Tensor:
+        return feed.apply(self.network.eval(), self.run.place)
+
+    def score(self) -> dict[str, float]:
+        if self.test is None:
+            return {}
+        return self.test.score(*self.test.features(self.network.eval(), self.run.place))
+
+
+class WarmUp(Stage):
+    """Classification on the source. It stands in for ImageNet weights in the small recipe."""
+
+    name, epochs = "warm-up", 1
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.network, self.steps = task, task.network, task.settings.warmup_iters
+        self.architecture = {"create": task.create_arguments, "dsbn": False}
+        self.optimizer = torch.optim.AdamW(
+            self.network.parameters(), 4e-3, weight_decay=0.05, fused=True
+        )
+
+    def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
+        source, size = self.task.source, 2 * self.task.settings.batch_size
+        rows = shuffled_batches(np.arange(len(source.ids)), self.steps, size, rng)
+        images = source.batches(rows, augmentation_seeds(rows, rng))
+        return Epoch(zip(images, torch.from_numpy(source.ids[rows]), strict=True))
+
+    def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
+        images, labels = batch
+        classes = self.task.source_classes
+        logits = forward(images)[0][:, :classes]
+        return {"loss": cdkernels.CrossEntropyLabelSmooth(classes)(logits, labels)}
+
+    def rate_factor(self, step: int) -> float:
+        return rise_and_fall(step / self.steps)
+
+    def evaluate(self) -> dict[str, float]:
+        return self.task.score()
+
+
+class Adaptation(Stage):
+    """Each epoch clusters the target, then trains on source and target batches together.
+
+    The source-only arm takes the same steps, with a second source batch in the target's place.
+    """
+
+    is_main = True
+    network: ReidNetwork
+    companions: cdkernels.XBM | None
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.network = task, task.network
+        self.settings = settings = task.settings
+        self.name, self.epochs, self.steps = settings.arm, settings.epochs, settings.iters
+        self.adapts = settings.arm != "source-only"
+        self.num_classes = task.source_classes
+        mix_at = settings.stage if settings.arm == "idm" else None
+        if self.adapts:
+            split_domains(self.network, mix_at)
+        self.architecture = {"create": task.create_arguments, "dsbn": self.adapts, "mix_at": mix_at}
+        self.optimizer = torch.optim.Adam(
+            self.network.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
+        )
+        if settings.use_xbm:
+            size = int(settings.ratio * (len(task.source.images) + len(task.target.images)))
+            if size < 2 * settings.batch_size:
+                raise InputError(
+                    f"--ratio {settings.ratio}: a memory of {size} rows holds no batch"
+                )
+            self.companions = cdkernels.XBM(size, self.network.pooled_width).to(task.run.device)
+
+    @torch.no_grad()
+    def _centre_classifier(self, first: int, features: Tensor, labels: np.ndarray) -> None:
+        """Points classifier row first + c at the mean feature of label c. Label -1 has no row."""
+        sums = torch.zeros(labels.max() + 2, features.shape[1])
+        sums.index_add_(0, torch.from_numpy(labels) + 1, features.cpu())
+        self.network.classifier.weight[first : first + len(sums) - 1] = normalize(sums[1:])
+
+    def prepare(self) -> None:
+        self._centre_classifier(0, self.task.embed(self.task.source), self.task.source.ids)
+
+    def _cluster_target(self) -> tuple[np.ndarray, dict[str, float]]:
+        settings, first = self.settings, self.task.source_classes
+        features = self.task.embed(self.task.target)
+        labels = cdkernels.pseudo_labels(
+            features, settings.k1, settings.k2, settings.eps, settings.min_samples
+        )
+        clusters = labels.cpu().numpy()
+        count, outliers = int(clusters.max()) + 1, int((clusters < 0).sum())
+        needed = settings.batch_size // settings.num_instances if settings.num_instances else 1
+        if count < needed:
+            advice = "raise" if 2 * outliers > len(clusters) else "lower"
+            raise InputError(
+                f"found {count} clusters and {outliers} outliers among {len(clusters)} target "
+                f"images with eps {settings.eps}, and a batch needs {needed} clusters: {advice} "
+                "--eps, or lower --k1 or --batch-size"
+            )
+        self.num_classes = first + count
+        self._centre_classifier(first, features, clusters)
+        if settings.drop_stale_targets and self.companions is not None:
+            self.companions.drop_labels(first)
+        return np.where(clusters < 0, -1, first + clusters), {
+            "clusters": count,
+            "outliers": outliers,
+        }
+
+    def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
+        source = self.task.source
+        second, (second_ids, facts) = (
+            (self.task.target, self._cluster_target())
+            if self.adapts
+            else (source, (source.ids, {}))
+        )
+        shape = self.steps, self.settings.batch_size, self.settings.num_instances
+        images, labels = [], []
+        for feed, ids in ((source, source.ids), (second, second_ids)):
+            rows = identity_batches(ids, feed.images.cameras, *shape, rng)
+            images.append(feed.batches(rows, augmentation_seeds(rows, rng)))
+            labels.append(torch.from_numpy(ids[rows]))
+        joined = map(torch.cat, zip(*images, strict=True))
+        return Epoch(zip(joined, torch.cat(labels, dim=1), strict=True), facts)
+
+    def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
+        images, labels = batch
+        s = self.settings
+        return step_losses(
+            forward(images),
+            labels,
+            self.num_classes,
+            s.margin,
+            (s.mu1, s.mu2, s.mu3),
+            self.companions,
+        )
+
+    def rate_factor(self, step: int) -> float:
+        return 0.1 ** (step // self.steps // self.settings.step_size)
+
+    def evaluate(self) -> dict[str, float]:
+        return self.task.score()

@@ -1,0 +1,46 @@
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Batch = tuple[Tensor, ...]
+
+
+@dataclass
+class Epoch:
+    batches: Iterator[Batch]
+    facts: dict[str, float] = field(default_factory=dict)  # for the log, such as a cluster count
+
+
+class Stage(ABC):
+    """The part of a training stage that belongs to the method. `Run.fit` does the rest."""
+
+    name: str
+    epochs: int
+    steps: int  # per epoch
+    network: nn.Module
+    optimizer: torch.optim.Optimizer
+    architecture: dict[str, Any]  # plain values from which the method rebuilds `network`
+    is_main = False  # the main stage's file is the run's checkpoint
+    companions: nn.Module | None = None  # other state to save, such as a memory
+
+    def prepare(self) -> None:  # noqa: B027
+        """Runs before the first epoch, but not when resuming."""
+
+    @abstractmethod
+    def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch: ...
+
+    @abstractmethod
+    def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
+        """Scalars to log, among them "loss", which is minimised. `forward` wraps the network."""
+
+    @abstractmethod
+    def rate_factor(self, step: int) -> float:
+        """What multiplies the optimiser's initial learning rates at a step of this stage."""
+
+    @abstractmethod
+    def evaluate(self) -> dict[str, float]: ...

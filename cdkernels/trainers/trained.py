@@ -1,0 +1,32 @@
+"""A checkpoint as a model that is ready to use."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from cdkernels._errors import InputError
+from cdkernels.data.image_set import Domain
+from cdkernels.trainers.features import RetrievalTest
+from cdkernels.trainers.idm.network import rebuild
+from cdkernels.trainers.idm.settings import IdmSettings
+from cdkernels.trainers.run import resolve_device
+from cdkernels.trainers.storage import load_checkpoint
+
+
+class TrainedModel:
+    def __init__(self, path: Path, device: str = "auto") -> None:
+        checkpoint = load_checkpoint(path)
+        if "format_version" not in checkpoint:
+            raise InputError(f"{path}: not a cdkernels checkpoint")
+        self.settings = IdmSettings(**checkpoint["settings"])
+        self.device = resolve_device(device)
+        self.network = rebuild(checkpoint["architecture"]).eval().to(self.device)
+        self.network.load_state_dict(checkpoint["state_dict"])
+
+    def place(self, images: Tensor) -> Tensor:
+        return images.to(self.device, memory_format=torch.channels_last)
+
+    def evaluate(self, domain: Domain) -> dict[str, float]:
+        test = RetrievalTest(domain, self.settings)
+        return test.score(*test.features(self.network, self.place))
