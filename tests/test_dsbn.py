@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support import assert_all_near, assert_near, golden, gradients, under
+from support import assert_all_near, assert_near, golden, gradients, saved_bytes, under
 from torch import nn
 
 import cdkernels
@@ -137,3 +137,60 @@ def test_a_bad_batch_states_the_expected_layout(layer, shape, message):
     with pytest.raises(ValueError, match=message):
         layer(torch.zeros(shape))
     assert layer.BN_T.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_groups_of_16_equal_four_separate_forwards(layout, each_backend):
+    grouped = randomised(DSBN2d_idm(6, relu=True, group_size=16)).to(each_backend.device)
+    replicas = [copy.deepcopy(grouped) for _ in range(4)]
+    x, residual, upstream = (
+        torch.randn(192, 6, 3, 2).to(each_backend.device, memory_format=layout) for _ in range(3)
+    )
+    out = grouped(x.requires_grad_(), residual)
+    out.backward(upstream)
+    for device, replica in enumerate(replicas):
+        rows = torch.arange(192).view(3, 4, 16)[:, device].flatten()
+        own, replica.group_size = x.detach()[rows].requires_grad_(), None
+        replica(own, residual[rows]).backward(upstream[rows])
+        assert_near(out[rows], copy.deepcopy(replica)(own, residual[rows]))
+        assert_near(x.grad[rows], own.grad)
+    for name, grad in gradients(grouped).items():
+        assert_near(grad, sum(gradients(replica)[name] for replica in replicas), name=name)
+    for name, buffer in grouped.named_buffers():
+        assert_near(
+            buffer * 1.0, sum(replica.get_buffer(name) for replica in replicas) / 4, name=name
+        )
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("kind", ["large mean", "first value far out", "drift"])
+def test_variance_is_stable(kind, layout, target):
+    x = torch.randn(16, 3, 64, 72)
+    if kind == "first value far out":
+        x[0, :, 0, 0] = 3e3
+    else:
+        x += 1e4 if kind == "large mean" else torch.arange(16.0)[:, None, None, None] * 100
+    ones = torch.ones(1, 3, device=target.device)
+    moved = x.to(target.device, memory_format=layout)
+    _, mean, var = cdkernels.functional.domain_batch_norm(moved, ones, ones)
+    # torch's own channels-last kernel keeps a float32 running sum.
+    tolerance = 1e-3 if target.backend == "reference" else 2e-5
+    assert_near(var[0], x.double().var((0, 2, 3)), tolerance)
+    assert_near(mean[0], x.double().mean((0, 2, 3)), tolerance)
+
+
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_saves_no_more_than_eager(with_residual):
+    layer, x = DSBN2d_idm(8, relu=True), torch.randn(6, 8, 32, 32, requires_grad=True)
+    saved = saved_bytes(lambda: layer(x, x if with_residual else None))
+    assert saved < (2.01 if with_residual else 1.01) * x.nbytes
+
+
+def test_a_large_output_is_streamed_correctly():
+    layer = randomised(DSBN2d(32, relu=True))
+    for layout in (torch.contiguous_format, torch.channels_last):
+        for dtype in (torch.float32, torch.bfloat16):
+            x = torch.randn(2, 32, 512, 400).to(dtype, memory_format=layout)
+            with cdkernels.backend("reference"):
+                want = copy.deepcopy(layer).double()(x.double())
+            assert_near(layer(x), want, 1e-5 if dtype == torch.float32 else 2**-8)

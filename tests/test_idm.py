@@ -49,3 +49,14 @@ def test_every_16_bit_value_survives_the_copy(dtype, target):
     x = torch.arange(-(2**15), 2**15).short().view(dtype).view(2, 2, 128, 128).to(target.device)
     out, _ = IDM(2).to(target.device)(x)
     torch.testing.assert_close(out[:2], x, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_large_output_is_streamed_correctly(layout):
+    module = IDM(16)
+    x = torch.randn(2, 16, 512, 400).to(memory_format=layout).requires_grad_()
+    out, lam = module(x)
+    out.backward(out)
+    assert torch.equal(out[:2], x)
+    assert_near(out[2], lam[0, 0] * x[0] + lam[0, 1] * x[1])
+    assert_near(x.grad, x + lam.view(2, 1, 1, 1) * out[2])

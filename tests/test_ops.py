@@ -37,7 +37,9 @@ def value_cases():
                 continue
             if sample.model_sized and (target.interpreted or target.backend == "reference"):
                 continue
-            for dtype in FUSED_DTYPES[:2] if sample.model_sized else FUSED_DTYPES:
+            # In 16 bits the reference rounds between its steps, as eager PyTorch does.
+            dtypes = 1 if target.backend == "reference" else 2 if sample.model_sized else 3
+            for dtype in FUSED_DTYPES[:dtypes]:
                 name = f"{sample.name}-{target}-{str(dtype).removeprefix('torch.')}"
                 yield pytest.param(sample, target, dtype, id=name)
 

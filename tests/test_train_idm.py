@@ -53,7 +53,7 @@ def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--eps", 1e-6), "found 0 clusters .* eps 1e-06"),
+        (("--min-samples", 300), "found 0 clusters .* eps 0.5"),
         (("--source", "nowhere.npz"), "nowhere.npz: no such file"),
         (("--batch-size", 7), "not a multiple of --num-instances 4"),
         (("--stage", 9), r"--stage: expected 0\.\.3, got 9"),

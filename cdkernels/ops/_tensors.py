@@ -16,6 +16,11 @@ def memory_format(x: Tensor) -> torch.memory_format:
     return torch.contiguous_format if ambiguous else torch.channels_last
 
 
+def dense(x: Tensor | None, layout: torch.memory_format = torch.contiguous_format) -> Any:
+    """`x` itself where it already has that layout, else a copy. None passes through."""
+    return None if x is None else x.contiguous(memory_format=layout)
+
+
 def empty_map(like: Tensor, rows: int) -> Tensor:
     """An uninitialised feature map in the layout of `like`, with another number of rows."""
     shape = (rows, *like.shape[1:])

@@ -16,6 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+# Programs that keep the largest cards (132 multiprocessors) busy and even out their tails.
+PROGRAMS = 132 * 8
+
 # Elements per program of a streaming kernel: 16 per thread with four warps.
 TILE = 2048
 
@@ -28,6 +31,11 @@ def program_id():
 @triton.jit
 def load_float(pointer, mask):
     return tl.load(pointer, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def relu(x):
+    return tl.where(x < 0, 0.0, x)  # tl.maximum would drop a NaN
 
 
 def block_size(size: int, limit: int, least: int = 1) -> int:

@@ -79,7 +79,7 @@ class Run:
         layout = torch.channels_last if self.settings.channels_last else torch.contiguous_format
         if isinstance(value, Tensor) and value.dim() != 4:
             layout = torch.preserve_format
-        return value.to(self.device, non_blocking=True, memory_format=layout)  # type: ignore[call-overload]
+        return value.to(self.device, non_blocking=True, memory_format=layout)  # type: ignore[call-overload,return-value]
 
     def checkpoint_path(self, stage: Stage) -> Path:
         return self.folder / (storage.CHECKPOINT if stage.is_main else f"stages/{stage.name}.pt")

@@ -2,13 +2,114 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from cdkernels.ops._tensors import check_floating, check_same_device, check_shape
+from cdkernels._backends import select
+from cdkernels.ops._fused import Launch, fused_op, refuse_double_backward
+from cdkernels.ops._tensors import (
+    check_floating,
+    check_same_device,
+    check_shape,
+    dense,
+    empty_map,
+    memory_format,
+)
 from cdkernels.ops.dsbn import reference
 
 _LAYOUTS = {1: "[batch]", 2: "[source; target]", 3: "[source; target; mixed]"}
+
+
+@fused_op
+def dsbn_forward(
+    launch: Launch,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    residual: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    groups: int,
+    frozen: int,
+    eps: float,
+    relu: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    domains, channels = weight.shape
+    layout = memory_format(x)
+    outputs = (
+        empty_map(x, x.shape[0]),
+        weight.new_empty(2, domains * groups, channels),
+        weight.new_empty(domains, channels),
+        weight.new_empty(domains, channels),
+    )
+    launch(
+        dense(x, layout), dense(weight), dense(bias), dense(residual, layout),
+        dense(running_mean), dense(running_var), frozen, eps, relu, *outputs,
+    )  # fmt: skip
+    return outputs
+
+
+@fused_op
+def dsbn_backward(
+    launch: Launch,
+    grad_out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    moments: Tensor,
+    out: Tensor | None,
+    frozen: int,
+    relu: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    layout = memory_format(x)
+    grad_x = empty_map(x, x.shape[0])
+    grad_residual = empty_map(x, 0 if out is None else x.shape[0])
+    grad_weight, grad_bias = weight.new_empty(weight.shape), weight.new_empty(weight.shape)
+    launch(
+        dense(grad_out, layout), dense(x, layout), dense(weight), dense(bias), moments,
+        dense(out, layout), frozen, relu,
+        grad_x, None if out is None else grad_residual, grad_weight, grad_bias,
+    )  # fmt: skip
+    return grad_x, grad_residual, grad_weight, grad_bias
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: str,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        residual: Tensor | None,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        groups: int,
+        frozen: int,
+        eps: float,
+        relu: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        out, moments, mean, var = dsbn_forward(
+            backend, x, weight, bias, residual, running_mean, running_var, groups, frozen, eps, relu
+        )
+        ctx.backend, ctx.frozen, ctx.relu = backend, frozen, relu
+        ctx.has_residual = residual is not None
+        # Without a residual, backward finds the ReLU's mask from x.
+        ctx.save_for_backward(x, weight, bias, moments, out if relu and ctx.has_residual else None)
+        ctx.mark_non_differentiable(mean, var)
+        return out, mean, var
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("batch norm")
+        x, weight, bias, moments, out = ctx.saved_tensors
+        grad_x, gated, grad_weight, grad_bias = dsbn_backward(
+            ctx.backend, grad_out, x, weight, bias, moments, out, ctx.frozen, ctx.relu
+        )
+        grad_residual = (gated if ctx.relu else grad_out) if ctx.has_residual else None
+        return None, grad_x, grad_weight, grad_bias, grad_residual, *[None] * 6
 
 
 def _count_groups(x: Tensor, frozen: Sequence[bool], group_size: int | None) -> int:
@@ -73,6 +174,13 @@ def domain_batch_norm(
         residual = residual.to(x.dtype)
     check_same_device(x, weight, bias, residual, running_mean, running_var)
     groups = _count_groups(x, frozen, group_size)
-    return reference.domain_batch_norm(
-        x, weight, bias, residual, running_mean, running_var, frozen, groups, eps, relu
+    backend = select(x)
+    if backend == "reference":
+        return reference.domain_batch_norm(
+            x, weight, bias, residual, running_mean, running_var, frozen, groups, eps, relu
+        )
+    running = [None if t is None else t.float() for t in (running_mean, running_var)]
+    frozen_bits = sum([1 << domain for domain in range(domains) if frozen[domain]])
+    return _Normalize.apply(
+        backend, x, weight.float(), bias.float(), residual, *running, groups, frozen_bits, eps, relu
     )

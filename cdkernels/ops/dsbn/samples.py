@@ -1,1 +1,54 @@
-SAMPLES: list[object] = []
+from typing import Any
+
+import torch
+
+from cdkernels.ops._samples import Arguments, Sample
+from cdkernels.ops.dsbn import domain_batch_norm
+
+
+def _sample(
+    name: str,
+    *shape: int,
+    domains: int = 3,
+    residual: bool = False,
+    relu: bool = True,
+    model_sized: bool = False,
+    **options: Any,
+) -> Sample:
+    def build() -> Arguments:
+        table = domains, shape[1]
+        # Few distinct values keep a large sample clear of the ReLU's kink, where the sign of a
+        # rounding error would decide a whole gradient.
+        x = torch.randint(-3, 5, shape) * 0.75 if model_sized else torch.randn(shape) * 2 + 1
+        arguments = {"x": x, "weight": torch.randn(table), "bias": torch.randn(table)}
+        if residual:
+            arguments["residual"] = torch.randint(-1, 2, shape) * 1.0
+        if "frozen" in options:
+            arguments |= {
+                "running_mean": torch.randn(table),
+                "running_var": torch.rand(table) + 0.5,
+            }
+        return arguments | options | {"relu": relu}
+
+    maps = ("x", "residual") if residual else ("x",)
+    leaves = (*maps, "weight", "bias")
+    return Sample(f"dsbn-{name}", domain_batch_norm, build, maps, leaves, model_sized=model_sized)
+
+
+SAMPLES = [
+    _sample("residual-relu-groups", 12, 19, 5, 7, residual=True, group_size=2),
+    _sample("relu", 6, 33, 3, 6, domains=2),
+    _sample("residual", 6, 5, 4, 4, residual=True, relu=False),
+    _sample("plain", 9, 16, 2, 2, relu=False, eps=0.01),
+    _sample("vectors", 24, 70, group_size=4),
+    _sample("sequences", 8, 5, 9, domains=2),
+    _sample("one-channel", 6, 1, 5, 5),
+    _sample("several-tiles", 10, 6, 33, 35, domains=2, relu=False),
+    _sample("frozen-domain", 12, 7, 3, 3, frozen=(False, True, False), group_size=2),
+    _sample("eval", 5, 18, 3, 5, domains=1, residual=True, frozen=(True,)),
+    _sample("empty-eval", 0, 4, 2, 2, domains=1, frozen=(True,)),
+    _sample("stem", 6, 64, 128, 64, domains=2, model_sized=True),
+    _sample("block-end", 24, 2048, 16, 8, residual=True, group_size=4, model_sized=True),
+    _sample("block-eval", 4, 512, 16, 8, domains=1, frozen=(True,), model_sized=True),
+    _sample("neck", 192, 2048, relu=False, group_size=16, model_sized=True),
+]

@@ -228,10 +228,10 @@ def idm_backward(
         partial, grad_lam, lam, pooled, weighted, grad_b3, pairs,
         2 * c, tiles, 64, block_size(tiles, 32), 32,
     )  # fmt: skip
-    block = block_size(2 * c, 256)
-    _layer_backward_kernel[(triton.cdiv(c, 4),)](
-        w1, b1, u, weighted, grad_b3, grad_w1, grad_b1, e, c, 2 * c, False, 4, block
+    block = block_size(2 * c, 1024)
+    _layer_backward_kernel[(c,)](
+        w1, b1, u, weighted, grad_b3, grad_w1, grad_b1, e, c, 2 * c, False, 1, block
     )
-    _layer_backward_kernel[(triton.cdiv(c // 2, 4),)](
-        w2, b2, w3, e, grad_b3, grad_w2, grad_b2, grad_w3, c // 2, c, True, 4, block
+    _layer_backward_kernel[(c // 2,)](
+        w2, b2, w3, e, grad_b3, grad_w2, grad_b2, grad_w3, c // 2, c, True, 1, block
     )

@@ -1,9 +1,69 @@
 """Batch-hard triplet mining."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from cdkernels.ops._tensors import check_floating, check_ids, check_same_device, check_shape
+from cdkernels._backends import select
+from cdkernels.ops._fused import Launch, fused_op, refuse_double_backward
+from cdkernels.ops._tensors import check_floating, check_ids, check_same_device, check_shape, dense
 from cdkernels.ops.mining import reference
+
+
+@fused_op
+def mining_forward(
+    launch: Launch, anchors: Tensor, labels: Tensor, candidates: Tensor, candidate_labels: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    count, width = anchors.shape
+    outputs = (
+        anchors.new_empty(count, 2),
+        labels.new_empty(count, 2),
+        anchors.new_empty(count, 2, width),
+    )
+    launch(dense(anchors), dense(labels), dense(candidates), dense(candidate_labels), *outputs)
+    return outputs
+
+
+@fused_op
+def mining_backward(
+    launch: Launch, grad_distances: Tensor, rows: Tensor, directions: Tensor, candidate_count: int
+) -> tuple[Tensor, Tensor]:
+    count, _, width = directions.shape
+    grads = directions.new_empty(count, width), directions.new_zeros(candidate_count, width)
+    launch(dense(grad_distances), rows, directions, *grads)
+    return grads
+
+
+class _Mine(torch.autograd.Function):
+    """Saves the unit vector along each chosen pair, so the memory may change before backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: str,
+        anchors: Tensor,
+        labels: Tensor,
+        candidates: Tensor,
+        candidate_labels: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        distances, rows, directions = mining_forward(
+            backend, anchors, labels, candidates, candidate_labels
+        )
+        ctx.backend, ctx.count, ctx.dtype = backend, candidates.shape[0], candidates.dtype
+        ctx.save_for_backward(rows, directions)
+        ctx.mark_non_differentiable(rows)
+        return distances, rows
+
+    @staticmethod
+    def backward(ctx: Any, grad_distances: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("triplet mining")
+        rows, directions = ctx.saved_tensors
+        wanted = ctx.needs_input_grad[3]
+        grad_anchors, grad_candidates = mining_backward(
+            ctx.backend, grad_distances, rows, directions, ctx.count if wanted else 0
+        )
+        return None, grad_anchors, None, grad_candidates.to(ctx.dtype) if wanted else None, None
 
 
 def hardest_pairs(
@@ -23,4 +83,7 @@ def hardest_pairs(
     check_ids("candidate_labels", candidate_labels, candidates.shape[0])
     check_same_device(anchors, labels, candidates, candidate_labels)
     labels, candidate_labels = labels.long(), candidate_labels.long()
-    return reference.hardest_pairs(anchors, labels, candidates, candidate_labels)
+    backend = select(anchors if anchors.dtype == torch.float64 else candidates)
+    if backend == "reference":
+        return reference.hardest_pairs(anchors, labels, candidates, candidate_labels)
+    return _Mine.apply(backend, anchors.float(), labels, candidates, candidate_labels)

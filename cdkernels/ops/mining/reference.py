@@ -30,6 +30,9 @@ def hardest_pairs(
     Ties go to the lowest row, and non-finite candidates are ignored. Where there is no candidate
     the row is -1 and the distance -inf or +inf, with no gradient. A non-finite anchor gets rows -1
     and NaN distances and gradients.
+
+    In float32 this chooses only as finely as the expanded square resolves. The fused back ends
+    choose as it does in float64.
     """
     dtype = accumulation_dtype(anchors, candidates)
     anchors = anchors.to(dtype)

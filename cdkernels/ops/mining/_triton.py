@@ -1,0 +1,192 @@
+"""Mining in two steps: tensor cores screen every tile, then float32 scores the survivors.
+
+For each anchor, side and tile of 64 candidates the screen keeps the least lower bound, the least
+upper bound, and one bit per candidate that could win the tile. Side 0 negates its distances, so
+both sides look for a minimum. See Note [Triton conventions].
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cdkernels.ops._triton import block_size, load_float, program_id
+from cdkernels.ops._triton_distance import distance_tile, screening_slack
+
+CANDIDATES_PER_TILE = tl.constexpr(64)
+INF = tl.constexpr(float("inf"))
+
+
+@triton.jit(do_not_specialize=["n"])
+def _centre_kernel(
+    anchors, centre, n, D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr
+):
+    """The mean of the anchors' finite values. Any centre gives the same rows; this screens best."""
+    k = program_id() * BLOCK_D + tl.arange(0, BLOCK_D)
+    total = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
+    first = 0
+    while first < n:
+        rows = first + tl.arange(0, BLOCK_N).to(tl.int64)[:, None]
+        values = load_float(anchors + rows * D + k, (rows < n) & (k < D)[None, :])
+        total += tl.where(tl.abs(values) < INF, values, 0.0)
+        first += BLOCK_N
+    tl.store(centre + k, tl.sum(total, 0) / tl.maximum(n, 1), mask=k < D)
+
+
+@triton.jit
+def _summarise(lower, upper, eligible, bounds, survivors, at, present):
+    least_upper = tl.min(tl.where(eligible, upper, INF), 1)
+    bit = tl.full((), 1, tl.int64) << tl.arange(0, CANDIDATES_PER_TILE).to(tl.int64)
+    could_win = eligible & (lower <= least_upper[:, None])
+    tl.store(bounds + 2 * at, tl.min(tl.where(eligible, lower, INF), 1), mask=present)
+    tl.store(bounds + 2 * at + 1, least_upper, mask=present)
+    tl.store(survivors + at, tl.sum(tl.where(could_win, bit[None, :], 0), 1), mask=present)
+
+
+@triton.jit(do_not_specialize=["n", "m"])
+def _screen_kernel(
+    anchors, labels, candidates, candidate_labels, centre, bounds, survivors, n, m,
+    SLACK: tl.constexpr, D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    # Programs that share candidates are adjacent, so the memory crosses the bus once.
+    tile = program_id() // tl.cdiv(n, BLOCK_N)
+    i = program_id() % tl.cdiv(n, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
+    j = tile * CANDIDATES_PER_TILE + tl.arange(0, CANDIDATES_PER_TILE)
+    estimate, a_norms, c_norms = distance_tile(
+        anchors, i, i < n, candidates, j, j < m, centre, D, BLOCK_D, True
+    )
+    margin = (a_norms + c_norms) * SLACK + 1e-30
+    usable = (j < m)[None, :] & (margin < INF)
+    same = (
+        tl.load(labels + i, mask=i < n)[:, None]
+        == tl.load(candidate_labels + j, mask=j < m)[None, :]
+    )
+    tiles = tl.cdiv(m, CANDIDATES_PER_TILE)
+    lower, upper, at = estimate - margin, estimate + margin, 2 * i * tiles + tile
+    _summarise(-upper, -lower, usable & same, bounds, survivors, at, i < n)
+    _summarise(lower, upper, usable & ~same, bounds, survivors, at + tiles, i < n)
+
+
+@triton.jit
+def _difference(anchor, candidate, first, D: tl.constexpr, BLOCK_D: tl.constexpr):
+    k = first + tl.arange(0, BLOCK_D)
+    return load_float(anchor + k, k < D) - load_float(candidate + k, k < D)
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def _decide_kernel(
+    anchors, candidates, bounds, survivors, distances, rows, directions, tiles,
+    D: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """One anchor and side: scores, in rising order, the candidates that could still win."""
+    slot = program_id()
+    anchor, sign = anchors + slot // 2 * D, tl.where(slot % 2 == 0, -1.0, 1.0)
+    bounds += slot * tiles * 2
+    limit = tl.full((), INF, tl.float32)
+    first = 0
+    while first < tiles:
+        t = first + tl.arange(0, BLOCK_T)
+        limit = tl.minimum(limit, tl.min(tl.load(bounds + 2 * t + 1, mask=t < tiles, other=INF), 0))
+        first += BLOCK_T
+
+    best, best_row = tl.full((), INF, tl.float32), tl.full((), -1, tl.int64)
+    lane = tl.arange(0, CANDIDATES_PER_TILE).to(tl.int64)
+    first = 0
+    while first < tiles:
+        t = first + tl.arange(0, BLOCK_T)
+        lower = tl.load(bounds + 2 * t, mask=t < tiles, other=INF)
+        live = (lower <= limit) & (lower < INF)
+        tile = tl.min(tl.where(live, t, tiles), 0)
+        while tile < tiles:
+            bits = tl.load(survivors + slot * tiles + tile)
+            while bits != 0:
+                lowest = tl.min(tl.where((bits >> lane & 1) != 0, lane, CANDIDATES_PER_TILE), 0)
+                row = tile.to(tl.int64) * CANDIDATES_PER_TILE + lowest
+                squares = tl.zeros((BLOCK_D,), tl.float32)
+                for start in range(0, D, BLOCK_D):
+                    gap = _difference(anchor, candidates + row * D, start, D, BLOCK_D)
+                    squares += gap * gap
+                key = sign * tl.sum(squares, 0)
+                best_row = tl.where(key < best, row, best_row)
+                best = tl.minimum(key, best)
+                bits ^= tl.full((), 1, tl.int64) << lowest
+            tile = tl.min(tl.where(live & (t > tile), t, tiles), 0)
+        first += BLOCK_T
+
+    poison = tl.zeros((BLOCK_D,), tl.float32)
+    for start in range(0, D, BLOCK_D):
+        poison += _difference(anchor, anchor, start, D, BLOCK_D)
+    nan_if_not_finite = tl.sum(poison, 0)
+    distance = tl.sqrt_rn(tl.maximum(tl.abs(best), 1e-12))
+    tl.store(distances + slot, tl.where(best_row < 0, sign, 1.0) * distance + nan_if_not_finite)
+    tl.store(rows + slot, best_row)
+    moves = (best_row >= 0) & (tl.abs(best) >= 1e-12)
+    for start in range(0, D, BLOCK_D):
+        k = start + tl.arange(0, BLOCK_D)
+        inside = moves & (k < D)
+        gap = load_float(anchor + k, inside) - load_float(candidates + best_row * D + k, inside)
+        tl.store(directions + slot * D + k, gap / distance + nan_if_not_finite, mask=k < D)
+
+
+def mining_forward(
+    anchors: Tensor, labels: Tensor, candidates: Tensor, candidate_labels: Tensor,
+    distances: Tensor, rows: Tensor, directions: Tensor,
+) -> None:  # fmt: skip
+    (n, d), m = anchors.shape, candidates.shape[0]
+    tiles = triton.cdiv(m, CANDIDATES_PER_TILE.value)
+    centre, bounds = anchors.new_empty(d), anchors.new_empty(n, 2, tiles, 2)
+    survivors = anchors.new_empty(n, 2, tiles, dtype=torch.int64)
+    _centre_kernel[(triton.cdiv(d, 16),)](anchors, centre, n, d, 128, 16)
+    _screen_kernel[(tiles * triton.cdiv(n, 64),)](
+        anchors, labels, candidates, candidate_labels, centre, bounds, survivors, n, m,
+        screening_slack(d), d, 64, 32,
+    )  # fmt: skip
+    _decide_kernel[(2 * n,)](
+        anchors, candidates, bounds, survivors, distances, rows, directions, tiles,
+        d, 512, block_size(d, 2048),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["slots", "m"])
+def _gradient_kernel(
+    grad_distances, rows, directions, grad_anchors, grad_candidates, slots, m,
+    D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """Of all the slots that chose one row, the first sums that row's gradient, so none collide."""
+    slot = program_id() // tl.cdiv(D, BLOCK_D)
+    k = program_id() % tl.cdiv(D, BLOCK_D) * BLOCK_D + tl.arange(0, BLOCK_D)
+    if slot % 2 == 0:
+        grad = tl.load(grad_distances + slot) * load_float(directions + slot * D + k, k < D)
+        grad += tl.load(grad_distances + slot + 1) * load_float(
+            directions + (slot + 1) * D + k, k < D
+        )
+        tl.store(grad_anchors + slot // 2 * D + k, grad, mask=k < D)
+    row = tl.load(rows + slot)
+    if (row >= 0) & (row < m):
+        total, owner = tl.zeros((BLOCK_S, BLOCK_D), tl.float32), slot
+        first = 0
+        while first < slots:
+            others = first + tl.arange(0, BLOCK_S).to(tl.int64)
+            chose = tl.load(rows + others, mask=others < slots, other=-1) == row
+            owner = tl.minimum(owner, tl.min(tl.where(chose, others, slot), 0))
+            along = load_float(
+                directions + others[:, None] * D + k, chose[:, None] & (k < D)[None, :]
+            )
+            total -= load_float(grad_distances + others, chose)[:, None] * along
+            first += BLOCK_S
+        tl.store(grad_candidates + row * D + k, tl.sum(total, 0), mask=(k < D) & (owner == slot))
+
+
+def mining_backward(
+    grad_distances: Tensor,
+    rows: Tensor,
+    directions: Tensor,
+    grad_anchors: Tensor,
+    grad_candidates: Tensor,
+) -> None:
+    n, _, d = directions.shape
+    block = block_size(d, 256)
+    _gradient_kernel[(2 * n * triton.cdiv(d, block),)](
+        grad_distances, rows, directions, grad_anchors, grad_candidates,
+        2 * n, grad_candidates.shape[0], d, 16, block,
+    )  # fmt: skip

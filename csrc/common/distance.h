@@ -1,0 +1,222 @@
+// Distance tiles, shared by triplet mining and nearest-neighbour search.
+//
+// Note [Screening]
+// A row y, taken about a common centre, is stored as 16-bit integers q = round(y / step) with
+// step = |y| / 32000. Every x86 vector unit multiplies those at twice its float32 rate, and by
+// Cauchy-Schwarz no 32-bit sum can overflow, so the products are exact. Rounding moves y by at most
+// r |y|, with r = sqrt(D) / 64000. The squared distance of two rows is therefore within
+//   slack (|a|^2 + |b|^2),  slack = 2 r + r^2 + the float32 rounding of the norms,
+// of its estimate: 0.14% at D = 2048, five times tighter than bfloat16 can promise. Only pairs that
+// the bound cannot rule out are scored again, in float64 from the original values.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <memory>
+#include <new>
+
+#include "common/simd.h"
+
+namespace cdk {
+inline namespace CDK_ISA {
+
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kLanes == 16 ? 4 : 2;  // fills the registers: 32 or 16
+constexpr int kTileColumns = kTileVectors * kLanes;
+
+// Two 16-bit values of one row, or one float32.
+using Word = int32_t;
+
+// Uninitialised, cache-line aligned words.
+class Words {
+ public:
+  explicit Words(int64_t count) : data_(new (std::align_val_t{64}) Word[count]) {
+    prefer_huge_pages(data_, count * sizeof(Word));
+  }
+  Words(const Words&) = delete;
+  ~Words() { ::operator delete[](data_, std::align_val_t{64}); }
+  Word* data() const { return data_; }
+
+ private:
+  Word* data_;
+};
+
+CDK_INLINE IntVec multiply_add(IntVec sum, IntVec a, IntVec b) {
+#if defined(__AVX512F__)
+  // GCC 12 copies the accumulator around the intrinsic, which spills a full tile.
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#elif defined(__AVX2__)
+  sum += (IntVec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("" : "+x"(sum));  // keeps each add beside its product, and so the tile in registers
+  return sum;
+#elif defined(__SSE2__)
+  return sum + (IntVec)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+  const auto low = [](IntVec v) { return (IntVec)((BitsVec)v << 16) >> 16; };
+  return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
+CDK_INLINE Vec multiply_add(Vec sum, IntVec a, IntVec b) { return sum + (Vec)a * (Vec)b; }
+
+// Bit i is set where lane i of a is at most lane i of b.
+CDK_INLINE uint32_t at_most(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((Vec)(a <= b));
+#elif defined(__SSE2__)
+  return _mm_movemask_ps((Vec)(a <= b));
+#else
+  const IntVec bits = (a <= b) & IntVec{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
+template <class F>
+CDK_INLINE void for_each_bit(uint32_t bits, const F& f) {
+  for (; bits; bits &= bits - 1) f(std::countr_zero(bits));
+}
+
+// A panel holds kTileColumns rows transposed, as [word, column].
+inline void put_in_panel(const Word* row, int64_t words, int64_t column, Word* panels) {
+  Word* out = panels + column / kTileColumns * kTileColumns * words + column % kTileColumns;
+  for (int64_t k = 0; k < words; ++k) out[k * kTileColumns] = row[k];
+}
+
+// The dot products of kTileRows rows with a panel's first kVectors * kLanes columns. `Sum` is
+// IntVec for 16-bit pairs and Vec for float32. Each is summed in the order of its words, wherever
+// it lies in a tile. Meanwhile `step` bytes per word are prefetched from `upcoming`.
+template <class Sum, int kVectors = kTileVectors>
+__attribute__((noinline)) void dot_tile(const Word* rows, int64_t stride, const Word* panel,
+                                        int64_t words, Sum (&out)[kTileRows][kTileVectors],
+                                        const void* upcoming, int64_t step) {
+  Sum sums[kTileRows][kVectors] = {};
+  auto ahead = reinterpret_cast<uintptr_t>(upcoming);
+  for (int64_t k = 0; k < words; ++k, panel += kTileColumns, ahead += step) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+#pragma GCC unroll 6
+    for (int r = 0; r < kTileRows; ++r) {
+      const IntVec word = IntVec{} + rows[r * stride + k];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = multiply_add(sums[r][v], word, reinterpret_cast<const IntVec*>(panel)[v]);
+      }
+    }
+  }
+#pragma GCC unroll 6
+  for (int r = 0; r < kTileRows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) out[r][v] = sums[r][v];
+  }
+}
+
+// What is kept of a quantised row beside its words. Both are NaN for a non-finite row, which then
+// fails every comparison.
+struct RowScale {
+  float step, squared_norm;
+};
+
+struct Bounds {
+  Vec lower, upper;
+};
+
+// See Note [Screening].
+class Screen {
+ public:
+  Screen(const float* centre, int64_t width)
+      : centre_(centre), width_(width), words_(round_up(width, 2 * kLanes) / 2) {
+    const float r = std::sqrt(static_cast<float>(width)) * (0.51f / kNorm);
+    slack_ = 2 * r + r * r + (width / kLanes + 32) * 0x1p-23f;
+  }
+
+  int64_t words() const { return words_; }
+  // One spare line keeps a tile's rows out of each other's cache sets.
+  int64_t row_stride() const { return round_up(words_, 16) + 16; }
+
+  template <class T>
+  CDK_FLATTEN RowScale quantise(const T* row, Word* out) const {
+    Vec low_squares{}, high_squares{};
+    for_each_pair(row, [&](int64_t, Vec low, Vec high) {
+      low_squares += low * low;
+      high_squares += high * high;
+    });
+    const float squared_norm = sum_lanes(low_squares + high_squares);
+    if (!(kTiny < squared_norm && squared_norm < kHuge)) {
+      std::fill_n(out, words_, 0);
+      return squared_norm <= kTiny ? RowScale{0, 0} : RowScale{kNan, kNan};
+    }
+    const float step = std::sqrt(squared_norm) / kNorm, inverse = 1 / step;
+    for_each_pair(row, [=](int64_t word, Vec low, Vec high) {
+      // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+      const auto rounded = [=](Vec v) { return (BitsVec)(v * inverse + 0x1.8p23f); };
+      *reinterpret_cast<BitsVec*>(out + word) = (rounded(low) & 0xffff) | rounded(high) << 16;
+    });
+    return {step, squared_norm};
+  }
+
+  // Brackets the squared distances between one row and a vector of columns.
+  CDK_INLINE Bounds bounds(IntVec dots, RowScale row, Vec steps, Vec squared_norms) const {
+    const Vec norms = squared_norms + row.squared_norm;
+    const Vec estimate = norms - __builtin_convertvector(dots, Vec) * (steps * (2 * row.step));
+    const Vec margin = norms * slack_ + 1e-20f;  // the constant covers rows below kTiny
+    return {estimate - margin, estimate + margin};
+  }
+
+ private:
+  static constexpr float kNorm = 32000, kTiny = 1e-26f, kHuge = 5e37f;
+
+  // Calls f(first word, two vectors of the centred row), with zeros past its end.
+  template <class T, class F>
+  CDK_INLINE void for_each_pair(const T* row, const F& f) const {
+    const float* centre = centre_;
+    const int64_t width = width_;
+    const auto centred = [=](int64_t i, auto lanes) {
+      return load(row + i, lanes) - load(centre + i, lanes);
+    };
+    const auto tail = [=](int64_t i) {
+      if (i + kLanes <= width) return centred(i, AllLanes{});
+      return i < width ? centred(i, static_cast<int>(width - i)) : Vec{};
+    };
+    int64_t i = 0;
+    for (; i + 2 * kLanes <= width; i += 2 * kLanes) {
+      f(i / 2, centred(i, AllLanes{}), centred(i + kLanes, AllLanes{}));
+    }
+    if (i < width) f(i / 2, tail(i), tail(i + kLanes));
+  }
+
+  const float* centre_;
+  int64_t width_, words_;
+  float slack_;
+};
+
+// |a - b|^2 in float64.
+template <class T>
+CDK_FLATTEN double exact_squared_distance(const float* a, const T* b, int64_t width) {
+  using Doubles = double __attribute__((vector_size(4 * kLanes)));
+  const auto half = [](Vec v, auto first) {
+#if defined(__AVX512F__)
+    return _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, first / 8));
+#elif defined(__AVX2__)
+    return _mm256_cvtps_pd(_mm256_extractf128_ps(v, first / 4));
+#else
+    return Doubles{v[+first], v[first + 1]};
+#endif
+  };
+  constexpr std::integral_constant<int, 0> kLow;
+  constexpr std::integral_constant<int, kLanes / 2> kHigh;
+  Doubles low_sum{}, high_sum{};
+  for_each_vector(width, [&](int64_t i, auto lanes) {
+    const Vec x = load(a + i, lanes), y = load(b + i, lanes);
+    const Doubles low = half(x, kLow) - half(y, kLow), high = half(x, kHigh) - half(y, kHigh);
+    low_sum += low * low;
+    high_sum += high * high;
+  });
+  double total = 0;
+  for (int i = 0; i < kLanes / 2; ++i) total += low_sum[i] + high_sum[i];
+  return total;
+}
+
+}  // namespace CDK_ISA
+}  // namespace cdk

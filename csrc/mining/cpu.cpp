@@ -1,0 +1,204 @@
+// The anchors stay in cache as quantised panels while the candidates stream past once, six at a
+// time. A pair that survives the screen (Note [Screening]) is scored at once, while its row is hot.
+#include <vector>
+
+#include "common/distance.h"
+#include "mining/params.h"
+
+namespace cdk {
+namespace {
+
+// The mean of the anchors' finite values. Any centre gives the same rows; this one screens best.
+std::vector<float> centre_of(const MiningForward& p) {
+  std::vector<float> centre(p.width);
+  for (int64_t i = 0; i < p.anchor_count; ++i) {
+    for_each_vector(p.width, [&](int64_t k, auto lanes) {
+      const Vec v = load(p.anchors + i * p.width + k, lanes);
+      const Vec share = (v - v == 0 ? v : Vec{}) * (1.0f / p.anchor_count);
+      store(centre.data() + k, load(centre.data() + k, lanes) + share, lanes);
+    });
+  }
+  return centre;
+}
+
+// Labels are compared in vectors by 32-bit digests, which only ever admits too many pairs.
+int32_t digest(int64_t label) { return static_cast<int32_t>(label); }
+
+struct Anchors {
+  Anchors(const MiningForward& p, const Screen& screen)
+      : padded(round_up(p.anchor_count, kTileColumns)),
+        panels(padded * screen.words()),
+        steps(padded, kNan),
+        squared_norms(padded, kNan),
+        digests(padded / kLanes) {
+    parallel_for(padded / 16 + 1, 48 * p.width, [&](int64_t begin, int64_t end) {
+      const Words row(screen.words());
+      for (int64_t i = 16 * begin; i < std::min(16 * end, padded); ++i) {
+        if (i < p.anchor_count) {
+          const RowScale scale = screen.quantise(p.anchors + i * p.width, row.data());
+          steps[i] = scale.step;
+          squared_norms[i] = scale.squared_norm;
+          digests[i / kLanes][i % kLanes] = digest(p.labels[i]);
+        } else {
+          std::fill_n(row.data(), screen.words(), 0);
+        }
+        put_in_panel(row.data(), screen.words(), i, panels.data());
+      }
+    });
+  }
+
+  int64_t padded;
+  Words panels;
+  std::vector<float> steps, squared_norms;
+  std::vector<IntVec> digests;
+};
+
+// The hardest candidate so far, per side and anchor. Side 0 negates its squared distances, so
+// both sides look for a minimum.
+struct Hardest {
+  explicit Hardest(int64_t padded)
+      : padded(padded),
+        keys(2 * padded, kInfinity),
+        limits(2 * padded, kInfinity),
+        rows(2 * padded, -1) {}
+
+  // Candidates come in rising order, so a strict comparison gives ties to the lowest row.
+  void offer(int64_t slot, double key, int64_t row) {
+    if (key < keys[slot]) {
+      keys[slot] = key;
+      limits[slot] = key;  // the screen's slack covers this rounding
+      rows[slot] = row;
+    }
+  }
+
+  int64_t padded;
+  std::vector<double> keys;
+  std::vector<float> limits;
+  std::vector<int64_t> rows;
+};
+
+template <class T>
+void scan(const MiningForward& p, const Screen& screen, const Anchors& anchors, int64_t begin,
+          int64_t end, Hardest& hardest) {
+  const T* candidates = static_cast<const T*>(p.candidates);
+  const int64_t stride = screen.row_stride(), words = screen.words(), padded = anchors.padded;
+  const int64_t strip_bytes = kTileRows * p.width * sizeof(T), panels = padded / kTileColumns;
+  const int64_t prefetch_step = ceil_div(strip_bytes, std::max<int64_t>(panels * words, 1));
+  const bool wide_labels = std::any_of(p.labels, p.labels + p.anchor_count,
+                                       [](int64_t label) { return label != digest(label); });
+  const Words strip(kTileRows * stride);
+  std::fill_n(strip.data(), kTileRows * stride, 0);
+
+  for (int64_t first = begin; first < end; first += kTileRows) {
+    const int64_t count = std::min<int64_t>(kTileRows, end - first);
+    RowScale scales[kTileRows];
+    for (int r = 0; r < count; ++r) {
+      scales[r] = screen.quantise(candidates + (first + r) * p.width, strip.data() + r * stride);
+    }
+    const char* next = reinterpret_cast<const char*>(candidates + (first + count) * p.width);
+    for (int64_t column = 0; column < padded; column += kTileColumns) {
+      IntVec dots[kTileRows][kTileVectors];
+      const bool narrow = p.anchor_count - column <= kTileColumns / 2;
+      (narrow ? dot_tile<IntVec, kTileVectors / 2>
+              : dot_tile<IntVec>)(strip.data(), stride, anchors.panels.data() + column * words,
+                                  words, dots, next + column / kTileColumns * words * prefetch_step,
+                                  prefetch_step);
+
+      for (int r = 0; r < count; ++r) {
+        const int64_t row = first + r, label = p.candidate_labels[row];
+        const bool digests_decide = !wide_labels && label == digest(label);
+        for (int v = 0; v < (narrow ? kTileVectors / 2 : kTileVectors); ++v) {
+          const int64_t at = column + v * kLanes;
+          const Bounds bounds = screen.bounds(dots[r][v], scales[r], load(&anchors.steps[at]),
+                                              load(&anchors.squared_norms[at]));
+          const IntVec same = anchors.digests[at / kLanes] == digest(label);
+          const Vec positive = same ? -bounds.upper : broadcast(kNan);
+          const Vec negative =
+              digests_decide ? (same ? broadcast(kNan) : bounds.lower) : bounds.lower;
+          const uint32_t survivors = at_most(positive, load(&hardest.limits[at])) |
+                                     at_most(negative, load(&hardest.limits[padded + at]));
+          for_each_bit(survivors, [&](int lane) {
+            const int64_t i = at + lane;
+            const double squared = exact_squared_distance(p.anchors + i * p.width,
+                                                          candidates + row * p.width, p.width);
+            p.labels[i] == label ? hardest.offer(i, -squared, row)
+                                 : hardest.offer(padded + i, squared, row);
+          });
+        }
+      }
+    }
+  }
+}
+
+template <class T>
+void write_result(const MiningForward& p, int64_t anchor, int side, bool finite, double squared,
+                  int64_t row) {
+  const int64_t slot = 2 * anchor + side;
+  float* direction = p.directions + slot * p.width;
+  const float absent = side ? kInfinity : -kInfinity;
+  p.rows[slot] = row;
+  p.distances[slot] = !finite ? kNan : row < 0 ? absent : std::sqrt(std::max(squared, 1e-12));
+  if (row < 0 || squared < 1e-12) {
+    std::fill_n(direction, p.width, finite ? 0 : kNan);
+    return;
+  }
+  const float *from = p.anchors + anchor * p.width, inverse = 1 / p.distances[slot];
+  const T* to = static_cast<const T*>(p.candidates) + row * p.width;
+  for_each_vector(p.width, [=](int64_t k, auto lanes) {
+    store(direction + k, (load(from + k, lanes) - load(to + k, lanes)) * inverse, lanes);
+  });
+}
+
+template <class T>
+void forward(const MiningForward& p) {
+  const std::vector<float> centre = centre_of(p);
+  const Screen screen(centre.data(), p.width);
+  const Anchors anchors(p, screen);
+  const int64_t m = p.candidate_count, slices = std::clamp<int64_t>(m / 32, 1, thread_count());
+  std::vector<Hardest> found(slices, Hardest(anchors.padded));
+  parallel_for(slices, m / slices * p.anchor_count * p.width / 16, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      scan<T>(p, screen, anchors, m * i / slices, m * (i + 1) / slices, found[i]);
+    }
+  });
+  parallel_for(p.anchor_count, 5 * p.width, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      for (const int side : {0, 1}) {
+        const int64_t slot = side * anchors.padded + i;
+        Hardest& best = found[0];
+        for (const Hardest& other : found) best.offer(slot, other.keys[slot], other.rows[slot]);
+        write_result<T>(p, i, side, !std::isnan(anchors.steps[i]), std::abs(best.keys[slot]),
+                        best.rows[slot]);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+template <Isa>
+void MiningForward::run() const {
+  if (anchor_count > 0) with_dtype(dtype, [&]<class T>(T) { forward<T>(*this); });
+}
+
+// Threads own columns, so anchors that chose one row add to it in a fixed order.
+template <Isa>
+void MiningBackward::run() const {
+  parallel_for(ceil_div(width, 16), 64 * anchor_count, [&](int64_t begin, int64_t end) {
+    const int64_t first = 16 * begin, count = std::min(16 * end, width) - first;
+    for (int64_t slot = 0; slot < 2 * anchor_count; ++slot) {
+      const float grad = grad_distances[slot], *direction = directions + slot * width + first;
+      float* anchor = grad_anchors + slot / 2 * width + first;
+      for (int64_t k = 0; k < count; ++k)
+        anchor[k] = (slot % 2 ? anchor[k] : 0) + grad * direction[k];
+      if (rows[slot] < 0 || rows[slot] >= candidate_count) continue;
+      float* candidate = grad_candidates + rows[slot] * width + first;
+      for (int64_t k = 0; k < count; ++k) candidate[k] -= grad * direction[k];
+    }
+  });
+}
+
+template void MiningForward::run<kIsa>() const;
+template void MiningBackward::run<kIsa>() const;
+
+}  // namespace cdk

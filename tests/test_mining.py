@@ -1,0 +1,189 @@
+import pytest
+import torch
+from support import assert_near
+
+import cdkernels
+from cdkernels import XBM, TripletLoss, TripletLossXBM
+from cdkernels.functional import hardest_pairs
+
+
+def crowded(kind, rows, width):
+    noise = torch.randn(rows, width)
+    if kind == "non-negative":
+        return (noise + 1).relu()
+    if kind == "large mean":
+        return 1000 + noise
+    if kind == "near-duplicates":
+        return 10 * torch.randn(4, width)[torch.arange(rows) % 4] + 1e-3 * noise
+    if kind == "mixed scales":
+        return noise * torch.logspace(-6, 6, rows)[torch.randperm(rows), None]
+    if kind == "rounding errors that add up":
+        return torch.randn(rows, 1).sign() * (1 + 3e-3 * torch.rand(rows, 1)).expand(rows, width)
+    return noise.round()  # many exact ties
+
+
+KINDS = [
+    "non-negative",
+    "large mean",
+    "near-duplicates",
+    "mixed scales",
+    "rounding errors that add up",
+    "lattice",
+]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_crowded_data_gives_the_rows_that_float64_would(kind, target):
+    if target.backend == "reference":
+        pytest.skip("the float32 reference resolves no finer than the expanded square")
+    n, m, width = (5, 150, 70) if target.interpreted else (70, 900, 515)
+    anchors, candidates = crowded(kind, n + m, width).split([n, m])
+    labels, candidate_labels = torch.randint(3, (n + m,)).split([n, m])
+    arguments = anchors, labels, candidates, candidate_labels
+    distances, rows = (t.cpu() for t in hardest_pairs(*(t.to(target.device) for t in arguments)))
+    exact = torch.cdist(
+        anchors.double(), candidates.double(), compute_mode="donot_use_mm_for_euclid_dist"
+    )
+    same = labels[:, None] == candidate_labels
+    best = exact.where(same, -1).max(1), exact.where(~same, torch.inf).min(1)
+    want = torch.stack([side.values for side in best], 1)
+    assert torch.equal(same.gather(1, rows), torch.tensor([True, False]).expand(n, 2))
+    torch.testing.assert_close(exact.gather(1, rows), want, rtol=2e-7, atol=0)
+    torch.testing.assert_close(distances.double(), want.clamp(min=1e-6), rtol=1e-6, atol=0)
+    if kind == "lattice":
+        assert torch.equal(rows, torch.stack([side.indices for side in best], 1))
+
+
+def test_duplicate_rows_go_to_the_lowest_index(target):
+    anchors, candidates = torch.randn(3, 8), torch.randn(2, 8).repeat(100, 1)
+    arguments = anchors, torch.zeros(3).long(), candidates, torch.arange(200) % 2
+    assert hardest_pairs(*(t.to(target.device) for t in arguments))[1].tolist() == [[0, 1]] * 3
+
+
+def test_rows_do_not_depend_on_the_thread_count():
+    arguments = (
+        torch.randn(40, 64),
+        torch.randint(9, (40,)),
+        torch.randn(5000, 64).round(),
+        torch.randint(9, (5000,)),
+    )
+    threads, results = torch.get_num_threads(), []
+    for count in (1, 3, threads):
+        torch.set_num_threads(count)
+        results.append(hardest_pairs(*arguments))
+    torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)
+
+
+def batch(device, rows=12, width=32):
+    return torch.randn(rows, width, device=device), torch.arange(rows, device=device) % 4
+
+
+def loss_and_gradient(anchors, *rest):
+    anchors = anchors.detach().requires_grad_()
+    loss = TripletLossXBM(5.0)(anchors, *rest)
+    return loss, torch.autograd.grad(loss, anchors)[0]
+
+
+@pytest.mark.parametrize("norm", [False, True])
+def test_float16_features_of_norm_300_stay_finite(norm, each_backend):
+    x, labels = batch(each_backend.device, 24, 512)
+    x = (300 * torch.nn.functional.normalize(x)).half().requires_grad_()
+    for loss_of in (
+        lambda x: TripletLoss(0.3, norm)(x, labels),
+        lambda x: TripletLossXBM(0.3, norm)(x[:8], labels[:8], x, labels),
+    ):
+        loss = loss_of(x)
+        assert_near(loss, loss_of(x.float()))
+        assert torch.autograd.grad(loss, x)[0].isfinite().all()
+
+
+def test_bfloat16_anchors_meet_a_float32_memory_under_autocast(each_backend):
+    (x, labels), memory = batch(each_backend.device), batch(each_backend.device, 50)
+    x = x.bfloat16().requires_grad_()
+    with torch.autocast(each_backend.device, torch.bfloat16):
+        loss = TripletLossXBM(5.0)(x, labels, *memory)
+    loss.backward()
+    want, want_grad = loss_and_gradient(x.float(), labels, *memory)
+    assert (loss.dtype, x.grad.dtype) == (torch.float32, torch.bfloat16)
+    assert_near(loss, want)
+    assert_near(x.grad, want_grad, 2**-8)
+
+
+@pytest.mark.parametrize(
+    "memory_labels", [[], [0, 0], [1, 2]], ids=["empty", "no negative", "no positive"]
+)
+def test_an_anchor_without_a_triplet_adds_zero(memory_labels, each_backend):
+    x, labels = batch(each_backend.device, 1)
+    memory_labels = torch.tensor(memory_labels, dtype=torch.int64, device=x.device)
+    loss, grad = loss_and_gradient(x, labels, batch(x.device, len(memory_labels))[0], memory_labels)
+    assert loss == 0
+    assert not grad.any()
+
+
+def test_an_anchor_without_a_triplet_stays_in_the_divisor(each_backend):
+    (x, labels), memory = batch(each_backend.device, 4), batch(each_backend.device, 3)
+    whole, part = (
+        loss_and_gradient(x, labels, *memory),
+        loss_and_gradient(x[:3], labels[:3], *memory),
+    )
+    assert_near(whole[0], part[0] * 3 / 4)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_an_overflow_in_the_memory_does_not_poison_later_steps(value, target):
+    (x, labels), (memory, memory_labels) = batch(target.device), batch(target.device, 40)
+    memory[::3, 5] = value
+    clean = torch.arange(40) % 3 != 0
+    got = loss_and_gradient(x, labels, memory, memory_labels)
+    torch.testing.assert_close(
+        got, loss_and_gradient(x, labels, memory[clean], memory_labels[clean])
+    )
+    assert TripletLoss(0.3)(memory, memory_labels).isnan()
+
+
+def test_enqueueing_before_backward_keeps_the_gradient(each_backend):
+    (x, labels), memory = batch(each_backend.device), XBM(12, 32)
+    memory.enqueue_dequeue(*batch(x.device))
+    want = loss_and_gradient(x, labels, *memory.get())[1]
+    loss = TripletLossXBM(5.0)(x.requires_grad_(), labels, *memory.get())
+    memory.enqueue_dequeue(*batch(x.device))
+    loss.backward()
+    assert torch.equal(x.grad, want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_half_precision_memory(dtype, each_backend):
+    (x, labels), (stored, stored_labels) = (
+        batch(each_backend.device),
+        batch(each_backend.device, 30),
+    )
+    memory = XBM(40, 32, dtype=dtype)
+    memory.enqueue_dequeue(stored, stored_labels)
+    assert memory.feats.element_size() == 2
+    want = loss_and_gradient(x, labels, stored.to(dtype).float(), stored_labels)
+    torch.testing.assert_close(loss_and_gradient(x, labels, *memory.get()), want)
+
+
+def test_agrees_with_pytorch_metric_learning():
+    miners = pytest.importorskip("pytorch_metric_learning.miners")
+    distance = pytest.importorskip("pytorch_metric_learning.distances").LpDistance(
+        normalize_embeddings=False
+    )
+    (x, labels), memory = batch("cpu"), batch("cpu", 200)
+    _, positive, negative = miners.BatchHardMiner(distance=distance)(x, labels, *memory)
+    assert torch.equal(hardest_pairs(x, labels, *memory)[1], torch.stack([positive, negative], 1))
+
+
+def test_a_compiled_step_may_enqueue_between_graphs():
+    memory, graphs = XBM(30, 32), []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, dynamic=True)
+    def step(x, labels):
+        memory.enqueue_dequeue(x, labels)
+        return TripletLossXBM()(x, labels, *memory.get())
+
+    for _ in range(7):
+        x, labels = batch("cpu", 6)
+        assert step(x, labels) == cdkernels.TripletLossXBM()(x, labels, *memory.get())
+    assert memory.ptr == 6
