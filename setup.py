@@ -39,16 +39,33 @@ def sources(pattern):
     return sorted(path.as_posix() for path in CSRC.glob(pattern))
 
 
+def per_instruction_set(pattern):
+    machine = subprocess.check_output([*CXX, "-dumpmachine"], text=True)
+    return {
+        f"{src}.{name}": (src, [*CXX, *COMMON_FLAGS, f"-DCDK_ISA={name}", *INSTRUCTION_SETS[name]])
+        for name in (INSTRUCTION_SETS if machine.startswith("x86_64") else ["portable"])
+        for src in sources(pattern)
+    }
+
+
 def cpu_kernels_plan():
-    """The compile commands, keyed by object name, and the link flags."""
+    """(source, compile command) by object name, and the link flags."""
     torch = find_torch()
     host = [*CXX, *COMMON_FLAGS, STABLE_ABI, "-isystem", torch / "include"]
     objects = {src: (src, host) for src in sources("common/*.cpp") + sources("*/op.cpp")}
-    machine = subprocess.check_output([*CXX, "-dumpmachine"], text=True)
-    for name in INSTRUCTION_SETS if machine.startswith("x86_64") else ["portable"]:
-        command = [*CXX, *COMMON_FLAGS, f"-DCDK_ISA={name}", *INSTRUCTION_SETS[name]]
-        objects |= {f"{src}.{name}": (src, command) for src in sources("*/cpu.cpp")}
-    return objects, [f"-L{torch / 'lib'}", "-ltorch_cpu"]
+    return objects | per_instruction_set("*/cpu.cpp"), [f"-L{torch / 'lib'}", "-ltorch_cpu"]
+
+
+def arrays_plan():
+    import pybind11
+
+    headers = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+    plain = [src for src in sources("arrays/*.cpp") if not src.endswith(".simd.cpp")]
+    objects = {
+        src: (src, [*CXX, *COMMON_FLAGS, *headers]) for src in [*plain, "csrc/common/system.cpp"]
+    }
+    late_binding = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+    return objects | per_instruction_set("arrays/*.simd.cpp"), ["-pthread", *late_binding]
 
 
 def missing_compiler():
@@ -56,7 +73,10 @@ def missing_compiler():
 
 
 # name: (its build plan, a function that gives the reason to skip it or None)
-LIBRARIES = {"_cpu_kernels": (cpu_kernels_plan, missing_compiler)}
+LIBRARIES = {
+    "_cpu_kernels": (cpu_kernels_plan, missing_compiler),
+    "_arrays": (arrays_plan, missing_compiler),
+}
 
 
 def shell(words):

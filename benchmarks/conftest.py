@@ -43,6 +43,20 @@ def compare(benchmark, request):
     return run
 
 
+@pytest.fixture
+def measure_once(benchmark, request):
+    """Time and peak memory of one long call that has no rival. Returns its result."""
+
+    def run(function, device):
+        results = []
+        peak = benchmark.pedantic(peak_bytes, (lambda: results.append(function()), device))
+        seconds = {"ours": benchmark.stats.stats.min}
+        ROWS.append((request.node.name.removeprefix("test_"), seconds, {"ours": peak}, ""))
+        return results[0]
+
+    return run
+
+
 def duration(seconds):
     scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
     return f"{seconds * scale:.3g} {unit}"

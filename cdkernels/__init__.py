@@ -18,13 +18,9 @@ from cdkernels.nn.dsbn import (
 from cdkernels.nn.idm import IDM
 from cdkernels.nn.triplet import TripletLoss, TripletLossXBM
 from cdkernels.nn.xbm import XBM
-from cdkernels.retrieval.dense import (
-    compute_jaccard_distance,
-    evaluate_rank,
-    evaluate_retrieval,
-    pseudo_labels,
-    re_ranking,
-)
+from cdkernels.retrieval.jaccard import compute_jaccard_distance, jaccard_graph, pseudo_labels
+from cdkernels.retrieval.ranking import evaluate_rank, evaluate_retrieval
+from cdkernels.retrieval.reranking import re_ranking
 
 __all__ = [
     "IDM",
@@ -52,6 +48,7 @@ __all__ = [
     "evaluate_retrieval",
     "functional",
     "instruction_set",
+    "jaccard_graph",
     "pseudo_labels",
     "re_ranking",
 ]

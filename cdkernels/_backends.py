@@ -117,6 +117,11 @@ def select(x: Tensor, *, has_cuda: bool = False) -> str:
     return "triton" if name == "cuda" and not has_cuda else name
 
 
+def host_backend() -> str:
+    """The back end for work that stays on the host whichever GPU back end is forced."""
+    return _resolve(_forced if _forced in ("reference", "cpu") else None, "cpu", torch.float32)
+
+
 def supported_instruction_sets() -> tuple[str, ...]:
     _require("cpu")
     return INSTRUCTION_SETS[: torch.ops.cdkernels_cpu.best_instruction_set() + 1]

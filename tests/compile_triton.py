@@ -5,6 +5,8 @@ the kernels as it would on the card. Run it without TRITON_INTERPRET; it prints 
 compiled kernel.
 """
 
+import functools
+import importlib
 import json
 import re
 import subprocess
@@ -16,7 +18,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from cdkernels import _backends
-from cdkernels.ops._samples import all_samples, evaluate
+from cdkernels.ops._samples import evaluate
+from cdkernels.retrieval.distances import distance_block
 
 
 class AbsentCard:
@@ -58,22 +61,29 @@ def resources(kernel):
     }
 
 
-def main(architecture, prefix=""):
-    launches, seen = compile_instead_of_launching(int(architecture)), set()
-    for sample in all_samples():
-        if not (sample.model_sized and sample.name.startswith(prefix)):
-            continue
-        for dtype in _backends.FUSED_DTYPES:
+def calls(folder):
+    """(description, function) for each way in which a folder's kernels are launched."""
+    if folder == "retrieval":
+        x = torch.zeros(100, 2048)
+        for screening in (False, True):
+            yield f"screening={screening}", functools.partial(distance_block, x, x, x[0], screening)
+        return
+    for sample in importlib.import_module(f"cdkernels.ops.{folder}.samples").SAMPLES:
+        for dtype in _backends.FUSED_DTYPES if sample.model_sized else ():
             for layout in ("contiguous", "channels_last"):
-                with _backends.backend("triton"):
-                    evaluate(
-                        sample.op, sample.arguments("cpu", dtype, layout), sample.differentiable
-                    )
-                for kernel, _ in launches:
-                    if kernel.hash not in seen:
-                        seen.add(kernel.hash)
-                        where = {"sample": sample.name, "dtype": str(dtype), "layout": layout}
-                        print(json.dumps(where | resources(kernel)))
+                arguments = sample.op, sample.arguments("cpu", dtype, layout), sample.differentiable
+                yield f"{sample.name} {dtype} {layout}", functools.partial(evaluate, *arguments)
+
+
+def main(architecture, folder):
+    launches, seen = compile_instead_of_launching(int(architecture)), set()
+    for description, call in calls(folder):
+        with _backends.backend("triton"):
+            call()
+        for kernel, _ in launches:
+            if kernel.hash not in seen:
+                seen.add(kernel.hash)
+                print(json.dumps({"call": description} | resources(kernel)))
 
 
 if __name__ == "__main__":

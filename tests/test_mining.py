@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import assert_near
+from support import assert_near, threads
 
 import cdkernels
 from cdkernels import XBM, TripletLoss, TripletLossXBM
@@ -67,11 +67,10 @@ def test_rows_do_not_depend_on_the_thread_count():
         torch.randn(5000, 64).round(),
         torch.randint(9, (5000,)),
     )
-    threads, results = torch.get_num_threads(), []
-    for count in (1, 3, threads):
-        torch.set_num_threads(count)
-        results.append(hardest_pairs(*arguments))
-    torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)
+    want = hardest_pairs(*arguments)
+    for count in (1, 3):
+        with threads(count):
+            torch.testing.assert_close(hardest_pairs(*arguments), want, rtol=0, atol=0)
 
 
 def batch(device, rows=12, width=32):

@@ -7,7 +7,9 @@ import sys
 import pytest
 from support import ROOT
 
-KERNEL_FILES = sorted((ROOT / "cdkernels" / "ops").glob("*/_triton.py"))
+KERNEL_FILES = sorted(
+    set(ROOT.glob("cdkernels/**/_triton.py")) - {ROOT / "cdkernels/ops/_triton.py"}
+)
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

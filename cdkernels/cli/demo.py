@@ -8,7 +8,8 @@ import cdkernels
 from cdkernels._timing import median_seconds
 from cdkernels.data import digits
 from cdkernels.trainers.idm import IdmSettings, adapt
-from cdkernels.trainers.run import resolve_device, say
+from cdkernels.trainers.run import say
+from cdkernels.trainers.settings import resolve_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

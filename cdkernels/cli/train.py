@@ -7,8 +7,7 @@ from typing import Any
 from cdkernels._errors import InputError
 from cdkernels.cli._shared import add_json_flag, forced_backend, print_scores
 from cdkernels.trainers import idm
-from cdkernels.trainers.run import resolve_device
-from cdkernels.trainers.settings import Settings, flag
+from cdkernels.trainers.settings import Settings, flag, resolve_device
 
 # name: (settings, trainer, the flags that name its data)
 METHODS: dict[str, tuple[type[Settings], Any, tuple[str, ...]]] = {

@@ -1,5 +1,6 @@
 """Runs a network over whole splits, and scores retrieval with the result."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,7 @@ class RetrievalTest:
         self.query = Feed(domain.split("query", labelled=True), settings)
         self.gallery = Feed(domain.split("gallery", labelled=True), settings)
 
-    def score(self, query: Tensor, gallery: Tensor) -> dict[str, float]:
+    def score(self, query: Tensor, gallery: Tensor, rerank: bool = False) -> dict[str, float]:
         cmc, mean_ap = cdkernels.evaluate_retrieval(
             query,
             gallery,
@@ -53,6 +54,8 @@ class RetrievalTest:
             self.gallery.ids,
             self.query.images.cameras,
             self.gallery.images.cameras,
+            rerank=rerank,
+            progress=sys.stderr.isatty(),
         )
         ranks = {f"rank{k}": float(cmc[min(k, len(cmc)) - 1]) for k in (1, 5, 10)}
         return {"mAP": float(mean_ap), **ranks}

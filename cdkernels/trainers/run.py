@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from cdkernels._errors import InputError
+from cdkernels._files import write_text
 from cdkernels.trainers import storage
-from cdkernels.trainers.settings import Settings, flag
+from cdkernels.trainers.settings import Settings, flag, resolve_device
 from cdkernels.trainers.stage import Epoch, Stage
 
 Record = dict[str, Any]
@@ -28,15 +29,6 @@ _MAY_CHANGE = {"epochs", "backend", "device", "eval_step", "test_batch_size"}
 
 def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
-
-
-def resolve_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"--device {name}: {str(error).splitlines()[0]}") from error
 
 
 class Run:
@@ -66,7 +58,7 @@ class Run:
                 f"{self.folder} is not empty: choose another --out, or --resume its run"
             )
         current["format_version"] = storage.FORMAT_VERSION
-        storage.write_text(file, json.dumps(current, indent=2) + "\n")
+        write_text(file, json.dumps(current, indent=2) + "\n")
 
     def reseed(self, name: str, epoch: int = -1) -> np.random.Generator:
         """Seeds torch, and returns a NumPy generator, for one named part of the run."""
@@ -150,4 +142,4 @@ class Run:
     def _log(self, history: list[Record]) -> None:
         self.history = history
         lines = "".join(json.dumps(record) + "\n" for record in history)
-        storage.write_text(self.folder / "metrics.jsonl", lines)
+        write_text(self.folder / "metrics.jsonl", lines)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
+import torch
+
 from cdkernels._errors import InputError
 
 
@@ -18,6 +20,15 @@ def option(
 ) -> Any:
     details = {"help": meaning, "least": least, "choices": choices, "aliases": aliases}
     return field(default=default, metadata=details)
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"--device {name}: {str(error).splitlines()[0]}") from error
 
 
 def flag(name: str) -> str:

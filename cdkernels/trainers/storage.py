@@ -1,38 +1,16 @@
 """Checkpoint files: written whole or not at all, and read without running code from them."""
 
-import contextlib
-import os
 import pickle
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
 from cdkernels._errors import InputError
+from cdkernels._files import atomic_file
 
 FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.pt"
-
-
-@contextlib.contextmanager
-def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is complete and on disk."""
-    partial = path.with_name(path.name + ".partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomic_file(path) as file:
-        file.write(text.encode())
 
 
 def save_checkpoint(path: Path, contents: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from cdkernels.data.image_set import Domain
 from cdkernels.trainers.features import RetrievalTest
 from cdkernels.trainers.idm.network import rebuild
 from cdkernels.trainers.idm.settings import IdmSettings
-from cdkernels.trainers.run import resolve_device
+from cdkernels.trainers.settings import resolve_device
 from cdkernels.trainers.storage import load_checkpoint
 
 
@@ -27,6 +27,6 @@ class TrainedModel:
     def place(self, images: Tensor) -> Tensor:
         return images.to(self.device, memory_format=torch.channels_last)
 
-    def evaluate(self, domain: Domain) -> dict[str, float]:
+    def evaluate(self, domain: Domain, rerank: bool) -> dict[str, float]:
         test = RetrievalTest(domain, self.settings)
-        return test.score(*test.features(self.network, self.place))
+        return test.score(*test.features(self.network, self.place), rerank)

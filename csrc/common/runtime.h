@@ -42,12 +42,15 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 // Note [Instruction sets]
-// Each cpu.cpp is compiled once per instruction set, with CDK_ISA naming it. An op's parameter
-// struct declares `template <Isa> void run() const`, each compilation instantiates its own, and
-// dispatch() picks one per call.
+// Each cpu.cpp and *.simd.cpp is compiled once per instruction set, with CDK_ISA naming it. An op's
+// parameter struct declares `template <Isa> void run() const`, each compilation instantiates its
+// own, and dispatch() picks one per call.
 enum class Isa { portable, avx2, avx512 };
 
+Isa best_isa();
 Isa active_isa();
+// Returns false, and changes nothing, unless this processor runs that instruction set.
+bool set_active_isa(int64_t index);
 
 template <class Params>
 void dispatch(const Params& params) {
@@ -63,7 +66,7 @@ int64_t thread_count();
 void run_on_pool(int64_t count, int64_t grain, void (*body)(int64_t, int64_t, void*),
                  void* context);
 
-// Calls f(begin, end) over [0, count) on torch's thread pool. `cost` is the number of elements
+// Calls f(begin, end) over [0, count) on the host's threads. `cost` is the number of elements
 // that one item touches; small jobs stay on the calling thread. Validate first: torch 2.11 drops
 // the message of an error thrown in here.
 template <class F>

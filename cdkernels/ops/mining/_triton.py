@@ -143,7 +143,7 @@ def mining_forward(
     )  # fmt: skip
     _decide_kernel[(2 * n,)](
         anchors, candidates, bounds, survivors, distances, rows, directions, tiles,
-        d, 512, block_size(d, 2048),
+        d, 512, block_size(d, 2048), num_warps=8,
     )  # fmt: skip
 
 

@@ -25,6 +25,7 @@ class IdmSettings(Settings):
     k2: int = option(6, "neighbours averaged by the Jaccard distance", least=1)
     eps: float = option(0.5, "DBSCAN's radius", least=0)
     min_samples: int = option(4, "DBSCAN's least neighbourhood", least=1)
+    engine: str = option("native", "the neighbour search", choices=("native", "faiss"))
     margin: float = option(0.3, "margin of the triplet losses", least=0)
     mu1: float = option(0.7, "weight of the bridge loss on predictions", least=0)
     mu2: float = option(0.1, "weight of the bridge loss on features", least=0)

@@ -1,5 +1,6 @@
 """IDM's two stages: an optional warm-up on the source, then adaptation to the target."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,9 +120,15 @@ class Adaptation(Stage):
         settings, first = self.settings, self.task.source_classes
         features = self.task.embed(self.task.target)
         labels = cdkernels.pseudo_labels(
-            features, settings.k1, settings.k2, settings.eps, settings.min_samples
+            features,
+            settings.k1,
+            settings.k2,
+            settings.eps,
+            settings.min_samples,
+            engine=settings.engine,
+            progress=sys.stderr.isatty(),
         )
-        clusters = labels.cpu().numpy()
+        clusters = labels.numpy()
         count, outliers = int(clusters.max()) + 1, int((clusters < 0).sum())
         needed = settings.batch_size // settings.num_instances if settings.num_instances else 1
         if count < needed:

@@ -1,4 +1,4 @@
-"""The authors' retrieval steps on dense N x N matrices."""
+"""The authors' retrieval steps on dense N x N matrices: the oracle of the tests and benchmarks."""
 
 from typing import Any
 
@@ -19,7 +19,8 @@ def jaccard_from_distances(
     scaled = distances / np.maximum(distances.max(1, keepdims=True), 1e-30)
     own = scaled.diagonal().copy()
     np.fill_diagonal(scaled, -1)  # a row ranks itself first
-    order = torch.from_numpy(scaled).sort(stable=True).indices[:, : max(k1 + 1, k2)].clone().numpy()
+    # Only exact ties need a stable sort, and the default one is several times faster.
+    order = np.argsort(scaled, kind="stable" if count < 5000 else None)[:, : max(k1 + 1, k2)].copy()
     np.fill_diagonal(scaled, own)
 
     def reciprocal(i: int, k: int) -> np.ndarray:
@@ -30,7 +31,9 @@ def jaccard_from_distances(
     weights = np.zeros_like(scaled)
     for i in range(count):
         core = reciprocal(i, k1)
-        joined = [half[j] for j in core if 3 * np.isin(half[j], core).sum() > 2 * len(half[j])]
+        inside = np.zeros(count, bool)
+        inside[core] = True
+        joined = [half[j] for j in core if 3 * inside[half[j]].sum() > 2 * len(half[j])]
         members = np.unique(np.concatenate([core, *joined]))
         closeness = np.exp(-scaled[i, members])
         weights[i, members] = closeness / closeness.sum()
@@ -81,15 +84,3 @@ def evaluate_rank(
     if not curves:
         raise ValueError("no query has a match in the gallery from another camera")
     return np.mean(curves, axis=0), float(np.mean(precisions))
-
-
-def evaluate_retrieval(
-    query: Any,
-    gallery: Any,
-    query_ids: Any,
-    gallery_ids: Any,
-    query_cameras: Any,
-    gallery_cameras: Any,
-) -> tuple[np.ndarray, float]:
-    distances = squared_distances(query, gallery)
-    return evaluate_rank(distances, query_ids, gallery_ids, query_cameras, gallery_cameras)
