@@ -113,7 +113,8 @@ def active_backend(x: Tensor) -> str:
 
 def select(x: Tensor, *, has_cuda: bool = False) -> str:
     """The back end for one op. An op without CUDA C++ uses Triton when `cuda` is forced."""
-    name = _resolve(_forced, x.device.type, x.dtype)
+    # Making `x.device` and its `type` takes a few microseconds, which the smallest ops notice.
+    name = _resolve(_forced, "cpu" if x.is_cpu else x.device.type, x.dtype)
     return "triton" if name == "cuda" and not has_cuda else name
 
 

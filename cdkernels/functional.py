@@ -1,7 +1,15 @@
 """The stateless ops behind the modules."""
 
+from cdkernels.ops.dropout import domain_guided_dropout
 from cdkernels.ops.dsbn import domain_batch_norm
 from cdkernels.ops.idm import idm_mix
+from cdkernels.ops.impact import sample_impact_scores
 from cdkernels.ops.mining import hardest_pairs
 
-__all__ = ["domain_batch_norm", "hardest_pairs", "idm_mix"]
+__all__ = [
+    "domain_batch_norm",
+    "domain_guided_dropout",
+    "hardest_pairs",
+    "idm_mix",
+    "sample_impact_scores",
+]

@@ -115,3 +115,15 @@ def test_offsets_past_2_to_the_31():
     spans, cameras = np.tile([7, 8], (queries, 1)), np.zeros(queries, np.int64)
     arguments = np.arange(gallery), spans, cameras, np.ones(gallery, np.int64)
     assert routines().rank_matches(distances, *arguments)[0][[0, -1]].tolist() == [8, gallery]
+
+
+@pytest.mark.parametrize("case", range(2))
+def test_single_shot_cmc_is_the_mean_over_every_draw(case):
+    g = golden("dgd", f"cmc{case}")
+    arguments = [
+        g[key] for key in ("probe_features", "gallery_features", "probe_ids", "gallery_ids")
+    ]
+    assert_near(cdkernels.single_shot_cmc(*arguments, max_rank=100), g["cmc_expected"], 1e-6)
+    arguments[2][3] = 10**6
+    with pytest.raises(ValueError, match="probe 3 has no image"):
+        cdkernels.single_shot_cmc(*arguments)

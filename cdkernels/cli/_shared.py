@@ -17,10 +17,12 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def print_scores(scores: Mapping[str, Any], as_json: bool) -> None:
+    """A "report" among the scores is their form for people."""
     if as_json:
-        print(json.dumps(scores))
+        print(json.dumps({name: value for name, value in scores.items() if name != "report"}))
     elif scores:
-        print("  ".join(f"{k} {v:.1%}" for k, v in scores.items() if isinstance(v, float)))
+        plain = "  ".join(f"{k} {v:.1%}" for k, v in scores.items() if isinstance(v, float))
+        print(scores.get("report", plain))
 
 
 @contextlib.contextmanager

@@ -6,13 +6,8 @@ from typing import Any
 
 from cdkernels._errors import InputError
 from cdkernels.cli._shared import add_json_flag, forced_backend, print_scores
-from cdkernels.trainers import idm
+from cdkernels.trainers.methods import METHODS
 from cdkernels.trainers.settings import Settings, flag, resolve_device
-
-# name: (settings, trainer, the flags that name its data)
-METHODS: dict[str, tuple[type[Settings], Any, tuple[str, ...]]] = {
-    "idm": (idm.IdmSettings, idm, ("source", "target")),
-}
 
 
 def _add_settings(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
@@ -34,8 +29,8 @@ def _add_settings(parser: argparse.ArgumentParser, settings: type[Settings]) -> 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     methods = parser.add_subparsers(dest="method", required=True)
-    for name, (settings, trainer, _) in METHODS.items():
-        method = methods.add_parser(name, help=trainer.__doc__, allow_abbrev=False)
+    for name, (summary, settings, *_) in METHODS.items():
+        method = methods.add_parser(name, help=summary, allow_abbrev=False)
         method.add_argument("--out", "--logs-dir", type=Path, required=True, help="the run folder")
         method.add_argument("--resume", action="store_true", help="continue the run in --out")
         add_json_flag(method)
@@ -44,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _settings(arguments: argparse.Namespace) -> Settings:
     """The recipe, overridden by the resumed run's settings, overridden by the flags."""
-    kind, _, required = METHODS[arguments.method]
+    _, kind, required, *_ = METHODS[arguments.method]
     names = [entry.name for entry in fields(kind)]
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     file = arguments.out / "settings.json"
@@ -61,5 +56,5 @@ def _settings(arguments: argparse.Namespace) -> Settings:
 def run(arguments: argparse.Namespace) -> None:
     settings = _settings(arguments)
     with forced_backend(settings.backend, resolve_device(settings.device)):
-        scores = METHODS[arguments.method][1].train(settings, arguments.out, arguments.resume)
+        scores = METHODS[arguments.method].train(settings, arguments.out, arguments.resume)
     print_scores(scores, arguments.json)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from cdkernels._errors import InputError
 from cdkernels.data.archive import read_archive
+from cdkernels.data.formatted import read_formatted
 from cdkernels.data.image_set import Domain
 
 
@@ -11,4 +12,6 @@ def read_domain(path: str | Path) -> Domain:
     path = Path(path)
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
+    if (path / "meta.json").exists():
+        return read_formatted(path)
     return read_archive(path)

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from cdkernels._errors import InputError
 class ImageSet:
     """Images and what is known of each. Every field has one row per image."""
 
-    images: np.ndarray  # uint8 pixels, or an object array of file paths
+    images: np.ndarray  # uint8 pixels, or an object array of file paths and pixel arrays
     ids: np.ndarray | None = None  # identity or class, int64
     cameras: np.ndarray | None = None
 
@@ -57,6 +58,18 @@ class Domain:
     def has_labelled(self, *names: str) -> bool:
         parts = [self.splits.get(name) for name in names]
         return all(part is not None and len(part) and part.ids is not None for part in parts)
+
+
+def from_files(rows: Sequence[tuple[Path, int, int]]) -> ImageSet:
+    """From (file, id, camera) rows."""
+    ids, cameras = np.array([row[1:] for row in rows], np.int64).reshape(-1, 2).T
+    return ImageSet(np.fromiter((row[0] for row in rows), object), ids, cameras)
+
+
+def concatenate(parts: Sequence[ImageSet]) -> ImageSet:
+    """The images, of any sizes, and the ids of several labelled sets."""
+    images = np.fromiter((image for part in parts for image in part.images), object)
+    return ImageSet(images, np.concatenate([np.asarray(part.ids) for part in parts]))
 
 
 def renumbered(images: ImageSet) -> tuple[ImageSet, int]:

@@ -22,5 +22,8 @@ def small_stages() -> dict[str, nn.Module]:
 
 def small_embedding(height: int, width: int) -> nn.Module:
     """Keeps the layout of the last map, which tells characters apart, instead of averaging it."""
-    cells = -(-height // 16) * -(-width // 16)
-    return nn.Sequential(nn.Flatten(), nn.Linear(CHANNELS[-1] * cells, WIDTH, bias=False))
+    return nn.Sequential(nn.Flatten(), nn.Linear(flat_width(height, width), WIDTH, bias=False))
+
+
+def flat_width(height: int, width: int) -> int:
+    return CHANNELS[-1] * -(-height // 16) * -(-width // 16)

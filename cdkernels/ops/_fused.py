@@ -14,6 +14,11 @@ from cdkernels import _backends
 Launch = Callable[..., None]
 
 _library = torch.library.Library("cdkernels", "FRAGMENT")
+_PLAIN = Tensor, torch.nn.Parameter
+
+
+def _is_observed() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
 def _launcher(package: str, name: str, backend: str) -> Launch:
@@ -56,7 +61,15 @@ def fused_op(prepare: Callable[..., Any]) -> Callable[..., Any]:
     _library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"cdkernels::{name}", fake, lib=_library)
-    return getattr(torch.ops.cdkernels, name).default
+    registered = getattr(torch.ops.cdkernels, name).default
+
+    def call(backend: str, first: Tensor, *args: Any) -> Any:
+        # The dispatcher's way back into Python costs more than a small kernel. Only tracers need it.
+        if torch.compiler.is_compiling() or type(first) not in _PLAIN or _is_observed():
+            return registered(backend, first, *args)
+        return prepare(launcher(backend), first, *args)
+
+    return call
 
 
 def refuse_double_backward(op: str) -> None:

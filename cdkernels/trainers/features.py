@@ -1,7 +1,7 @@
 """Runs a network over whole splits, and scores retrieval with the result."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,10 @@ from tqdm import tqdm
 import cdkernels
 from cdkernels.data.image_set import Domain, ImageSet
 from cdkernels.data.loaders import MemoryLoader
+from cdkernels.data.pictures import PictureLoader
 from cdkernels.trainers.settings import Settings
+
+Place = Callable[[Any], Any]  # moves a batch to the network's device
 
 
 class Feed:
@@ -20,7 +23,11 @@ class Feed:
 
     def __init__(self, images: ImageSet, settings: Settings) -> None:
         self.images = images
-        self.batches = MemoryLoader(images, settings.height, settings.width).batches
+        self.batches: Callable[..., Iterator[Any]]
+        if transform := settings.transform():
+            self.batches = PictureLoader(images, transform, settings.workers).batches
+        else:
+            self.batches = MemoryLoader(images, settings.height, settings.width).batches
         self._batch_size = settings.test_batch_size
 
     @property
@@ -29,12 +36,14 @@ class Feed:
         return self.images.ids
 
     @torch.no_grad()
-    def apply(self, function: Callable[[Tensor], Any], place: Callable[[Tensor], Tensor]) -> Tensor:
-        """function(batch) for every image in order, without augmentation."""
-        count = len(self.images)
-        rows = np.split(np.arange(count), range(self._batch_size, count, self._batch_size))
+    def apply(
+        self, function: Callable[[Any], Any], place: Place, rows: np.ndarray | None = None
+    ) -> Tensor:
+        """function(batch) for these rows, or all, in order and without augmentation."""
+        rows = np.arange(len(self.images)) if rows is None else rows
+        plan = np.split(rows, range(self._batch_size, len(rows), self._batch_size))
         batches = tqdm(
-            self.batches(rows), "features", len(rows), leave=False, disable=None, delay=2
+            self.batches(plan), "features", len(plan), leave=False, disable=None, delay=2
         )
         return torch.cat([function(place(batch)) for batch in batches])
 
@@ -60,7 +69,5 @@ class RetrievalTest:
         ranks = {f"rank{k}": float(cmc[min(k, len(cmc)) - 1]) for k in (1, 5, 10)}
         return {"mAP": float(mean_ap), **ranks}
 
-    def features(
-        self, function: Callable[[Tensor], Any], place: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor]:
+    def features(self, function: Callable[[Tensor], Any], place: Place) -> tuple[Tensor, Tensor]:
         return self.query.apply(function, place), self.gallery.apply(function, place)

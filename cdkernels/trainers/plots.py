@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 
@@ -27,4 +28,27 @@ def plot_history(
         )
         axes.locator_params(axis="x", integer=True)
         axes.legend(fontsize="small")
+    figure.savefig(path, dpi=110)
+
+
+def plot_matrix(
+    path: Path,
+    values: np.ndarray,
+    names: Sequence[str],
+    title: str,
+    cell: str,
+    limits: tuple[float, float],
+) -> None:
+    """A square table in colour. `cell` formats each value, where there is room to print them."""
+    figure = Figure(figsize=(6, 5), layout="constrained")
+    axes = figure.subplots()
+    colours = "RdBu" if limits[0] < 0 else "Blues"
+    figure.colorbar(axes.imshow(values, colours, vmin=limits[0], vmax=limits[1]))
+    axes.set_title(title)
+    if len(names) <= 20:
+        axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
+        axes.set_yticks(range(len(names)), names)
+        for (row, column), value in np.ndenumerate(values):
+            ink = "white" if abs(value) > 0.6 * limits[1] else "black"
+            axes.text(column, row, cell.format(value), ha="center", va="center", color=ink, size=8)
     figure.savefig(path, dpi=110)

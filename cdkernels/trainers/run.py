@@ -23,9 +23,6 @@ from cdkernels.trainers.stage import Epoch, Stage
 Record = dict[str, Any]
 Placed = TypeVar("Placed", bound=Tensor | nn.Module)
 
-# Settings that a resumed run may change.
-_MAY_CHANGE = {"epochs", "backend", "device", "eval_step", "test_batch_size"}
-
 
 def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
@@ -49,7 +46,11 @@ class Run:
         file = self.folder / "settings.json"
         if resume and file.exists():
             for name, before in json.loads(file.read_bytes()).items():
-                if name not in _MAY_CHANGE and name != "format_version" and current[name] != before:
+                if (
+                    name not in self.settings.may_change
+                    and name != "format_version"
+                    and current[name] != before
+                ):
                     raise InputError(
                         f"{self.folder} was trained with {flag(name)} {before}, not {current[name]}"
                     )
@@ -120,7 +121,8 @@ class Run:
         if (epoch + 1) % self.settings.eval_step == 0 or epoch + 1 == stage.epochs:
             values |= stage.evaluate()
         values["seconds"] = time.perf_counter() - start
-        summary = "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+        brief = {k: v for k, v in values.items() if "/" not in k or k.endswith("/mAP")}
+        summary = "  ".join(f"{name} {value:.4g}" for name, value in brief.items())
         say(f"{stage.name} {epoch + 1}/{stage.epochs}  {summary}")
         return {"stage": stage.name, "epoch": epoch + 1, **values}
 

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 
 from cdkernels._errors import InputError
+
+if TYPE_CHECKING:
+    from cdkernels.data.pictures import Transform
 
 
 def option(
@@ -37,10 +40,19 @@ def flag(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What every trainer takes. A subclass's defaults are its `small` recipe."""
+    """What every trainer takes. `recipes` overrides these defaults, and flags override both."""
 
     method: ClassVar[str]
     recipes: ClassVar[dict[str, dict[str, Any]]]
+    # What a resumed run may set anew.
+    may_change: ClassVar[set[str]] = {
+        "epochs",
+        "backend",
+        "device",
+        "eval_step",
+        "test_batch_size",
+        "workers",
+    }
 
     recipe: str = option("small", "the settings that flags override", choices=("small", "paper"))
     seed: int = option(1, "seed of every random choice", least=0)
@@ -58,6 +70,13 @@ class Settings:
     weight_decay: float = option(5e-4, "weight decay", least=0)
     eval_step: int = option(1, "evaluate every this many epochs, and after the last", least=1)
     channels_last: bool = option(True, "keep feature maps channels-last")
+    workers: int = option(
+        4, "processes that decode images, in the paper recipes", least=0, aliases=("-j",)
+    )
+
+    def transform(self) -> "Transform | None":
+        """How to prepare each image, or None to keep the resized set in memory."""
+        return None
 
     @classmethod
     def from_recipe(cls, **given: Any) -> Self:

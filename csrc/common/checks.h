@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <initializer_list>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <type_traits>
 
@@ -70,6 +71,15 @@ inline float* floats(const Tensor& t, const char* name, Shape shape) {
 
 inline int64_t* longs(const Tensor& t, const char* name, Shape shape) {
   return static_cast<int64_t*>(dense(t, name, shape, ScalarType::Long));
+}
+
+// Python sees std::out_of_range as IndexError.
+inline void check_ids(const char* name, const int64_t* ids, int64_t size, int64_t count) {
+  const int64_t* bad =
+      std::find_if(ids, ids + size, [=](int64_t id) { return id < 0 || id >= count; });
+  if (bad == ids + size) return;
+  throw std::out_of_range(std::string(name) + ": expected ids in 0.." + std::to_string(count - 1) +
+                          ", got " + std::to_string(*bad));
 }
 
 inline bool is_channels_last(const Tensor& t) {

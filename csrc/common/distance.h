@@ -41,10 +41,16 @@ class Words {
   Word* data_;
 };
 
+template <bool kVnni>
 CDK_INLINE IntVec multiply_add(IntVec sum, IntVec a, IntVec b) {
 #if defined(__AVX512F__)
-  // GCC 12 copies the accumulator around the intrinsic, which spills a full tile.
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  if constexpr (kVnni) {
+    // GCC 12 copies the accumulator around the intrinsic, which spills a full tile.
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else {
+    sum += (IntVec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+    asm("" : "+v"(sum));
+  }
   return sum;
 #elif defined(__AVX2__)
   sum += (IntVec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
@@ -58,20 +64,9 @@ CDK_INLINE IntVec multiply_add(IntVec sum, IntVec a, IntVec b) {
 #endif
 }
 
-CDK_INLINE Vec multiply_add(Vec sum, IntVec a, IntVec b) { return sum + (Vec)a * (Vec)b; }
-
-// Bit i is set where lane i of a is at most lane i of b.
-CDK_INLINE uint32_t at_most(Vec a, Vec b) {
-#if defined(__AVX512F__)
-  return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ);
-#elif defined(__AVX2__)
-  return _mm256_movemask_ps((Vec)(a <= b));
-#elif defined(__SSE2__)
-  return _mm_movemask_ps((Vec)(a <= b));
-#else
-  const IntVec bits = (a <= b) & IntVec{1, 2, 4, 8};
-  return bits[0] | bits[1] | bits[2] | bits[3];
-#endif
+template <bool>
+CDK_INLINE Vec multiply_add(Vec sum, IntVec a, IntVec b) {
+  return sum + (Vec)a * (Vec)b;
 }
 
 template <class F>
@@ -88,10 +83,14 @@ inline void put_in_panel(const Word* row, int64_t words, int64_t column, Word* p
 // The dot products of kTileRows rows with a panel's first kVectors * kLanes columns. `Sum` is
 // IntVec for 16-bit pairs and Vec for float32. Each is summed in the order of its words, wherever
 // it lies in a tile. Meanwhile `step` bytes per word are prefetched from `upcoming`.
-template <class Sum, int kVectors = kTileVectors>
+template <class Sum, int kVectors = kTileVectors, bool kVnni = false>
 __attribute__((noinline)) void dot_tile(const Word* rows, int64_t stride, const Word* panel,
                                         int64_t words, Sum (&out)[kTileRows][kTileVectors],
                                         const void* upcoming, int64_t step) {
+  if constexpr (kLanes == 16 && std::is_same_v<Sum, IntVec> && !kVnni) {
+    if (has_vnni())
+      return dot_tile<Sum, kVectors, true>(rows, stride, panel, words, out, upcoming, step);
+  }
   Sum sums[kTileRows][kVectors] = {};
   auto ahead = reinterpret_cast<uintptr_t>(upcoming);
   for (int64_t k = 0; k < words; ++k, panel += kTileColumns, ahead += step) {
@@ -101,7 +100,8 @@ __attribute__((noinline)) void dot_tile(const Word* rows, int64_t stride, const 
       const IntVec word = IntVec{} + rows[r * stride + k];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = multiply_add(sums[r][v], word, reinterpret_cast<const IntVec*>(panel)[v]);
+        sums[r][v] =
+            multiply_add<kVnni>(sums[r][v], word, reinterpret_cast<const IntVec*>(panel)[v]);
       }
     }
   }

@@ -49,6 +49,8 @@ enum class Isa { portable, avx2, avx512 };
 
 Isa best_isa();
 Isa active_isa();
+// The avx512 build fuses its 16-bit products where the processor can. The sums are the same.
+bool has_vnni();
 // Returns false, and changes nothing, unless this processor runs that instruction set.
 bool set_active_isa(int64_t index);
 

@@ -63,6 +63,22 @@ CDK_INLINE Vec minimum(Vec a, Vec b) { return a < b ? a : b; }
 
 CDK_INLINE Vec relu(Vec x) { return maximum(Vec{}, x); }
 
+CDK_INLINE Vec absolute(Vec x) { return (Vec)((BitsVec)x & 0x7fffffff); }
+
+// Bit i is set where lane i of a is at most lane i of b.
+CDK_INLINE uint32_t at_most(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((Vec)(a <= b));
+#elif defined(__SSE2__)
+  return _mm_movemask_ps((Vec)(a <= b));
+#else
+  const IntVec bits = (a <= b) & IntVec{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
 // Replaces the lanes from `lanes` on.
 CDK_INLINE Vec pad(Vec v, AllLanes, float) { return v; }
 CDK_INLINE Vec pad(Vec v, int lanes, float fill) {

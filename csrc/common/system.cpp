@@ -14,10 +14,18 @@ Isa best_isa() {
   __builtin_cpu_init();
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Isa::portable;
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
+                      __builtin_cpu_supports("avx512dq");
   return avx512 ? Isa::avx512 : Isa::avx2;
 #else
   return Isa::portable;
+#endif
+}
+
+bool has_vnni() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
 #endif
 }
 

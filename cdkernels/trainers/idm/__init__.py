@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from cdkernels.data import read_domain
 from cdkernels.data.image_set import Domain, renumbered
 from cdkernels.models.catalogue import create
-from cdkernels.trainers.features import Feed, RetrievalTest
+from cdkernels.trainers.features import Feed, Place, RetrievalTest
 from cdkernels.trainers.idm.network import rebuild
 from cdkernels.trainers.idm.settings import IdmSettings
 from cdkernels.trainers.idm.stages import Adaptation, Task, WarmUp
@@ -60,3 +62,10 @@ def train(settings: IdmSettings, out: Path, resume: bool) -> dict[str, float]:
     best = max(scored, key=lambda record: record["mAP"])
     say(f"best epoch, picked with the target's test labels: {best['epoch']}, mAP {best['mAP']:.1%}")
     return {key: scored[-1][key] for key in ("mAP", "rank1", "rank5", "rank10")}
+
+
+def evaluate(
+    network: nn.Module, place: Place, settings: IdmSettings, domain: Domain, rerank: bool
+) -> dict[str, float]:
+    test = RetrievalTest(domain, settings)
+    return test.score(*test.features(network, place), rerank)

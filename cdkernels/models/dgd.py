@@ -1,0 +1,94 @@
+"""The network of Xiao et al. (CVPR 2016), and a small one with the same head."""
+
+import torch
+from torch import Tensor, nn
+
+import cdkernels
+from cdkernels.models import small
+
+EMBEDDING = 256
+
+
+class Branches(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([branch(x) for branch in self], dim=1)
+
+
+def _convolutions(before: int, width: int, *kernels: int, stride: int = 1) -> nn.Sequential:
+    """Convolution, batch norm and ReLU for each kernel size. The last one has the stride."""
+    layers: list[nn.Module] = []
+    for index, kernel in enumerate(kernels, start=1):
+        step = stride if index == len(kernels) else 1
+        layers.append(nn.Conv2d(before if index == 1 else width, width, kernel, step, kernel // 2))
+        layers.append(cdkernels.FusedBatchNorm2d(width, relu=True))
+    return nn.Sequential(*layers)
+
+
+def _inception_trunk() -> tuple[nn.Module, int]:
+    layers, channels = [_convolutions(3, 32, 3, 3, 3), nn.MaxPool2d(2, ceil_mode=True)], 32
+    for width, padding in ((64, 0), (128, 0), (256, (0, 1))):
+        deep = [_convolutions(channels, width, *kernels) for kernels in ((1,), (1, 3), (1, 3, 3))]
+        pooled = nn.Sequential(nn.AvgPool2d(3, 1, 1), _convolutions(channels, width, 1))
+        halving = [_convolutions(4 * width, width, *k, stride=2) for k in ((1, 3), (1, 3, 3))]
+        layers += [
+            Branches([*deep, pooled]),
+            Branches([*halving, nn.MaxPool2d(3, 2, padding, ceil_mode=True)]),
+        ]
+        channels = 6 * width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()), channels
+
+
+class DgdNetwork(nn.Module):
+    """Trunk, fc7, batch norm, ReLU, dropout and the classifier fc8.
+
+    In training it takes images and their domains and returns logits. In eval mode it returns the
+    retrieval feature: fc7's normalised output, before the ReLU.
+    """
+
+    def __init__(
+        self, arch: str, num_classes: int, height: int, width: int, unit_features: bool
+    ) -> None:
+        super().__init__()
+        self.unit_features = unit_features
+        if arch == "small":
+            self.trunk: nn.Module = nn.Sequential(*small.small_stages().values(), nn.Flatten())
+            channels = small.flat_width(height, width)
+        else:
+            self.trunk, channels = _inception_trunk()
+        self.fc7 = nn.Linear(channels, EMBEDDING, bias=arch != "small")
+        self.fc7_bn = cdkernels.FusedBatchNorm1d(EMBEDDING)
+        self.dropout: nn.Module = nn.Dropout(0.5)
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d | nn.Linear) and arch != "small":
+                nn.init.kaiming_uniform_(module.weight, nonlinearity="linear")
+                assert module.bias is not None
+                nn.init.constant_(module.bias, 0.2 if isinstance(module, nn.Conv2d) else 0)
+        self.fc8 = new_classifier(num_classes)
+
+    def set_group_sizes(self, convolutions: int, embedding: int) -> None:
+        for module in self.trunk.modules():
+            if isinstance(module, cdkernels.FusedBatchNorm2d):
+                module.group_size = convolutions
+        self.fc7_bn.group_size = embedding
+
+    def embed(self, images: Tensor) -> Tensor:
+        return self.fc7_bn(self.fc7(self.trunk(images)))
+
+    def drop(self, g: Tensor, domains: Tensor | int | None) -> Tensor:
+        guided = isinstance(self.dropout, cdkernels.DomainGuidedDropout)
+        return self.dropout(g, domains) if guided else self.dropout(g)
+
+    def forward(self, images: Tensor, domains: Tensor | int | None = None) -> Tensor:
+        """In eval mode, `domains` asks for the paper's masked feature instead."""
+        feature = self.embed(images)
+        if self.training:
+            return self.fc8(self.drop(feature.relu(), domains))
+        feature = (feature if domains is None else self.drop(feature.relu(), domains)).float()
+        return nn.functional.normalize(feature) if self.unit_features else feature
+
+
+def new_classifier(num_classes: int) -> nn.Linear:
+    classifier = nn.Linear(EMBEDDING, num_classes)
+    nn.init.normal_(classifier.weight, std=0.001)
+    nn.init.zeros_(classifier.bias)
+    return classifier

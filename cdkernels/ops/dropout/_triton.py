@@ -1,0 +1,87 @@
+"""See csrc/dropout/params.h and Note [Triton conventions]."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cdkernels.ops._triton import TILE, block_size, load_float, map_layout, program_id
+from cdkernels.ops._triton_philox import draw_uniform
+from cdkernels.ops.dropout import reference
+
+SIGN, DRAW, NONE = (tl.constexpr(kind) for kind in (reference.SIGN, reference.DRAW, reference.NONE))
+CLOSE_DRAW = tl.constexpr(4e-6)
+
+
+@triton.jit
+def _sigmoid(logit):
+    small = tl.exp(-tl.abs(logit))
+    return tl.where(logit < 0, small, 1.0) / (1 + small)
+
+
+@triton.jit
+def _keep_probability(score, temperature, MASK: tl.constexpr):
+    if MASK == SIGN:
+        keep = tl.where(score > 0, 1.0, 0.0)
+    elif MASK == NONE:
+        keep = tl.full(score.shape, 1.0, tl.float32)
+    else:
+        keep = _sigmoid(score / temperature)
+    return keep
+
+
+@triton.jit(do_not_specialize=["domain", "domain_count"])
+def _dropout_kernel(
+    x, scores, domains, seed, out, domain, domain_count, temperature,
+    MASK: tl.constexpr, RESCALE: tl.constexpr,
+    C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_S: tl.constexpr,
+):  # fmt: skip
+    rest = program_id() // tl.cdiv(S, BLOCK_S)
+    row, first = rest // tl.cdiv(C, BLOCK_C), rest % tl.cdiv(C, BLOCK_C) * BLOCK_C
+    positions = program_id() % tl.cdiv(S, BLOCK_S) * BLOCK_S + tl.arange(0, BLOCK_S)
+    channels = first + tl.arange(0, BLOCK_C)
+    own = domain.to(tl.int64) if domains is None else tl.load(domains + row)
+    known = (own >= 0) & (own < domain_count)
+    scores += tl.where(known, own, 0) * C
+
+    score = load_float(scores + channels, channels < C)
+    multiplier = _keep_probability(score, temperature, MASK)
+    if MASK == DRAW:
+        u = tl.reshape(
+            draw_uniform(seed, row + tl.zeros((1,), tl.int64), first, BLOCK_C), (BLOCK_C,)
+        )
+        kept = u < multiplier
+        if tl.min(tl.abs(u - multiplier), 0) <= CLOSE_DRAW:
+            kept = u.to(tl.float64) < _sigmoid(
+                score.to(tl.float64) / tl.cast(temperature, tl.float32)
+            )
+        multiplier = kept.to(tl.float32)
+    if RESCALE:
+        expected = tl.zeros((BLOCK_C,), tl.float32)
+        for start in range(0, C, BLOCK_C):
+            unit = start + tl.arange(0, BLOCK_C)
+            keep = _keep_probability(load_float(scores + unit, unit < C), temperature, MASK)
+            expected += tl.where(unit < C, keep, 0.0)
+        total = tl.sum(expected, 0)
+        multiplier = tl.where(multiplier > 0, C / tl.where(total > 0, total, C), 0.0)
+    multiplier = tl.where(known, multiplier, float("nan"))
+
+    if CHANNELS_LAST:
+        at = (row * S + positions[None, :]) * C + channels[:, None]
+    else:
+        at = (row * C + channels[:, None]) * S + positions[None, :]
+    inside = (channels < C)[:, None] & (positions < S)[None, :]
+    tl.store(out + at, load_float(x + at, inside) * multiplier[:, None], mask=inside)
+
+
+def guided_dropout(
+    x: Tensor, scores: Tensor, domains: Tensor | None, domain: int, seed: Tensor | None,
+    mask: int, temperature: float, rescale: bool, out: Tensor,
+) -> None:  # fmt: skip
+    c, s, channels_last = map_layout(x)
+    block_s = block_size(s, 32 if channels_last else TILE // 4)
+    block_c = block_size(c, min(512, TILE // block_s), 4)
+    _dropout_kernel[(x.shape[0] * triton.cdiv(c, block_c) * triton.cdiv(s, block_s),)](
+        x, scores, domains, seed, out, domain, scores.shape[0], temperature,
+        mask, rescale, c, s, channels_last, block_c, block_s,
+    )  # fmt: skip

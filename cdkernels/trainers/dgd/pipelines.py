@@ -1,0 +1,121 @@
+"""The paper's pipelines. A stage that several of them need is trained once, or read from the run."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import cdkernels
+from cdkernels.models.dgd import DgdNetwork, new_classifier
+from cdkernels.trainers.dgd.joint import JointSet, Member
+from cdkernels.trainers.dgd.settings import DgdSettings
+from cdkernels.trainers.dgd.stages import Classification, HeadRefit
+from cdkernels.trainers.run import Run
+
+
+def rebuild(architecture: dict[str, Any]) -> DgdNetwork:
+    network = DgdNetwork(**architecture["create"])
+    if guided := architecture["guided"]:
+        scores = torch.zeros(guided["domains"], network.fc7.out_features)
+        network.dropout = cdkernels.DomainGuidedDropout(
+            scores, guided["mode"], convention=guided["convention"]
+        )
+    return network
+
+
+class Pipelines:
+    def __init__(self, data: JointSet, run: Run, settings: DgdSettings) -> None:
+        self.data, self.run, self.settings = data, run, settings
+        self.results: dict[str, dict[str, dict[str, float]]] = {}  # [pipeline][domain][measure]
+        self.last_stage: dict[str, Classification] = {}
+        self.joint = functools.cache(self._joint)
+        self.scores: Callable[[str], Tensor] = functools.cache(self._scores)
+
+    def train(self, pipeline: str) -> None:
+        if pipeline.startswith("jstl"):
+            self.joint(pipeline)
+            return
+        start = None if pipeline == "individually" else pipeline.removeprefix("ft-")
+        for member in self.data.members:
+            if member.test is None:
+                continue
+            dropout = None
+            if start == "jstl+dgd":
+                dropout = self._guided(
+                    "jstl" if self.settings.reuse_scores else start, "stochastic"
+                )
+            self._fit(f"{pipeline}-{member.name}", pipeline, pipeline, [member], start, dropout)
+
+    def _joint(self, pipeline: str) -> DgdNetwork:
+        if pipeline == "jstl":
+            return self._fit(pipeline, pipeline, "jstl", self.data.members, None, None)
+        dropout = self._guided("jstl", "deterministic") if pipeline == "jstl+dgd" else None
+        return self._fit(pipeline, pipeline, "continued", self.data.members, "jstl", dropout)
+
+    def _guided(self, scored: str, mode: str) -> cdkernels.DomainGuidedDropout:
+        s = self.settings
+        return cdkernels.DomainGuidedDropout(
+            self.scores(scored), mode, s.temperature, normalize=True, convention=s.convention
+        )
+
+    def _fit(
+        self,
+        name: str,
+        pipeline: str,
+        kind: str,
+        members: Sequence[Member],
+        start: str | None,
+        guided: cdkernels.DomainGuidedDropout | None,
+    ) -> DgdNetwork:
+        s, classes = self.settings, sum(member.classes for member in members)
+        create: dict[str, Any] = {
+            "arch": s.arch,
+            "num_classes": classes,
+            "height": s.height,
+            "width": s.width,
+            "unit_features": s.unit_features,
+        }
+        earlier = None if start is None else self.joint(start)
+        self.run.reseed(f"{name}/network")
+        network = DgdNetwork(**create) if earlier is None else copy.deepcopy(earlier)
+        if kind.startswith("ft-"):
+            network.fc8 = new_classifier(classes)
+        network.dropout = guided or nn.Dropout(0.5)
+        if s.recipe == "paper":  # two accumulated batches, each over two GPUs
+            network.set_group_sizes(s.batch_size // 4, s.batch_size // 2)
+
+        stage = Classification(name, kind, self.run.place(network), members, self.data, self.run, s)
+        options = guided and {
+            "domains": len(guided.scores),
+            "mode": guided.mode,
+            "convention": s.convention,
+        }
+        stage.architecture = {"create": create, "guided": options}
+        for key, value in self.run.fit(stage)[-1].items():
+            if "/" in key:
+                domain, measure = key.rsplit("/", 1)
+                self.results.setdefault(pipeline, {}).setdefault(domain, {})[measure] = value
+        self.last_stage[pipeline] = stage
+        return network
+
+    def _scores(self, pipeline: str) -> Tensor:
+        """Each domain's impact scores on its validation images, for a joint pipeline's network."""
+        network, data = self.joint(pipeline).eval(), self.data
+        scores = cdkernels.ImpactAccumulator(len(data.members), method=self.settings.score_method)
+        for member in data.members:
+            classifier, first_label = network.fc8, 0
+            if self.settings.score_head == "refit":
+                name = f"head-{pipeline}-{member.name}"
+                self.run.reseed(f"{name}/network")
+                refit = HeadRefit(name, network, member, data, self.run, self.settings)
+                self.run.fit(refit)
+                classifier, first_label = refit.classifier, member.first_label
+            g = data.feed.apply(network.embed, self.run.place, member.validation_rows).relu()
+            labels = torch.from_numpy(data.labels[member.validation_rows] - first_label).to(
+                g.device
+            )
+            scores.update(g, classifier.weight, classifier.bias, labels, member.index)
+        return scores.scores()

@@ -1,0 +1,111 @@
+"""Every stage of Domain Guided Dropout is a classification, of one domain or of all."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+import cdkernels
+from cdkernels.data.samplers import augmentation_seeds, shuffled_batches
+from cdkernels.models.dgd import DgdNetwork, new_classifier
+from cdkernels.trainers.dgd.joint import JointSet, Member
+from cdkernels.trainers.dgd.schedule import make_optimizer, schedule
+from cdkernels.trainers.dgd.settings import DgdSettings
+from cdkernels.trainers.features import RetrievalTest
+from cdkernels.trainers.run import Run
+from cdkernels.trainers.stage import Batch, Epoch, Stage
+
+
+def retrieval_scores(
+    test: RetrievalTest, query: Tensor, gallery: Tensor, rerank: bool = False
+) -> dict[str, float]:
+    """mAP and CMC over the whole gallery, and the paper's single-shot CMC."""
+    matched = np.isin(test.query.ids, test.gallery.ids)
+    scores = test.score(query, gallery, rerank)
+    curve = cdkernels.single_shot_cmc(
+        query[matched], gallery, test.query.ids[matched], test.gallery.ids
+    )
+    return scores | {
+        f"single_shot_rank{k}": float(curve[min(k, len(curve)) - 1]) for k in (1, 5, 10, 20)
+    }
+
+
+class Classification(Stage):
+    """Trains a network on some domains, pooled and shuffled, and scores it on each of them."""
+
+    def __init__(
+        self,
+        name: str,
+        kind: str,
+        network: nn.Module,
+        members: Sequence[Member],
+        data: JointSet,
+        run: Run,
+        settings: DgdSettings,
+    ) -> None:
+        self.name, self.network, self.members = name, network, members
+        self.data, self.run, self.settings = data, run, settings
+        self.architecture: dict[str, Any] = {}
+        self.schedule = schedule(kind, sum(member.classes for member in members), settings)
+        self.epochs = -(-self.schedule.steps // settings.iters)
+        self.steps = -(-self.schedule.steps // self.epochs)
+        self.optimizer = make_optimizer(network, settings)
+
+    def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
+        pool = np.concatenate([member.train_rows for member in self.members])
+        rows = shuffled_batches(pool, self.steps, self.settings.batch_size, rng)
+        images = self.data.feed.batches(rows, augmentation_seeds(rows, rng))
+        labels = torch.from_numpy(self.data.labels[rows] - self.members[0].first_label)
+        return Epoch(zip(images, labels, torch.from_numpy(self.data.domains[rows]), strict=True))
+
+    def _logits(self, forward: nn.Module, images: Tensor, domains: Tensor) -> Tensor:
+        return forward(images, domains)
+
+    def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
+        images, labels, domains = batch
+        smoothing = 0.1 if self.settings.recipe == "small" else 0.0
+        logits = self._logits(forward, images, domains)
+        return {"loss": cross_entropy(logits.float(), labels, label_smoothing=smoothing)}
+
+    def rate_factor(self, step: int) -> float:
+        return self.schedule.factor(step / (self.epochs * self.steps))
+
+    def evaluate(self) -> dict[str, float]:
+        network, scores = self.network.eval(), {}
+        for member in self.members:
+            if member.test is not None:
+                domain = member.index if self.settings.masked_features else None
+                features = member.test.features(lambda x, d=domain: network(x, d), self.run.place)  # type: ignore[misc]
+                scores |= {
+                    f"{member.name}/{k}": v
+                    for k, v in retrieval_scores(member.test, *features).items()
+                }
+        return scores
+
+
+class HeadRefit(Classification):
+    """A fresh classifier for one domain on a frozen network, whose loss the scores then measure."""
+
+    def __init__(
+        self,
+        name: str,
+        frozen: DgdNetwork,
+        member: Member,
+        data: JointSet,
+        run: Run,
+        settings: DgdSettings,
+    ) -> None:
+        self.frozen, self.classifier = frozen.eval(), new_classifier(member.classes)
+        head = run.place(nn.Sequential(nn.Dropout(0.5), self.classifier))
+        super().__init__(name, "head", head, [member], data, run, settings)
+
+    def _logits(self, forward: nn.Module, images: Tensor, domains: Tensor) -> Tensor:
+        with torch.no_grad():
+            g = self.frozen.embed(images).relu()
+        return forward(g)
+
+    def evaluate(self) -> dict[str, float]:
+        return {}
