@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 import cdkernels
+from cdkernels import _backends
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
@@ -25,6 +26,12 @@ def forward_backward(function, leaves, upstream=None):
 
 def on_reference(step):
     return cdkernels.backend("reference")(step)
+
+
+def on_cuda_cpp(step, device):
+    """The CUDA C++ kernels as one more rival of the default, Triton, where they can run."""
+    usable = device == "cuda" and _backends.why_unavailable("cuda") is None
+    return {"our CUDA C++": cdkernels.backend("cuda")(step)} if usable else {}
 
 
 def rivals(function, leaves, upstream=None, baseline=None):

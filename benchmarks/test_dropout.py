@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import copy_of, rivals
+from harness import copy_of, on_cuda_cpp, rivals
 
 from cdkernels import DomainGuidedDropout
 
@@ -26,6 +26,7 @@ def test_stochastic_dropout(compare, device, shape):
         torch.ones_like(x),
         baseline=lambda: plain(x, layer.scores, domains),
     )
+    contenders |= on_cuda_cpp(contenders["ours"], device)
     for contender in contenders.values():
         out, grad = contender()
         assert torch.equal(out, grad)

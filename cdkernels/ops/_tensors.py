@@ -21,6 +21,10 @@ def dense(x: Tensor | None, layout: torch.memory_format = torch.contiguous_forma
     return None if x is None else x.contiguous(memory_format=layout)
 
 
+def dense_float(x: Tensor) -> Tensor:
+    return x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()
+
+
 def empty_map(like: Tensor, rows: int) -> Tensor:
     """An uninitialised feature map in the layout of `like`, with another number of rows."""
     shape = (rows, *like.shape[1:])

@@ -66,8 +66,8 @@ def _faiss_proposer(x: Tensor) -> Propose:
     """For unit rows, whose farthest row is the nearest to their opposite. Uses every visible GPU."""
     try:
         import faiss
-    except ImportError as error:
-        raise ImportError('engine="faiss" needs faiss-cpu or faiss-gpu', name="faiss") from error
+    except ImportError as cause:
+        raise ImportError('engine="faiss" needs faiss-cpu or faiss-gpu', name="faiss") from cause
     host, flat = x.cpu().numpy(), faiss.IndexFlatL2(x.shape[1])
     flat.add(host)
     on_gpus = faiss.index_cpu_to_all_gpus(flat) if faiss.get_num_gpus() else flat

@@ -2,9 +2,6 @@
 // device, dtype, shape and strides, so a raw op called with wrong arguments raises.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
-
 #include <algorithm>
 #include <initializer_list>
 #include <optional>
@@ -12,7 +9,7 @@
 #include <string>
 #include <type_traits>
 
-#include "common/runtime.h"
+#include "common/device.h"
 
 namespace cdk {
 
@@ -49,7 +46,7 @@ inline ScalarType scalar_type(Dtype dtype) {
 }
 
 inline void* typed_data(const Tensor& t, const char* name, ScalarType type) {
-  STD_TORCH_CHECK(t.is_cpu(), name, ": expected a CPU tensor");
+  DeviceScope::check(t, name);
   STD_TORCH_CHECK(t.scalar_type() == type, name, ": expected dtype ", toString(type), ", got ",
                   toString(t.scalar_type()));
   return t.data_ptr();
@@ -122,7 +119,7 @@ inline void* map_data(const Tensor& t, const char* name, const MapShape& want) {
 // The same for a map that the kernel is about to fill.
 inline void* output_map(const Tensor& t, const char* name, const MapShape& want) {
   void* data = map_data(t, name, want);
-  prefer_huge_pages(data, want.bytes());
+  if constexpr (!kOnGpu) prefer_huge_pages(data, want.bytes());
   return data;
 }
 

@@ -7,13 +7,15 @@ namespace {
 void guided_dropout(Tensor x, Tensor scores, OptionalTensor domains, int64_t domain,
                     OptionalTensor seed, int64_t mask, double temperature, bool rescale,
                     Tensor out) {
+  const DeviceScope device(x);
   const MapShape shape = map_shape(x, "x");
   const int64_t count = size_of(scores, "scores", 2, 0);
   STD_TORCH_CHECK(0 <= mask && mask <= 3, "mask: expected 0..3, got ", mask);
   STD_TORCH_CHECK(seed || Mask{mask} != Mask::draw, "a stochastic mask needs a seed");
   const int64_t* ids = domains ? longs(*domains, "domains", {shape.rows}) : nullptr;
-  check_ids("domains", ids ? ids : &domain, ids ? shape.rows : 1, count);
-  dispatch(GuidedDropout{
+  if (!ids) check_ids("domains", &domain, 1, count);
+  if (ids && !kOnGpu) check_ids("domains", ids, shape.rows, count);
+  device.launch(GuidedDropout{
       .shape = shape,
       .x = map_data(x, "x", shape),
       .scores = floats(scores, "scores", {count, shape.channels}),
@@ -30,14 +32,12 @@ void guided_dropout(Tensor x, Tensor scores, OptionalTensor domains, int64_t dom
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(cdkernels_cpu, m) {
+CDK_SCHEMAS(m) {
   m.def(
       "guided_dropout(Tensor x, Tensor scores, Tensor? domains, int domain, Tensor? seed, "
       "int mask, float temperature, bool rescale, Tensor(a!) out) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(cdkernels_cpu, CPU, m) {
-  m.impl("guided_dropout", TORCH_BOX(&guided_dropout));
-}
+CDK_KERNELS(m) { m.impl("guided_dropout", TORCH_BOX(&guided_dropout)); }
 
 }  // namespace cdk

@@ -27,6 +27,7 @@ struct GuidedDropout {
 
   template <Isa>
   void run() const;
+  void run_on(void* stream) const;
 };
 
 }  // namespace cdk

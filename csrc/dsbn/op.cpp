@@ -64,7 +64,7 @@ void dsbn_backward(Tensor grad_out, Tensor x, Tensor weight, Tensor bias, Tensor
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(cdkernels_cpu, m) {
+CDK_SCHEMAS(m) {
   m.def(
       "dsbn_forward(Tensor x, Tensor weight, Tensor bias, Tensor? residual, Tensor? running_mean, "
       "Tensor? running_var, int frozen, float eps, bool relu, Tensor(a!) out, Tensor(b!) moments, "
@@ -75,7 +75,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cdkernels_cpu, m) {
       "Tensor(c!) grad_weight, Tensor(d!) grad_bias) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(cdkernels_cpu, CPU, m) {
+CDK_KERNELS(m) {
   m.impl("dsbn_forward", TORCH_BOX(&dsbn_forward));
   m.impl("dsbn_backward", TORCH_BOX(&dsbn_backward));
 }

@@ -61,7 +61,7 @@ void idm_backward(Tensor grad_out, Tensor grad_lam, Tensor x, Tensors gate, Tens
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(cdkernels_cpu, m) {
+CDK_SCHEMAS(m) {
   m.def(
       "idm_forward(Tensor x, Tensor[] gate, Tensor(a!) out, Tensor(b!) lam, Tensor(c!) pooled, "
       "Tensor(d!) u) -> ()");
@@ -70,7 +70,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cdkernels_cpu, m) {
       "Tensor pooled, Tensor u, Tensor(a!)? grad_x, Tensor(b!)[] grad_gate) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(cdkernels_cpu, CPU, m) {
+CDK_KERNELS(m) {
   m.impl("idm_forward", TORCH_BOX(&idm_forward));
   m.impl("idm_backward", TORCH_BOX(&idm_backward));
 }

@@ -25,14 +25,12 @@ void impact_exact(Tensor features, Tensor weight, Tensor bias, Tensor spread, Te
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(cdkernels_cpu, m) {
+CDK_SCHEMAS(m) {
   m.def(
       "impact_exact(Tensor features, Tensor weight, Tensor bias, Tensor spread, Tensor labels, "
       "Tensor(a!) scores) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(cdkernels_cpu, CPU, m) {
-  m.impl("impact_exact", TORCH_BOX(&impact_exact));
-}
+CDK_KERNELS(m) { m.impl("impact_exact", TORCH_BOX(&impact_exact)); }
 
 }  // namespace cdk

@@ -42,7 +42,7 @@ void mining_backward(Tensor grad_distances, Tensor rows, Tensor directions, Tens
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(cdkernels_cpu, m) {
+CDK_SCHEMAS(m) {
   m.def(
       "mining_forward(Tensor anchors, Tensor labels, Tensor candidates, Tensor candidate_labels, "
       "Tensor(a!) distances, Tensor(b!) rows, Tensor(c!) directions) -> ()");
@@ -51,7 +51,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cdkernels_cpu, m) {
       "Tensor(a!) grad_anchors, Tensor(b!) grad_candidates) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(cdkernels_cpu, CPU, m) {
+CDK_KERNELS(m) {
   m.impl("mining_forward", TORCH_BOX(&mining_forward));
   m.impl("mining_backward", TORCH_BOX(&mining_backward));
 }

@@ -1,0 +1,1 @@
+"""The authors' names and arguments, for code that was written against theirs."""

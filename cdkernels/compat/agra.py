@@ -1,0 +1,304 @@
+"""AGRA under its authors' names, arguments and behaviour, their scalar cluster update included.
+
+Where their code fails or gives NaN, this gives the result that docs/migrating.md describes.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import cdkernels
+from cdkernels.models.agra import WIDTH, AgraNetwork
+from cdkernels.nn.adversarial import random_product
+
+calc_coeff = cdkernels.reversal_strength
+
+
+class GraphConvolution(cdkernels.GraphConvolution):
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        super().__init__(in_features, out_features)  # theirs has a bias whatever the argument
+
+
+def _adjacency(random: bool, ones: bool) -> str:
+    return "random" if random else "ones" if ones else "links"
+
+
+def _alias(name: str) -> Any:
+    return property(
+        lambda self: getattr(self, name), lambda self, value: setattr(self, name, value)
+    )
+
+
+class GCNwithIntraAndInterMatrix(cdkernels.GraphStack):
+    useIntraGCN, useInterGCN = _alias("intra"), _alias("inter")
+
+    def __init__(
+        self,
+        dim_in: int,
+        dim_hid: int,
+        dim_out: int,
+        Link1: float = 0.8,
+        Link2: float = 0.5,
+        Link3: float = 0.9,
+        Link4: float = 0.4,
+        Link5: float = 0.25,
+        useIntraGCN: bool = True,
+        useInterGCN: bool = True,
+        useRandomMatrix: bool = False,
+        useAllOneMatrix: bool = False,
+    ) -> None:
+        super().__init__(
+            dim_in,
+            dim_hid,
+            dim_out,
+            intra=useIntraGCN,
+            inter=useInterGCN,
+            adjacency=_adjacency(useRandomMatrix, useAllOneMatrix),
+            links=(Link1, Link2, Link3, Link4, Link5),
+        )
+
+
+class _AuthorsBank(nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training:
+            raise AssertionError("a bank is updated only in training mode")
+        return super().forward(input)
+
+    def getSample(self, input: Tensor) -> Tensor:
+        return self.sample(input)  # type: ignore[operator]
+
+
+class CountMeanOfFeature(_AuthorsBank, cdkernels.MeanBank):
+    pass
+
+
+class CountMeanAndCovOfFeature(_AuthorsBank, cdkernels.GaussianBank):
+    pass
+
+
+class CountMeanOfFeatureInCluster(_AuthorsBank, cdkernels.ClusterBank):
+    def __init__(self, *args: Any, scalar_update: bool = True, **options: Any) -> None:
+        super().__init__(*args, scalar_update=scalar_update, **options)
+
+    def findClusterIndex(self, input: Tensor) -> Tensor:
+        return self.assign(input.reshape(1, -1))[0]
+
+
+def _group(module: nn.Module, rate: int) -> dict[str, Any]:
+    return {"params": module.parameters(), "lr_mult": rate, "decay_mult": 2}
+
+
+class AdversarialNetwork(cdkernels.DomainDiscriminator):
+    def output_num(self) -> int:
+        return 1
+
+    def get_parameters(self) -> list[dict[str, Any]]:
+        return [_group(self, 1)]
+
+
+class RandomLayer(nn.Module):
+    """Holds its matrices in a plain list, outside the state dict."""
+
+    def __init__(self, input_dim_list: Sequence[int] = (), output_dim: int = 1024) -> None:
+        super().__init__()
+        self.input_num, self.output_dim = len(input_dim_list), output_dim
+        self.random_matrix = [torch.randn(width, output_dim) for width in input_dim_list]
+
+    def forward(self, input_list: Sequence[Tensor]) -> Tensor:
+        self.random_matrix = [matrix.to(input_list[0].device) for matrix in self.random_matrix]
+        return random_product(input_list, self.random_matrix)
+
+
+def Entropy(input_: Tensor) -> Tensor:
+    return cdkernels.prediction_entropy(input_)
+
+
+def DANN(features: Tensor, ad_net: nn.Module) -> Tensor:
+    return cdkernels.dann_loss(features, ad_net)
+
+
+def CDAN(
+    input_list: Sequence[Tensor],
+    ad_net: nn.Module,
+    entropy: Tensor | None = None,
+    coeff: float | None = None,
+    random_layer: nn.Module | None = None,
+) -> Tensor:
+    if entropy is not None and coeff is None:
+        raise ValueError("CDAN with an entropy needs coeff, the strength of its reversed gradient")
+    features, probabilities = input_list
+    return cdkernels.cdan_loss(
+        features,
+        probabilities,
+        ad_net,
+        entropy=entropy,
+        entropy_strength=coeff or 0.0,
+        projection=random_layer,
+    )
+
+
+def HAFN(features: Tensor, weight_L2norm: float, radius: float) -> Tensor:
+    return cdkernels.hafn_loss(features, weight_L2norm, radius)
+
+
+def SAFN(features: Tensor, weight_L2norm: float, deltaRadius: float) -> Tensor:
+    return cdkernels.safn_loss(features, weight_L2norm, deltaRadius)
+
+
+class _AuthorsNetwork(AgraNetwork):
+    def classify(self, imgs: Tensor, locations: Tensor) -> Any:
+        return super().forward(imgs, locations, "source")
+
+    def transfer(self, imgs: Tensor, locations: Tensor, domain: str = "Target") -> Any:
+        if domain not in ("Source", "Target"):
+            raise ValueError(f"domain: expected 'Source' or 'Target', got {domain!r}")
+        return super().forward(
+            imgs, locations, "both" if self.training and self.local else domain.lower()
+        )
+
+    def forward(  # type: ignore[override]
+        self, imgs: Tensor, locations: Tensor, flag: bool = True, domain: str = "Target"
+    ) -> Any:
+        return self.classify(imgs, locations) if flag else self.transfer(imgs, locations, domain)
+
+    def crop_featureMap(self, featureMap: Tensor, locations: Tensor) -> Tensor:
+        return self.local_features(featureMap, locations)
+
+    def output_num(self) -> int:
+        return self.width
+
+    def get_parameters(self) -> list[dict[str, Any]]:
+        return [_group(*group) for group in self.rate_groups()]
+
+
+class _LocalNetwork(_AuthorsNetwork):
+    def __init__(
+        self,
+        arch: str,
+        useIntraGCN: bool = True,
+        useInterGCN: bool = True,
+        useRandomMatrix: bool = False,
+        useAllOneMatrix: bool = False,
+        useCov: bool = False,
+        useCluster: bool = False,
+        *,
+        class_num: int = 7,
+    ) -> None:
+        super().__init__(arch, class_num)
+        self.GCN = GCNwithIntraAndInterMatrix(
+            64, 128, 64,
+            useIntraGCN=useIntraGCN, useInterGCN=useInterGCN,
+            useRandomMatrix=useRandomMatrix, useAllOneMatrix=useAllOneMatrix,
+        )  # fmt: skip
+        plain = CountMeanAndCovOfFeature if useCov else CountMeanOfFeature
+        self.SourceMean, self.TargetMean = (
+            CountMeanOfFeatureInCluster(WIDTH, class_num) if useCluster else plain(WIDTH)
+            for _ in "st"
+        )
+
+
+def _ir(numOfLayer: int) -> str:
+    if numOfLayer not in (18, 50, 100, 152):
+        raise ValueError(f"numOfLayer: expected 18, 50, 100 or 152, got {numOfLayer}")
+    return f"ir{numOfLayer}"
+
+
+class Backbone(_LocalNetwork):
+    def __init__(self, numOfLayer: int, *flags: bool, **named: Any) -> None:
+        super().__init__(_ir(numOfLayer), *flags, **named)
+
+
+class Backbone_MobileNetV2(_LocalNetwork):
+    def __init__(self, *flags: bool, **named: Any) -> None:
+        super().__init__("mobilenet", *flags, **named)
+
+
+class Backbone_VGG(_LocalNetwork):
+    def __init__(self, *flags: bool, **named: Any) -> None:
+        super().__init__("vgg", *flags, **named)
+
+
+IR, MobileNetV2, VGG = Backbone, Backbone_MobileNetV2, Backbone_VGG
+
+
+def IR_onlyGlobal(numOfLayer: int, *, class_num: int = 7) -> nn.Module:
+    return _AuthorsNetwork(_ir(numOfLayer), class_num, local=False)
+
+
+def MobileNetV2_onlyGlobal(*, class_num: int = 7) -> nn.Module:
+    return _AuthorsNetwork("mobilenet", class_num, local=False)
+
+
+def VGG_onlyGlobal(*, class_num: int = 7) -> nn.Module:
+    return _AuthorsNetwork("vgg", class_num, local=False)
+
+
+@torch.no_grad()
+def Initialize_Mean(args: Any, model: Any, useClassify: bool = True) -> None:
+    """Sets both banks, of whichever kind, from the model's output on each training set.
+
+    The authors build loaders from fixed paths. Here `args` carries them, as `source_loader` and
+    `target_loader`, which give (images, landmarks, labels).
+    """
+    if not (hasattr(args, "source_loader") and hasattr(args, "target_loader")):
+        raise ValueError("args: expected the training loaders as source_loader and target_loader")
+    network = getattr(model.eval(), "module", model)
+    device = network.fc.weight.device
+    for domain in ("Source", "Target"):
+        loader: Iterable[Any] = getattr(args, f"{domain.lower()}_loader")
+        outputs = [
+            model(x.to(device), marks.to(device), useClassify, domain)[0] for x, marks, _ in loader
+        ]
+        bank, seed = getattr(network, f"{domain}Mean"), getattr(args, "seed", 0)
+        cdkernels.initialize_bank(
+            bank, torch.cat(outputs), seed=seed, recurrence_batch=len(outputs[0])
+        )
+
+
+Initialize_Mean_Cov = Initialize_Mean_Cluster = Initialize_Mean
+
+
+def RGB_loader(path: Any) -> Any:
+    from PIL import Image
+
+    with Image.open(path) as image:
+        return image.convert("RGB")
+
+
+class MyDataset(torch.utils.data.Dataset):
+    """Items are (transformed face, landmark cells of a 28 x 28 map, label)."""
+
+    def __init__(
+        self,
+        imgs: Sequence[Any],
+        labels: Sequence[Any],
+        bboxs: Sequence[Any],
+        landmarks: Sequence[Any],
+        flag: str,
+        transform: Callable[[Any], Any] | None = None,
+        target_transform: Callable[[Any], Any] | None = None,
+        loader: Callable[[Any], Any] = RGB_loader,
+    ) -> None:
+        if flag not in ("train", "test"):
+            raise ValueError(f"flag: expected 'train' or 'test', got {flag!r}")
+        self.imgs, self.labels, self.bboxs, self.landmarks = imgs, labels, bboxs, landmarks
+        self.flag, self.loader = flag, loader
+        self.transform, self.target_transform = transform, target_transform
+
+    def __len__(self) -> int:
+        return len(self.imgs)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any, Any]:
+        from cdkernels.data.faces import crop_face, landmark_cells
+
+        picture, label = self.loader(self.imgs[index]), self.labels[index]
+        face, points = crop_face(
+            picture, self.bboxs[index], self.landmarks[index], self.flag == "train"
+        )
+        return (
+            self.transform(face) if self.transform else face,
+            landmark_cells(points, face.size, 28),
+            self.target_transform(label) if self.target_transform else label,
+        )

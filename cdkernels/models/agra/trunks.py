@@ -1,0 +1,165 @@
+"""AGRA's convolutional trunks and landmark networks, under the authors' state-dict keys."""
+
+import copy
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from cdkernels import FusedBatchNorm2d
+
+LANDMARKS, NODE_WIDTH = 5, 64
+
+
+class Trunk(NamedTuple):
+    """Landmarks are cropped from the output of the stage named `layer2`."""
+
+    stages: dict[str, nn.Module]
+    width: int
+    landmark_networks: Callable[[], list[nn.Module]]
+
+
+def tail(width: int) -> list[nn.Module]:
+    return [nn.Conv2d(width, NODE_WIDTH, 3, padding=1), nn.ReLU()]
+
+
+def _layers(stages: Sequence[Sequence[nn.Module]]) -> dict[str, nn.Module]:
+    return {f"layer{k}": nn.Sequential(*stage) for k, stage in enumerate(stages, start=1)}
+
+
+def _conv(before: int, after: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(before, after, kernel, stride, kernel // 2, groups=groups, bias=False)
+
+
+class IrUnit(nn.Module):
+    def __init__(self, before: int, after: int, stride: int) -> None:
+        super().__init__()
+        self.stride, self.shortcut_layer = stride, None
+        if before != after:
+            self.shortcut_layer = nn.Sequential(
+                _conv(before, after, 1, stride), FusedBatchNorm2d(after)
+            )
+        self.res_layer = nn.Sequential(
+            FusedBatchNorm2d(before),
+            _conv(before, after, 3),
+            nn.PReLU(after),
+            _conv(after, after, 3, stride),
+            FusedBatchNorm2d(after),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        project, step = self.shortcut_layer, self.stride
+        shortcut = x[..., ::step, ::step] if project is None else project(x)
+        *layers, norm = self.res_layer
+        for layer in layers:
+            x = layer(x)
+        return norm(x, shortcut)
+
+
+def _ir_units(before: int, after: int, count: int) -> list[nn.Module]:
+    return [IrUnit(before, after, 2), *(IrUnit(after, after, 1) for _ in range(count - 1))]
+
+
+def _ir(*counts: int) -> Trunk:
+    def landmark_networks() -> list[nn.Module]:
+        first = nn.Sequential(*_ir_units(128, 256, 2), *_ir_units(256, 512, 2), *tail(512))
+        return [copy.deepcopy(first) for _ in range(LANDMARKS)]
+
+    stem = nn.Sequential(_conv(3, 64, 3), FusedBatchNorm2d(64), nn.PReLU(64))
+    stages = list(map(_ir_units, (64, 64, 128, 256), (64, 128, 256, 512), counts))
+    return Trunk({"input_layer": stem, **_layers(stages)}, 512, landmark_networks)
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self, before: int, after: int, stride: int, expansion: int) -> None:
+        super().__init__()
+        wide, self.adds = before * expansion, stride == 1 and before == after
+        convolutions = [_conv(before, wide, 1)] if expansion > 1 else []
+        convolutions.append(_conv(wide, wide, 3, stride, groups=wide))
+        self.conv = nn.Sequential(
+            *(nn.Sequential(conv, FusedBatchNorm2d(wide), nn.ReLU6()) for conv in convolutions),
+            _conv(wide, after, 1),
+            FusedBatchNorm2d(after),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        *layers, norm = self.conv
+        shortcut = x if self.adds else None
+        for layer in layers:
+            x = layer(x)
+        return norm(x, shortcut)
+
+
+def _inverted(before: int, *groups: tuple[int, int, int, int]) -> list[nn.Module]:
+    """Each group is (expansion, width, blocks, the first block's stride)."""
+    blocks: list[nn.Module] = []
+    for expansion, after, count, stride in groups:
+        for index in range(count):
+            blocks.append(InvertedResidual(before, after, 1 if index else stride, expansion))
+            before = after
+    return blocks
+
+
+def _mobilenet() -> Trunk:
+    def landmark_networks() -> list[nn.Module]:
+        shared = _inverted(128, (6, 256, 4, 2), (6, 512, 3, 2))
+        return [nn.Sequential(*shared, *tail(512)) for _ in range(LANDMARKS)]
+
+    stages = [
+        _inverted(3, (1, 64, 1, 1), (6, 64, 2, 2)),
+        _inverted(64, (6, 128, 3, 2)),
+        _inverted(128, (6, 256, 4, 2), (6, 256, 3, 1)),
+        _inverted(256, (6, 512, 3, 2), (6, 512, 1, 1)),
+    ]
+    return Trunk(_layers(stages), 512, landmark_networks)
+
+
+def _plain(*widths: int, bias: bool = True) -> list[nn.Module]:
+    """Convolution, batch norm and ReLU. The fused ReLU leaves an identity, to keep the numbering."""
+    layers: list[nn.Module] = []
+    for before, after in itertools.pairwise(widths):
+        conv = nn.Conv2d(before, after, 3, padding=1, bias=bias)
+        layers += [conv, FusedBatchNorm2d(after, relu=True), nn.Identity()]
+    return layers
+
+
+def _vgg() -> Trunk:
+    def landmark_networks() -> list[nn.Module]:
+        return [
+            nn.Sequential(*_plain(128, 256, 256, 512, 512), *tail(512)) for _ in range(LANDMARKS)
+        ]
+
+    widths = (3, 64, 64), (64, 128, 128), (128, 256, 256, 256), (256, *[512] * 6)
+    return Trunk(_layers([[*_plain(*w), nn.MaxPool2d(2)] for w in widths]), 512, landmark_networks)
+
+
+def _small() -> Trunk:
+    """For images of about 32 x 32. Landmarks are cropped at half that size."""
+
+    def landmark_networks() -> list[nn.Module]:
+        return [
+            nn.Sequential(_conv(32, 32, 3, 2), FusedBatchNorm2d(32, relu=True), *tail(32))
+            for _ in range(LANDMARKS)
+        ]
+
+    pool, block = partial(nn.MaxPool2d, 2, ceil_mode=True), partial(_plain, bias=False)
+    stages = [
+        block(3, 16),
+        [pool(), *block(16, 32)],
+        [pool(), *block(32, 64)],
+        [pool(), *block(64, 128)],
+    ]
+    return Trunk(_layers(stages), 128, landmark_networks)
+
+
+TRUNKS: dict[str, Callable[[], Trunk]] = {
+    "ir18": partial(_ir, 2, 2, 2, 2),
+    "ir50": partial(_ir, 3, 4, 14, 3),
+    "ir100": partial(_ir, 3, 13, 30, 3),
+    "ir152": partial(_ir, 3, 8, 36, 3),
+    "mobilenet": _mobilenet,
+    "vgg": _vgg,
+    "small": _small,
+}

@@ -1,0 +1,232 @@
+"""AGRA's statistics banks, which give a face the other domain's prototype.
+
+Nothing here loops over samples or waits for the device. Queues are kept as sums and counts, in
+buffers outside the state dict, which therefore has the authors' keys. Non-finite rows are skipped.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cdkernels.ops._tensors import accumulation_dtype, check_shape, without_autocast
+
+
+class _Bank(nn.Module):
+    running_mean: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(self, shape: tuple[int, ...], momentum: float | None, track: bool) -> None:
+        super().__init__()
+        self.num_features, self.momentum, self.track_running_stats = shape[-1], momentum, track
+        self.register_buffer("running_mean", torch.zeros(shape))
+
+    def _add_counter_and_queue(self, **queue: Tensor) -> None:
+        self.register_buffer("num_batches_tracked", torch.tensor(0))
+        for name, empty in queue.items():
+            self.register_buffer(name, empty, persistent=False)
+
+    def _rows(self, input: Tensor) -> Tensor:
+        check_shape("input", input, "B", self.num_features)
+        return input.detach().to(accumulation_dtype(self.running_mean))
+
+    @staticmethod
+    def _move(statistic: Tensor, goal: Tensor, rate: Any, ready: Tensor) -> None:
+        statistic.copy_(torch.where(ready, statistic + rate * (goal - statistic), statistic))
+
+    def _update(self, rows: Tensor, finite: Tensor, rate: Any) -> None:
+        """`rows` holds zeros where `finite`, [B, 1], is false."""
+        count = finite.sum()
+        self._move(self.running_mean, rows.sum(0) / count, rate, count > 0)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """In training mode, learns from the rows of `input`, [B, D]. Returns it unchanged."""
+        if self.training and self.track_running_stats:
+            rows = self._rows(input)
+            self.num_batches_tracked.add_(1)
+            rate = (
+                1 / self.num_batches_tracked.to(rows.dtype)
+                if self.momentum is None
+                else self.momentum
+            )
+            finite = rows.sum(1, keepdim=True).isfinite()
+            with without_autocast(rows):
+                self._update(rows.where(finite, 0), finite, rate)
+        return input
+
+    def _overwrite(self, name: str, statistic: Tensor, values: Any) -> None:
+        values = torch.as_tensor(values).detach()
+        check_shape(name, values, *statistic.shape)
+        if not values.isfinite().all():
+            raise ValueError(f"{name}: expected finite values, got NaN or infinity")
+        statistic.copy_(values)
+
+    def sample(self, input: Tensor) -> Tensor:
+        """One prototype per row of `input`, with no gradient."""
+        return self.running_mean.repeat(self._rows(input).shape[0], 1)
+
+
+class MeanBank(_Bank):
+    """A running mean. With `momentum=None` every batch has the same weight."""
+
+    def __init__(
+        self, num_features: int, momentum: float | None = 0.1, track_running_stats: bool = True
+    ) -> None:
+        super().__init__((num_features,), momentum, track_running_stats)
+        self._add_counter_and_queue()
+
+    def init(self, static_mean: Any) -> None:
+        self._overwrite("static_mean", self.running_mean, static_mean)
+
+
+class GaussianBank(_Bank):
+    """A running mean, and a covariance updated every 8 batches. Training samples are draws from it."""
+
+    running_cov: Tensor
+    queued: Tensor
+    queued_mean: Tensor
+    queued_scatter: Tensor
+
+    def __init__(
+        self, num_features: int, momentum: float | None = 0.1, track_running_stats: bool = True
+    ) -> None:
+        super().__init__((num_features,), momentum, track_running_stats)
+        self.register_buffer("running_cov", torch.zeros(num_features, num_features))
+        self._add_counter_and_queue(
+            queued=torch.tensor(0),
+            queued_mean=torch.zeros(num_features),
+            queued_scatter=torch.zeros(num_features, num_features),
+        )
+
+    def init(self, static_mean: Any, static_cov: Any) -> None:
+        self._overwrite("static_mean", self.running_mean, static_mean)
+        self._overwrite("static_cov", self.running_cov, static_cov)
+
+    def _update(self, rows: Tensor, finite: Tensor, rate: Any) -> None:
+        super()._update(rows, finite, rate)
+        # The queue's scatter is kept about its own mean (Chan et al., 1979), so nothing cancels.
+        total = self.queued + finite.sum()
+        mean = self.queued_mean + ((rows - self.queued_mean) * finite).sum(0) / total.clamp(min=1)
+        moved, centred, offset = (
+            self.queued_mean - mean,
+            (rows - mean) * finite,
+            mean - self.running_mean,
+        )
+        scatter = self.queued_scatter + self.queued * moved.outer(moved) + centred.T @ centred
+        due = (self.num_batches_tracked % 8 == 0) & (total > 1)
+        self._move(
+            self.running_cov, (scatter + total * offset.outer(offset)) / (total - 1), rate, due
+        )
+        self.queued.copy_(total * ~due)
+        self.queued_mean.copy_(mean)
+        self.queued_scatter.copy_(scatter * ~due)
+
+    def sample(self, input: Tensor) -> Tensor:
+        means = super().sample(input)
+        if not self.training:
+            return means
+        # The covariance is often singular. A ridge just above its rounding lets Cholesky through,
+        # which unlike an eigendecomposition does not wait for the device.
+        covariance = self.running_cov.double()
+        ridge = 8 * torch.finfo(self.running_cov.dtype).eps * covariance.diagonal().sum() + 1e-300
+        factor = torch.linalg.cholesky_ex(covariance + ridge.expand(len(covariance)).diag())[0]
+        return (means + torch.randn_like(means, dtype=torch.float64) @ factor.T).to(means.dtype)
+
+
+class ClusterBank(_Bank):
+    """One centre per cluster, AGRA's published bank. A row's prototype is its nearest centre.
+
+    Rows queue at their nearest centre, and a centre with more than `threshold` of them moves
+    towards their mean. With `scalar_update` that mean is also taken over the features, as in the
+    authors' code.
+    """
+
+    queued: Tensor
+    queued_sums: Tensor
+
+    def __init__(
+        self,
+        num_features: int,
+        class_num: int = 7,
+        momentum: float | None = 0.1,
+        track_running_stats: bool = True,
+        *,
+        threshold: int = 32,
+        scalar_update: bool = False,
+    ) -> None:
+        if class_num < 1 or threshold < 0:
+            raise ValueError(
+                f"expected class_num >= 1 and threshold >= 0, got {class_num}, {threshold}"
+            )
+        super().__init__((class_num, num_features), momentum, track_running_stats)
+        self.class_num, self.threshold, self.scalar_update = class_num, threshold, scalar_update
+        self._add_counter_and_queue(
+            queued=torch.zeros(class_num, 1, dtype=torch.int64),
+            queued_sums=torch.zeros(class_num, num_features),
+        )
+
+    def init(self, static_mean: Any) -> None:
+        """Sets the centres, [class_num, D], and empties the queues."""
+        self._overwrite("static_mean", self.running_mean, static_mean)
+        self.queued.zero_()
+        self.queued_sums.zero_()
+
+    def assign(self, input: Tensor) -> Tensor:
+        """The index of each row's nearest centre. Ties go to the lowest."""
+        differences = (self._rows(input)[:, None] - self.running_mean).add_(1e-6)
+        return torch.linalg.vector_norm(differences, dim=2).argmin(1)
+
+    def sample(self, input: Tensor) -> Tensor:
+        return self.running_mean.index_select(0, self.assign(input))
+
+    def _update(self, rows: Tensor, finite: Tensor, rate: Any) -> None:
+        clusters = torch.arange(self.class_num, device=rows.device)[:, None]
+        members = (self.assign(rows) == clusters) & finite.T
+        counts = self.queued + members.sum(1, keepdim=True)
+        sums = torch.addmm(self.queued_sums.to(rows.dtype), members.to(rows.dtype), rows)
+        due = counts > self.threshold
+        means = (sums.mean(1, keepdim=True) if self.scalar_update else sums) / counts
+        self._move(self.running_mean, means, rate, due)
+        self.queued.copy_(counts.masked_fill(due, 0))
+        self.queued_sums.copy_(sums.masked_fill(due, 0))
+
+
+Bank = MeanBank | GaussianBank | ClusterBank
+
+
+def initialize_bank(
+    bank: Bank, features: Tensor, *, seed: int = 0, recurrence_batch: int | None = None
+) -> None:
+    """Sets a bank from a whole set's features, [N, D]: by seeded k-means, or mean and covariance.
+
+    With `recurrence_batch`, mean and covariance follow the authors' recurrence over batches of that
+    size, in which the last batch dominates. Waits for the device.
+    """
+    rows = bank._rows(features).cpu().double()
+    rows = rows[rows.isfinite().all(1)]
+    needed = bank.class_num if isinstance(bank, ClusterBank) else 2
+    if len(rows) < needed:
+        raise ValueError(
+            f"expected at least {needed} finite rows to initialise a bank, got {len(rows)}"
+        )
+    if isinstance(bank, ClusterBank):
+        from sklearn.cluster import KMeans
+        from threadpoolctl import threadpool_limits
+
+        with threadpool_limits(1, "openmp"):  # its threads add their sums in no fixed order
+            bank.init(
+                KMeans(needed, n_init=10, random_state=seed).fit(rows.numpy()).cluster_centers_
+            )
+        return
+    mean = covariance = rows.new_zeros(())
+    for step, batch in enumerate(rows.split(recurrence_batch or len(rows))):
+        weight = step / (step + 1) if step else 1
+        mean = weight * batch.mean(0) + (1 - weight) * mean
+        centred = batch - mean
+        covariance = (
+            weight * centred.T @ centred / max(len(batch) - 1, 1) + (1 - weight) * covariance
+        )
+    if isinstance(bank, GaussianBank):
+        bank.init(mean, covariance)
+    else:
+        bank.init(mean)

@@ -1,0 +1,120 @@
+"""Graph convolution over the regions of a face, with the state-dict keys of AGRA's authors."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from cdkernels.ops.graph import graph_convolution, graph_stack
+
+REGIONS = 6  # the whole face, then five landmarks
+
+
+def xavier_linear(before: int, after: int) -> nn.Linear:
+    layer = nn.Linear(before, after)
+    nn.init.xavier_normal_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class GraphConvolution(nn.Module):
+    """A (x Wᵀ + b), called with x [B, N, in] and one adjacency A [N, N].
+
+    `relu` and `dropout` (in training) follow it within the same kernel.
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, *, relu: bool = False, dropout: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.relu, self.dropout = relu, dropout
+        self.FC = xavier_linear(in_features, out_features)
+
+    def forward(self, input: Tensor, adj: Tensor) -> Tensor:
+        rate = self.dropout if self.training else 0.0
+        return graph_convolution(
+            input, adj, self.FC.weight, self.FC.bias, relu=self.relu, dropout=rate
+        )
+
+
+def _region_links(same: float, face_part: float, part_part: float) -> Tensor:
+    links = torch.full((REGIONS, REGIONS), float(part_part))
+    links[0] = links[:, 0] = face_part
+    return links.fill_diagonal_(same)
+
+
+def _across_domains(links: Tensor) -> Tensor:
+    identity = torch.eye(REGIONS)
+    return torch.cat([torch.cat([identity, links], 1), torch.cat([links, identity], 1)])
+
+
+class GraphStack(nn.Module):
+    """AGRA's graph module (Xie et al., ACM MM 2020) on [B, 12, dim_in]: source, then target nodes.
+
+    Two intra-domain layers, with ReLU and dropout between them, run over each half; one
+    inter-domain layer then runs over all nodes. Every call first projects the stored adjacency
+    matrices: masked, clamped at 0, and with rows that sum to 1.
+
+    `adjacency` starts them from `links`, or is "random" or "ones". The links weigh face-part and
+    part-part edges within a domain, then same-region, face-part and part-part edges across domains.
+    """
+
+    InterMaskMatrix: Tensor
+
+    def __init__(
+        self,
+        dim_in: int = 64,
+        dim_hid: int = 128,
+        dim_out: int = 64,
+        *,
+        intra: bool = True,
+        inter: bool = True,
+        dropout: float = 0.5,
+        adjacency: str = "links",
+        links: Sequence[float] = (0.8, 0.5, 0.9, 0.4, 0.25),
+    ) -> None:
+        super().__init__()
+        fills: dict[str, Callable[[Tensor], Tensor]] = {
+            "links": torch.clone,
+            "random": torch.rand_like,
+            "ones": torch.ones_like,
+        }
+        if adjacency not in fills or len(links) != 5:
+            raise ValueError(
+                f"expected an adjacency among {list(fills)} and five links, got {adjacency!r} and {links}"
+            )
+        self.intra, self.inter, fill = intra, inter, fills[adjacency]
+        self.IntraAdjMatrix = nn.Parameter(fill(_region_links(1, *links[:2])))
+        self.InterAdjMatrix = nn.Parameter(fill(_across_domains(_region_links(*links[2:]))))
+        self.register_buffer("InterMaskMatrix", _across_domains(torch.ones(REGIONS, REGIONS)))
+        self.IntraGCN_1 = GraphConvolution(dim_in, dim_hid)
+        self.IntraGCN_2 = GraphConvolution(dim_hid, dim_out)
+        self.InterGCN = GraphConvolution(dim_out, dim_out)
+        self.Dropout: nn.Module = nn.Dropout(dropout)
+
+    def forward(self, feature: Tensor) -> Tensor:
+        p, q, mask, dropout = (
+            self.IntraAdjMatrix,
+            self.InterAdjMatrix,
+            self.InterMaskMatrix,
+            self.Dropout,
+        )
+        first, second, third = self.IntraGCN_1.FC, self.IntraGCN_2.FC, self.InterGCN.FC
+        intra = (first.weight, first.bias, second.weight, second.bias) if self.intra else ()
+        inter = (third.weight, third.bias) if self.inter else ()
+        rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
+        if intra and type(dropout) is not nn.Dropout:
+            feature, intra = self._intra_with_own_dropout(feature), ()
+        out, new_p, new_q = graph_stack(feature, p, q, mask, intra, inter, dropout=rate)
+        with torch.no_grad():
+            p.copy_(new_p)
+            q.copy_(new_q)
+        return out
+
+    def _intra_with_own_dropout(self, feature: Tensor) -> Tensor:
+        """Layer by layer, for a user who has put another module in the place of `Dropout`."""
+        p: Tensor = self.IntraAdjMatrix
+        p = graph_stack(feature, p, self.InterAdjMatrix, self.InterMaskMatrix)[1] + (p - p.detach())
+        hidden = [self.Dropout(self.IntraGCN_1(half, p).relu()) for half in feature.chunk(2, 1)]
+        return torch.cat([self.IntraGCN_2(half, p) for half in hidden], 1)
