@@ -47,11 +47,11 @@ def compare(benchmark, request):
 def measure_once(benchmark, request):
     """Time and peak memory of one long call that has no rival. Returns its result."""
 
-    def run(function, device):
+    def run(function, device, note=str):
         results = []
         peak = benchmark.pedantic(peak_bytes, (lambda: results.append(function()), device))
         seconds = {"ours": benchmark.stats.stats.min}
-        ROWS.append((request.node.name.removeprefix("test_"), seconds, {"ours": peak}, ""))
+        ROWS.append((request.node.name.removeprefix("test_"), seconds, {"ours": peak}, note()))
         return results[0]
 
     return run

@@ -1,10 +1,13 @@
 """Tiny real data sets, and the command line called in this process."""
 
 import contextlib
+import csv
 import io
 import json
 
 import numpy as np
+import torch
+from PIL import Image
 from sklearn.datasets import load_digits
 
 from cdkernels.cli import main
@@ -51,3 +54,80 @@ def failure(*arguments):
 def history(folder):
     records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return [{k: v for k, v in record.items() if k != "seconds"} for record in records]
+
+
+def write_classes(path, first=0, count=120, classes=3, names=None, **changes):
+    """Optical digits as a classification archive, with a third of them to test."""
+    digits = load_digits(n_class=classes)
+    images = (digits.images[first : first + count] * 15).astype(np.uint8)
+    labels = digits.target[first : first + count]
+    labels, cut = labels if names is None else np.array(names)[labels], 2 * count // 3
+    arrays = {
+        "train_images": images[:cut],
+        "train_labels": labels[:cut],
+        "test_images": images[cut:],
+        "test_labels": labels[cut:],
+    }
+    np.savez(path, **{k: v for k, v in (arrays | changes).items() if v is not None})
+    return path
+
+
+def write_digit_files(root, names, first=0):
+    """Each name, with {digit} and {row} filled in, gets the next optical digit. Returns the files."""
+    digits, files = load_digits(), []
+    for row, name in enumerate(names, first):
+        files.append(file := root / name.format(digit=digits.target[row], row=row))
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((digits.images[row] * 15).astype(np.uint8)).save(file)
+    return files
+
+
+def quick_command(method, folder):
+    """A few seconds of training on digits, into folder/run."""
+    common = (
+        "--height",
+        16,
+        "--width",
+        16,
+        "--batch-size",
+        16,
+        "--epochs",
+        2,
+        "--out",
+        folder / "run",
+    )
+    if method == "agra":
+        data = (
+            "--source",
+            write_classes(folder / "source.npz"),
+            "--target",
+            write_classes(folder / "target.npz", 300),
+        )
+        return "train", method, *data, *common, "--source-iters", 20, "--iters", 3
+    a, b = write_digits(folder / "source.npz"), write_digits(folder / "target.npz", 900)
+    if method == "dgd":
+        return "train", method, "--domain", a, b, *common, "--iters", 4
+    return (
+        "train",
+        method,
+        "--source",
+        a,
+        "--target",
+        b,
+        *common,
+        "--warmup-iters",
+        10,
+        "--iters",
+        3,
+        "--k1",
+        10,
+    )
+
+
+def checkpoint(folder):
+    return torch.load(folder / "checkpoint.pt", weights_only=True)
+
+
+def read_rows(file):
+    with file.open(encoding="utf-8", newline="") as lines:
+        return list(csv.DictReader(lines))

@@ -41,18 +41,18 @@ def test_pipelines_reuse_each_others_checkpoints(train, tmp_path):
 
 def test_fused_and_reference_trainers_agree_step_for_step(train, tmp_path):
     def losses(folder, backend, *flags):
-        steps = "--epochs", 8, "--iters", 1, "--lr", 1e-3
+        steps = "--epochs", 30, "--iters", 1, "--score-head", "joint", "--eval-step", 30
         result(*train, *steps, *flags, "--backend", backend, "--out", tmp_path / folder)
         return [record["loss"] for record in history(tmp_path / folder)]
 
-    joint = losses("fused", "auto", "--pipeline", "jstl")
-    assert losses("alone", "reference", "--pipeline", "jstl") == pytest.approx(joint, rel=1e-4)
-    # A mask is the sign of a score, so both sides must score the same weights.
-    shutil.copytree(tmp_path / "fused", tmp_path / "reference")
+    joint = [losses(name, name, "--pipeline", "jstl")[:5] for name in ("auto", "reference")]
+    assert joint[0] == pytest.approx(joint[1], rel=1e-4)
+    # A mask is the sign of a score, so both sides must score the same trained weights.
+    shutil.copytree(tmp_path / "auto", tmp_path / "copy")
     guided = "--resume", "--pipeline", "jstl+dgd"
-    fused = losses("fused", "auto", *guided)
-    assert [record["stage"] for record in history(tmp_path / "fused")].count("jstl+dgd") == 3
-    assert losses("reference", "reference", *guided) == pytest.approx(fused, rel=1e-4)
+    fused = losses("auto", "auto", *guided)
+    assert [record["stage"] for record in history(tmp_path / "auto")].count("jstl+dgd") == 8
+    assert losses("copy", "reference", *guided) == pytest.approx(fused, rel=1e-4)
 
 
 def test_the_papers_options_run(train):

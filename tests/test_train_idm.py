@@ -2,16 +2,12 @@ import re
 
 import numpy as np
 import pytest
-from runs import call, failure, history, result, write_digits
+from runs import call, failure, history, quick_command, result, write_digits
 
 
 @pytest.fixture
 def train(tmp_path):
-    source = write_digits(tmp_path / "source.npz")
-    target = write_digits(tmp_path / "target.npz", first=900)
-    data = "--source", source, "--target", target, "--height", 16, "--width", 16
-    quick = "--warmup-iters", 10, "--epochs", 2, "--iters", 3, "--k1", 10, "--batch-size", 16
-    return "train", "idm", *data, *quick, "--out", tmp_path / "run"
+    return quick_command("idm", tmp_path)
 
 
 @pytest.mark.parametrize("arm", ["idm", "no-idm", "source-only"])

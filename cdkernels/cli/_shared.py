@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,33 @@ from cdkernels._errors import InputError
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "run", type=Path, help="a run folder, or a checkpoint of ours or the authors'"
+    )
+    parser.add_argument(
+        "--domain",
+        choices=("target", "source"),
+        default="target",
+        help="whose batch norm to use (target)",
+    )
+
+
+def add_image_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("images", type=Path, help="an image, a folder of them or any data set")
+    parser.add_argument("--split", help="only this split of a data set")
+    parser.add_argument("--device", default="auto")
+
+
+def keep_inputs(out: Path, *inputs: Path) -> None:
+    """Refuses an output that would take the place of an input, or of a run's own files."""
+    for path in inputs:
+        own = [path / name for name in ("checkpoint.pt", "settings.json", "metrics.jsonl")]
+        if out.resolve() in {file.resolve() for file in (path, *own, *path.glob("stages/*"))}:
+            raise InputError(f"--out {out} would overwrite an input")
 
 
 def print_scores(scores: Mapping[str, Any], as_json: bool) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import cdkernels
 from cdkernels._errors import InputError
 from cdkernels._files import write_csv
+from cdkernels.cli._shared import keep_inputs
 from cdkernels.retrieval._inputs import as_matrix, check_counts
 from cdkernels.retrieval.jaccard import check_radius, cluster_graph
 from cdkernels.retrieval.neighbours import ENGINES
@@ -35,8 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     for eps in radii:
         check_radius("--eps", eps)
     check_counts(min_samples=arguments.min_samples)
-    if arguments.out.resolve() == arguments.features.resolve():
-        raise InputError(f"--out {arguments.out} would overwrite the features")
+    keep_inputs(arguments.out, arguments.features)
     try:
         array = np.lib.format.open_memmap(arguments.features, mode="r")
     except ValueError as error:

@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 
 import cdkernels
+from cdkernels._console import say
 from cdkernels._timing import median_seconds
 from cdkernels.data import digits
 from cdkernels.trainers.idm import IdmSettings, adapt
-from cdkernels.trainers.run import say
 from cdkernels.trainers.settings import resolve_device
 
 
@@ -40,8 +40,6 @@ def run(arguments: argparse.Namespace) -> None:
         epochs=6,
         iters=60,
         step_size=5,
-        k1=30,
-        eps=0.6,
     )
     say("Adapting from MNIST to scikit-learn's digits, without the target's labels.")
     history = adapt(settings, digits.mnist(), digits.optdigits(), out)

@@ -7,9 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cdkernels._errors import InputError
-from cdkernels.data.image_set import Domain, ImageSet
-
-SPLITS = ("train", "query", "gallery", "test")
+from cdkernels.data.image_set import SPLITS, Domain, ImageSet, numbered
 
 
 def _pixels(path: Path, key: str, images: np.ndarray) -> np.ndarray:
@@ -22,8 +20,8 @@ def _pixels(path: Path, key: str, images: np.ndarray) -> np.ndarray:
     return images[..., 0] if colour and images.shape[3] == 1 else images
 
 
-def _column(path: Path, arrays: dict[str, np.ndarray], *suffixes: str) -> dict[str, np.ndarray]:
-    """One kind of id for each split that has it. Text is numbered alike across the splits."""
+def _column(path: Path, arrays: dict[str, np.ndarray], *suffixes: str) -> dict[str, list[str]]:
+    """One kind of id, as text, for each split that has it."""
     found = {}
     for split in SPLITS:
         key = next((k for suffix in suffixes if (k := f"{split}_{suffix}") in arrays), None)
@@ -38,11 +36,24 @@ def _column(path: Path, arrays: dict[str, np.ndarray], *suffixes: str) -> dict[s
                 f"{path}: expected {key} as {rows} integers or strings, one per image, got "
                 f"{values.dtype} {list(values.shape)}"
             )
-        found[split] = values
-    if any(values.dtype.kind in "US" for values in found.values()):
-        names = np.unique(np.concatenate([values.astype(str) for values in found.values()]))
-        found = {split: names.searchsorted(values.astype(str)) for split, values in found.items()}
-    return {split: values.astype(np.int64) for split, values in found.items()}
+        found[split] = (
+            (values.astype(np.int64) if values.dtype.kind in "bf" else values).astype(str).tolist()
+        )
+    return found
+
+
+def _per_face(
+    path: Path, arrays: dict[str, np.ndarray], split: str, kind: str, *shape: int
+) -> np.ndarray | None:
+    values, shape = arrays.get(f"{split}_{kind}"), (len(arrays[f"{split}_images"]), *shape)
+    if values is not None and not (
+        values.shape == shape and values.dtype.kind in "iuf" and np.isfinite(values).all()
+    ):
+        raise InputError(
+            f"{path}: expected {split}_{kind} as finite numbers, {list(shape)}, got {values.dtype} "
+            f"{list(values.shape)}"
+        )
+    return values
 
 
 def read_archive(path: Path) -> Domain:
@@ -59,6 +70,16 @@ def read_archive(path: Path) -> Domain:
             f"{path}: expected an array train_images, query_images, gallery_images or test_images, "
             f"found {', '.join(arrays) or 'none'}"
         )
-    images = {split: _pixels(path, key, arrays[key]) for split, key in keys.items()}
-    ids, cameras = _column(path, arrays, "pids", "labels"), _column(path, arrays, "camids")
-    return Domain(path, {s: ImageSet(images[s], ids.get(s), cameras.get(s)) for s in images})
+    ids, names = numbered(_column(path, arrays, "pids", "labels"))
+    cameras, _ = numbered(_column(path, arrays, "camids"))
+    splits = {
+        split: ImageSet(
+            _pixels(path, key, arrays[key]),
+            ids.get(split),
+            cameras.get(split),
+            _per_face(path, arrays, split, "boxes", 4),
+            _per_face(path, arrays, split, "landmarks", 5, 2),
+        )
+        for split, key in keys.items()
+    }
+    return Domain(path, splits, names)

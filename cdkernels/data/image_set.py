@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
@@ -6,6 +7,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from cdkernels._errors import InputError
+
+SPLITS = ("train", "query", "gallery", "test", "val")
+# AGRA's classes, in its order.
+EXPRESSIONS = ("surprise", "fear", "disgust", "happy", "sad", "angry", "neutral")
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,8 @@ class ImageSet:
     images: np.ndarray  # uint8 pixels, or an object array of file paths and pixel arrays
     ids: np.ndarray | None = None  # identity or class, int64
     cameras: np.ndarray | None = None
+    boxes: np.ndarray | None = None  # left, top, right, bottom, in pixels; NaN for the whole image
+    landmarks: np.ndarray | None = None  # five (x, y), in pixels
 
     def __len__(self) -> int:
         return len(self.images)
@@ -23,6 +30,10 @@ class ImageSet:
         columns = {field.name: getattr(self, field.name) for field in fields(self)}
         return replace(self, **{k: v[rows] for k, v in columns.items() if v is not None})
 
+    def name(self, row: int) -> str:
+        stored = self.images[row]
+        return f"image {row}" if isinstance(stored, np.ndarray) else str(stored)
+
     def picture(self, row: int) -> Image.Image:
         """One image, upright and in RGB."""
         stored = self.images[row]
@@ -30,17 +41,21 @@ class ImageSet:
             return Image.fromarray(stored).convert("RGB")
         try:
             with Image.open(stored) as image:
-                return ImageOps.exif_transpose(image).convert("RGB")
+                upright = ImageOps.exif_transpose(image)
+            if upright.mode.startswith("I;16"):  # Pillow would clip these levels, not scale them
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            return upright.convert("RGB")
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(f"{stored}: cannot read the image ({error})") from error
 
 
 @dataclass(frozen=True)
 class Domain:
-    """A data set: its splits among train, query, gallery and test."""
+    """A data set: its splits among SPLITS."""
 
     path: Path
     splits: dict[str, ImageSet]
+    id_names: tuple[str, ...] | None = None  # what each id stands for, where the ids were text
 
     @property
     def name(self) -> str:
@@ -60,10 +75,30 @@ class Domain:
         return all(part is not None and len(part) and part.ids is not None for part in parts)
 
 
-def from_files(rows: Sequence[tuple[Path, int, int]]) -> ImageSet:
+def as_files(paths: Iterable[str | Path]) -> np.ndarray:
+    return np.fromiter(paths, object)
+
+
+def from_files(rows: Sequence[tuple[str | Path, int, int]]) -> ImageSet:
     """From (file, id, camera) rows."""
     ids, cameras = np.array([row[1:] for row in rows], np.int64).reshape(-1, 2).T
-    return ImageSet(np.fromiter((row[0] for row in rows), object), ids, cameras)
+    return ImageSet(as_files(row[0] for row in rows), ids, cameras)
+
+
+def numbered(
+    texts: Mapping[str, Sequence[str]],
+) -> tuple[dict[str, np.ndarray], tuple[str, ...] | None]:
+    """Each split's ids as integers, and their names. Whole numbers stand for themselves.
+
+    Other text is numbered in sorted order, alike in every split, and "-1" stays junk.
+    """
+    names = sorted({text for column in texts.values() for text in column})
+    whole = {n: int(found[1]) for n in names if (found := re.fullmatch(r"(-?\d{1,18})(\.0+)?", n))}
+    are_numbers = len(set(whole.values())) == len(names)
+    names = [name for name in names if name != "-1"]
+    codes = whole if are_numbers else {"-1": -1} | {name: i for i, name in enumerate(names)}
+    ids = {split: np.array([codes[t] for t in column], np.int64) for split, column in texts.items()}
+    return ids, None if are_numbers else tuple(names)
 
 
 def concatenate(parts: Sequence[ImageSet]) -> ImageSet:

@@ -1,6 +1,7 @@
 """Turns rows of an ImageSet into network input."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -8,31 +9,48 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
-from cdkernels.data.image_set import ImageSet
+from cdkernels._console import progress
 
 JITTER = 0.15
 
 
-class MemoryLoader:
-    """Small images, resized once and kept in memory, scaled to [0, 1]. They are never mirrored."""
+class Loader(Protocol):
+    def batches(
+        self, rows: Sequence[np.ndarray] | np.ndarray, seeds: np.ndarray | None = None
+    ) -> Iterator[Any]:
+        """A tensor, or a sequence of them, per entry of `rows`. `seeds` turns augmentation on."""
 
-    def __init__(self, images: ImageSet, height: int, width: int) -> None:
-        resized = [
-            np.asarray(images.picture(row).resize((width, height), Image.Resampling.BILINEAR))
-            for row in range(len(images))
-        ]
-        self._pixels = torch.from_numpy(np.stack(resized))
+
+class MemoryLoader:
+    """Small images, resized once and kept in memory, scaled to [0, 1].
+
+    Augmentation is a random affine jitter. They are never mirrored.
+    """
+
+    def __init__(
+        self, picture: Callable[[int], Image.Image], count: int, height: int, width: int
+    ) -> None:
+        pixels = np.empty((count, height, width, 3), np.uint8)
+        for row in progress(range(count), "reading", leave=False, delay=2):
+            pixels[row] = np.asarray(
+                picture(row).resize((width, height), Image.Resampling.BILINEAR)
+            )
+        self._pixels = torch.from_numpy(pixels)
+
+    def _batch(self, rows: np.ndarray, warp: Tensor | None) -> Any:
+        x = self._pixels.index_select(0, torch.from_numpy(rows)).permute(0, 3, 1, 2) / 255
+        if warp is None:
+            return x
+        grid = affine_grid(warp, list(x.shape), align_corners=False)
+        return grid_sample(x, grid, padding_mode="border", align_corners=False)
 
     def batches(
         self, rows: Sequence[np.ndarray] | np.ndarray, seeds: np.ndarray | None = None
-    ) -> Iterator[Tensor]:
-        """One tensor per entry of `rows`. With `seeds`, each image gets a random affine jitter."""
+    ) -> Iterator[Any]:
         for step, batch in enumerate(rows):
-            x = self._pixels.index_select(0, torch.from_numpy(batch)).permute(0, 3, 1, 2) / 255
+            warp = None
             if seeds is not None:
                 # Six of a seed's eight bytes perturb the six entries of the identity transform.
                 noise = seeds[step].astype("<u8").view(np.uint8).reshape(-1, 2, 4)[..., :3]
-                theta = torch.eye(2, 3) + JITTER * (torch.from_numpy(noise) / 127.5 - 1)
-                grid = affine_grid(theta, list(x.shape), align_corners=False)
-                x = grid_sample(x, grid, padding_mode="border", align_corners=False)
-            yield x
+                warp = torch.eye(2, 3) + JITTER * (torch.from_numpy(noise) / 127.5 - 1)
+            yield self._batch(batch, warp)

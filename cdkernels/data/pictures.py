@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
@@ -13,6 +14,13 @@ from cdkernels.data.image_set import ImageSet
 
 # (images, row, whether to augment) -> a tensor, or a tuple of them. It draws from torch's generator.
 Transform = Callable[[ImageSet, int, bool], Any]
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+NORMALIZED = f"divided by 255, less {IMAGENET_MEAN}, divided by {IMAGENET_STD}"
+
+
+def normalized(picture: Image.Image) -> Tensor:
+    pixels = torch.from_numpy(np.array(picture)) / 255
+    return ((pixels - torch.tensor(IMAGENET_MEAN)) / torch.tensor(IMAGENET_STD)).permute(2, 0, 1)
 
 
 class _Batches(Dataset):
@@ -39,8 +47,7 @@ class PictureLoader:
 
     def batches(
         self, rows: Sequence[np.ndarray] | np.ndarray, seeds: np.ndarray | None = None
-    ) -> Iterator[Tensor]:
-        """One batch per entry of `rows`, augmented if there are `seeds`."""
+    ) -> Iterator[Any]:
         plan = [(batch, None if seeds is None else seeds[step]) for step, batch in enumerate(rows)]
         loader = DataLoader(
             self._dataset,

@@ -1,6 +1,7 @@
 """Builds a re-identification network by name."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -20,30 +21,46 @@ def create(
     num_features: int = 0,
     dropout: float = 0.0,
     group_size: int | None = None,
+    layer: str = "",
     weights: Mapping[str, Tensor] | None = None,
 ) -> ReidNetwork:
     """A network with one batch norm for all domains; see `ReidNetwork.split_domains`.
 
-    `arch` may carry the authors' `_idm` suffix. `weights` are the trunk's ImageNet weights.
+    `arch` is small, a ResNet with or without the authors' `_idm` suffix, or timm/NAME, which mixes
+    after `layer`. `weights` are the trunk's ImageNet weights.
     """
     arch = arch.removesuffix("_idm")
-    pool: nn.Module = nn.AdaptiveAvgPool2d(1)
+    head: dict[str, Any] = {
+        "num_classes": num_classes,
+        "num_features": num_features,
+        "dropout": dropout,
+    }
+    if layer and not arch.startswith("timm/"):
+        raise InputError(f"--layer is for timm/ networks; {arch} takes --stage")
+    # torchvision and timm are slow to import.
     if arch == "small":
-        stages, widths = small.small_stages(), list(small.CHANNELS)
-        pool = small.small_embedding(height, width)
+        pool, mixable = small.small_embedding(height, width), small.CHANNELS * idm
+        network = ReidNetwork(small.small_stages(), pool, small.WIDTH, idm_channels=mixable, **head)
+    elif arch.startswith("timm/"):
+        from cdkernels.models.timm_reid import TimmNetwork
+
+        name = arch.removeprefix("timm/")
+        network = TimmNetwork(name, layer if idm else None, (height, width), weights, **head)
     else:
-        from cdkernels.models.resnet import RESNETS, resnet_stages  # torchvision is slow to import
+        from cdkernels.models.resnet import RESNETS, resnet_stages
 
         if arch not in RESNETS:
-            raise InputError(f"--arch: expected small or one of {', '.join(RESNETS)}, got {arch!r}")
+            raise InputError(
+                f"--arch: expected small, timm/NAME or one of {', '.join(RESNETS)}, got {arch!r}"
+            )
         stages, widths = resnet_stages(arch, weights)
-    network = ReidNetwork(
-        stages, pool, widths[-1], num_classes, widths if idm else (), num_features, dropout
-    )
+        network = ReidNetwork(
+            stages, nn.AdaptiveAvgPool2d(1), widths[-1], idm_channels=widths * idm, **head
+        )
     for module in network.modules():
         if isinstance(module, cdkernels.FusedBatchNorm1d | cdkernels.FusedBatchNorm2d):
             module.group_size = group_size
-        elif isinstance(module, nn.Linear) and arch != "small" and weights is None:
+        elif isinstance(module, nn.Linear) and arch.startswith("resnet") and weights is None:
             nn.init.normal_(module.weight, std=0.001)
             if module.bias is not None:
                 nn.init.zeros_(module.bias)

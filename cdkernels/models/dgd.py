@@ -55,6 +55,7 @@ class DgdNetwork(nn.Module):
             channels = small.flat_width(height, width)
         else:
             self.trunk, channels = _inception_trunk()
+        self.gather = cdkernels.GatherRows()
         self.fc7 = nn.Linear(channels, EMBEDDING, bias=arch != "small")
         self.fc7_bn = cdkernels.FusedBatchNorm1d(EMBEDDING)
         self.dropout: nn.Module = nn.Dropout(0.5)
@@ -65,14 +66,14 @@ class DgdNetwork(nn.Module):
                 nn.init.constant_(module.bias, 0.2 if isinstance(module, nn.Conv2d) else 0)
         self.fc8 = new_classifier(num_classes)
 
-    def set_group_sizes(self, convolutions: int, embedding: int) -> None:
+    def set_group_sizes(self, convolutions: int | None, embedding: int | None) -> None:
         for module in self.trunk.modules():
             if isinstance(module, cdkernels.FusedBatchNorm2d):
                 module.group_size = convolutions
         self.fc7_bn.group_size = embedding
 
     def embed(self, images: Tensor) -> Tensor:
-        return self.fc7_bn(self.fc7(self.trunk(images)))
+        return self.fc7_bn(self.fc7(self.gather(self.trunk(images))))
 
     def drop(self, g: Tensor, domains: Tensor | int | None) -> Tensor:
         guided = isinstance(self.dropout, cdkernels.DomainGuidedDropout)

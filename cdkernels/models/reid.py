@@ -31,7 +31,7 @@ class ReidNetwork(nn.Module):
         self.mix_at: int | None = None
         for name, stage in stages.items():
             self.add_module(name, stage)
-        self.gap = pool
+        self.gap, self.gather = pool, cdkernels.GatherRows()
         for index, channels in enumerate(idm_channels, start=1):
             self.add_module(f"idm{index}", cdkernels.IDM(channels))
         self.pooled_width, self.width = width, num_features or width
@@ -52,15 +52,19 @@ class ReidNetwork(nn.Module):
         later = [] if mix_at is None else [*self.stage_names[mix_at + 1 :], "feat_bn"]
         cdkernels.convert_dsbn_idm(self, later)
 
-    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
+    def trunk_output(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         lam = None
         for index, name in enumerate(self.stage_names):
             x = getattr(self, name)(x)
             if self.training and index == self.mix_at:
                 x, lam = getattr(self, f"idm{index + 1}")(x)
-        pooled = self.gap(x).flatten(1)
+        return x, lam
+
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
+        x, lam = self.trunk_output(x)
+        pooled = self.gather(self.gap(x).flatten(1), 2 if lam is None else 3)
         neck = self.feat_bn(pooled if self.feat is None else self.feat(pooled))
         if not self.training:
             return normalize(neck.float())
         logits = self.classifier(self.drop(neck if self.feat is None else neck.relu()))
-        return (logits, pooled) if lam is None else (logits, pooled, lam)
+        return (logits, pooled) if lam is None else (logits, pooled, self.gather(lam))

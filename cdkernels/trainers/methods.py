@@ -1,22 +1,19 @@
 """What the command line needs to know of each method."""
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
-from torch import nn
-
-from cdkernels.trainers import dgd, idm
+from cdkernels.trainers import agra, dgd, idm
 from cdkernels.trainers.settings import Settings
 
 
 class Method(NamedTuple):
+    """`code` has the functions train, rebuild, deploy and evaluate."""
+
     summary: str
     settings: type[Settings]
     data_flags: tuple[str, ...]
-    train: Callable[[Any, Path, bool], dict[str, Any]]
-    rebuild: Callable[[dict[str, Any]], nn.Module]
-    evaluate: Callable[..., dict[str, Any]]  # (network, place, settings, domain, rerank)
+    code: ModuleType
 
 
 METHODS = {
@@ -24,16 +21,15 @@ METHODS = {
         "adapt re-identification to an unlabelled target",
         idm.IdmSettings,
         ("source", "target"),
-        idm.train,
-        idm.rebuild,
-        idm.evaluate,
+        idm,
     ),
     "dgd": Method(
-        "train re-identification on several domains at once",
-        dgd.DgdSettings,
-        ("domain",),
-        dgd.train,
-        dgd.rebuild,
-        dgd.evaluate,
+        "train re-identification on several domains at once", dgd.DgdSettings, ("domain",), dgd
+    ),
+    "agra": Method(
+        "adapt a classifier of faces to an unlabelled target",
+        agra.AgraSettings,
+        ("source", "target"),
+        agra,
     ),
 }

@@ -5,7 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
+from torch import Tensor
+
+from cdkernels.data.image_set import ImageSet
 
 
 def plot_history(
@@ -51,4 +55,31 @@ def plot_matrix(
         for (row, column), value in np.ndenumerate(values):
             ink = "white" if abs(value) > 0.6 * limits[1] else "black"
             axes.text(column, row, cell.format(value), ha="center", va="center", color=ink, size=8)
+    figure.savefig(path, dpi=110)
+
+
+def plot_neighbours(
+    path: Path,
+    queries: ImageSet,
+    gallery: ImageSet,
+    query_features: Tensor,
+    gallery_features: Tensor,
+) -> None:
+    """Eight queries beside their ten nearest gallery images, without those that scoring ignores."""
+    assert queries.ids is not None and gallery.ids is not None
+    rows = np.unique(np.linspace(0, len(queries) - 1, 8).astype(np.int64))
+    distances = torch.cdist(query_features[rows], gallery_features).cpu().numpy()
+    figure = Figure(figsize=(9, 0.5 + len(rows)))
+    figure.subplots_adjust(0.01, 0.01, 0.99, 1 - 0.5 / (0.5 + len(rows)), 0.1, 0.1)
+    figure.suptitle("Query, then its nearest gallery images (blue: same identity; orange: another)")
+    for line, (row, order) in enumerate(zip(rows, distances.argsort(1), strict=True)):
+        same = gallery.ids == queries.ids[row]
+        if queries.cameras is not None and gallery.cameras is not None:
+            order = order[~(same & (gallery.cameras == queries.cameras[row]))[order]]
+        cells = [(queries.picture(row), "black")]
+        cells += [(gallery.picture(k), "tab:blue" if same[k] else "tab:orange") for k in order[:10]]
+        for column, (picture, colour) in enumerate(cells):
+            axes = figure.add_subplot(len(rows), 11, 11 * line + column + 1, xticks=[], yticks=[])
+            axes.imshow(picture)
+            axes.spines[:].set(color=colour, linewidth=3)
     figure.savefig(path, dpi=110)

@@ -26,7 +26,7 @@ class Stage(ABC):
     optimizer: torch.optim.Optimizer
     architecture: dict[str, Any]  # plain values from which the method rebuilds `network`
     is_main = False  # the main stage's file is the run's checkpoint
-    companions: nn.Module | None = None  # other state to save, such as a memory
+    companions: nn.Module | None = None  # what else is trained or saved, such as a memory
 
     def prepare(self) -> None:  # noqa: B027
         """Runs before the first epoch, but not when resuming."""
@@ -36,11 +36,14 @@ class Stage(ABC):
 
     @abstractmethod
     def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
-        """Scalars to log, among them "loss", which is minimised. `forward` wraps the network."""
+        """Scalars to log, among them "loss", which is minimised. `forward` wraps the network.
+
+        A batch holds this process's share of the images, and the labels of all.
+        """
 
     @abstractmethod
-    def rate_factor(self, step: int) -> float:
-        """What multiplies the optimiser's initial learning rates at a step of this stage."""
+    def rate_factor(self, step: int, group: dict[str, Any]) -> float:
+        """What multiplies a parameter group's initial learning rate at a step of this stage."""
 
     @abstractmethod
     def evaluate(self) -> dict[str, float]: ...

@@ -1,10 +1,11 @@
 """Checkpoint files: written whole or not at all, and read without running code from them."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from cdkernels._errors import InputError
 from cdkernels._files import atomic_file
@@ -24,6 +25,21 @@ def save_checkpoint(path: Path, contents: dict[str, Any]) -> None:
         ) from error
 
 
+def check_version(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade cdkernels"
+        )
+
+
+def _numpy_scalars() -> list[Any]:
+    """What a pickled NumPy number needs, under NumPy 1's name and 2's. Object dtypes stay refused."""
+    scalar = np.float64().__reduce__()[0]
+    names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    return [*names, np.dtype, *(type(np.dtype(code)) for code in "?bBhilqefd")]
+
+
 def load_checkpoint(path: Path) -> dict[str, Any]:
     """The contents of a checkpoint file, or of a run folder's main checkpoint."""
     if path.is_dir():
@@ -31,17 +47,24 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     if not path.exists():
         raise InputError(f"{path}: no such checkpoint")
     try:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError) as error:
+        if path.suffix == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        with torch.serialization.safe_globals(_numpy_scalars()):
+            contents = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise anything
         raise InputError(
             f"{path}: damaged, not a checkpoint, or holding objects other than tensors and plain "
-            "values, which are never loaded"
+            f"values, which are never loaded ({type(error).__name__})"
         ) from error
     if not isinstance(contents, dict):
         raise InputError(f"{path}: expected a checkpoint, found a {type(contents).__name__}")
-    if contents.get("format_version", 0) > FORMAT_VERSION:
-        raise InputError(
-            f"{path}: has format version {contents['format_version']}, and this release reads up to "
-            f"{FORMAT_VERSION}; upgrade cdkernels"
-        )
+    check_version(path, contents.get("format_version", 0))
     return contents
+
+
+def weights_in(contents: dict[str, Any]) -> dict[str, Tensor]:
+    """A checkpoint's state dict, bare or under `state_dict`, without DataParallel's prefix."""
+    state = contents.get("state_dict", contents)
+    return {str(key).removeprefix("module."): value for key, value in state.items()}

@@ -1,4 +1,4 @@
-"""A checkpoint as a model that is ready to use."""
+"""Opens a checkpoint, ours or the authors', as a model that is ready to use."""
 
 from pathlib import Path
 from typing import Any
@@ -7,25 +7,45 @@ import torch
 from torch import Tensor
 
 from cdkernels._errors import InputError
-from cdkernels.data.image_set import Domain
+from cdkernels.models.weights import load_weights
+from cdkernels.trainers import agra, idm
+from cdkernels.trainers.features import Deployed
 from cdkernels.trainers.methods import METHODS
 from cdkernels.trainers.settings import resolve_device
-from cdkernels.trainers.storage import load_checkpoint
+from cdkernels.trainers.storage import load_checkpoint, weights_in
 
 
-class TrainedModel:
-    def __init__(self, path: Path, device: str = "auto") -> None:
-        checkpoint = load_checkpoint(path)
-        if "format_version" not in checkpoint:
-            raise InputError(f"{path}: not a cdkernels checkpoint")
-        self.method = METHODS[checkpoint["method"]]
-        self.settings = self.method.settings(**checkpoint["settings"])
-        self.device = resolve_device(device)
-        self.network = self.method.rebuild(checkpoint["architecture"]).eval().to(self.device)
-        self.network.load_state_dict(checkpoint["state_dict"])
+def _describe_foreign(path: Path, weights: dict[str, Tensor]) -> dict[str, Any]:
+    """The entries that a checkpoint of ours would have. Inputs are those of the paper."""
+    if architecture := idm.infer_architecture(weights):
+        # A model that was saved without its classifier is as good for retrieval.
+        neck = [
+            len(v) for k, v in weights.items() if k.startswith("feat_bn.") and k.endswith("weight")
+        ]
+        weights.setdefault("classifier.weight", torch.empty(0, max(neck, default=0)))
+        method = "idm"
+    elif architecture := agra.infer_architecture(weights):
+        method = "agra"
+    else:
+        raise InputError(f"{path}: not a checkpoint of cdkernels, or of IDM's or AGRA's authors")
+    settings = {"recipe": "paper", "arch": architecture["create"]["arch"]}
+    return {"method": method, "settings": settings, "architecture": architecture}
 
-    def place(self, images: Tensor) -> Tensor:
-        return images.to(self.device, memory_format=torch.channels_last)
 
-    def evaluate(self, domain: Domain, rerank: bool) -> dict[str, Any]:
-        return self.method.evaluate(self.network, self.place, self.settings, domain, rerank)
+def open_model(path: Path, device: str = "auto", domain: str = "target") -> Deployed:
+    checkpoint = load_checkpoint(path)
+    weights = weights_in(checkpoint)
+    if "format_version" not in checkpoint:
+        checkpoint = _describe_foreign(path, weights)
+    method, architecture = METHODS[checkpoint["method"]], checkpoint["architecture"]
+    if not architecture:
+        raise InputError(f"{path}: holds a classifier for impact scores, not a whole network")
+    network = method.code.rebuild(architecture)
+    load_weights(network, weights, path)
+    place = resolve_device(device)
+    return Deployed(
+        method.code.deploy(network, architecture, domain).eval().to(place),
+        method.settings.from_recipe(**checkpoint["settings"]),
+        place,
+        architecture.get("classes"),
+    )

@@ -6,21 +6,23 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
+from cdkernels._console import say
 from cdkernels._files import atomic_file, write_text
 from cdkernels.data import read_domain
 from cdkernels.data.image_set import Domain
-from cdkernels.trainers import storage
+from cdkernels.trainers import processes, storage
 from cdkernels.trainers.dgd.joint import JointSet
 from cdkernels.trainers.dgd.pipelines import Pipelines
 from cdkernels.trainers.dgd.pipelines import rebuild as rebuild
 from cdkernels.trainers.dgd.plots import plot_score_correlation, plot_sorted_scores
 from cdkernels.trainers.dgd.settings import PIPELINES, DgdSettings
 from cdkernels.trainers.dgd.stages import retrieval_scores
-from cdkernels.trainers.features import Place, RetrievalTest
+from cdkernels.trainers.features import Deployed, RetrievalTest
 from cdkernels.trainers.plots import plot_history
-from cdkernels.trainers.run import Run, say
+from cdkernels.trainers.run import Run
 
 Results = dict[str, dict[str, dict[str, float]]]
 
@@ -43,6 +45,24 @@ def results_table(results: Results) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
+def _write_summaries(
+    run: Run, pipelines: Pipelines, main: str | None, results: Results, scores: np.ndarray | None
+) -> None:
+    out, names = run.folder, [member.name for member in pipelines.data.members]
+    if main is not None:
+        best = run.checkpoint_path(pipelines.last_stage[main])
+        with best.open("rb") as saved, atomic_file(out / storage.CHECKPOINT) as file:
+            shutil.copyfileobj(saved, file)
+    if scores is not None:
+        plot_sorted_scores(out / "impact_scores.png", scores, names)
+        plot_score_correlation(out / "score_correlation.png", scores, names)
+    if joint := [record for record in run.history if record["stage"] in ("jstl", main)]:
+        plot_history(
+            out / "history.png", joint, {"Loss": ["loss"], "mAP": [f"{n}/mAP" for n in names]}
+        )
+    write_text(out / "results.json", json.dumps(results, indent=2) + "\n")
+
+
 def train(settings: DgdSettings, out: Path, resume: bool) -> dict[str, Any]:
     data = JointSet([read_domain(path) for path in settings.domain], settings)
     for member in data.members:
@@ -61,29 +81,15 @@ def train(settings: DgdSettings, out: Path, resume: bool) -> dict[str, Any]:
     main = next(
         (p for p in ("jstl+dgd", "jstl+dropout", "jstl", "individually") if p in trained), None
     )
-    if main is not None:
-        with (
-            run.checkpoint_path(trained[main]).open("rb") as saved,
-            atomic_file(out / storage.CHECKPOINT) as file,
-        ):
-            shutil.copyfileobj(saved, file)
-    names = [member.name for member in data.members]
-    if "jstl+dgd" in trained:
-        scores = pipelines.scores("jstl").cpu().numpy()
-        plot_sorted_scores(out / "impact_scores.png", scores, names)
-        plot_score_correlation(out / "score_correlation.png", scores, names)
-    joint_history = [record for record in run.history if record["stage"] in ("jstl", main)]
-    if joint_history:
-        plot_history(
-            out / "history.png",
-            joint_history,
-            {"Loss": ["loss"], "mAP": [f"{n}/mAP" for n in names]},
-        )
-
     results = {p: pipelines.results[p] for p in PIPELINES if p in pipelines.results}
+    scores = pipelines.scores("jstl").cpu().numpy() if "jstl+dgd" in trained else None
+    processes.on_first(_write_summaries, run, pipelines, main, results, scores)
     if main not in results:
         return {}
-    write_text(out / "results.json", json.dumps(results, indent=2) + "\n")
+    test = next(m.test for m in trained[main].members if m.test is not None)
+    processes.on_first(
+        test.plot, out / "neighbours.png", *test.features(trained[main].network.eval(), run.place)
+    )
     means = {
         key: statistics.fmean(row[key] for row in results[main].values())
         for key in ("mAP", "rank1")
@@ -91,8 +97,14 @@ def train(settings: DgdSettings, out: Path, resume: bool) -> dict[str, Any]:
     return means | {"pipelines": results, "report": results_table(results)}
 
 
-def evaluate(
-    network: nn.Module, place: Place, settings: DgdSettings, domain: Domain, rerank: bool
-) -> dict[str, float]:
-    test = RetrievalTest(domain, settings)
-    return retrieval_scores(test, *test.features(network, place), rerank)
+def deploy(network: nn.Module, architecture: dict[str, Any], domain: str) -> nn.Module:
+    """Retrieval features are taken before the dropout, so one network serves every domain."""
+    return network
+
+
+def evaluate(model: Deployed, domain: Domain, rerank: bool, plot: Path | None) -> dict[str, float]:
+    test = RetrievalTest(domain, model.settings)
+    features = test.features(model.network, model.place)
+    if plot:
+        test.plot(plot, *features)
+    return retrieval_scores(test, *features, rerank)

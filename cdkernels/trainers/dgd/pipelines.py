@@ -84,8 +84,7 @@ class Pipelines:
         if kind.startswith("ft-"):
             network.fc8 = new_classifier(classes)
         network.dropout = guided or nn.Dropout(0.5)
-        if s.recipe == "paper":  # two accumulated batches, each over two GPUs
-            network.set_group_sizes(s.batch_size // 4, s.batch_size // 2)
+        network.set_group_sizes(s.group_rows, s.batch_size // 2 if s.recipe == "paper" else None)
 
         stage = Classification(name, kind, self.run.place(network), members, self.data, self.run, s)
         options = guided and {

@@ -35,12 +35,12 @@ _SMALL_STEPS = {
 class CaffeSGD(torch.optim.SGD):
     """v = 0.9 v + lr g. PyTorch applies lr outside v, which a changing momentum makes up for."""
 
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             if group["lr"] > 0:
                 group["momentum"] = 0.9 * group.get("previous_lr", group["lr"]) / group["lr"]
                 group["previous_lr"] = group["lr"]
-        super().step(closure)
+        return super().step(closure)
 
 
 def make_optimizer(network: nn.Module, settings: DgdSettings) -> torch.optim.Optimizer:

@@ -1,35 +1,14 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
-
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import ImageSet
-from cdkernels.data.pictures import Transform
+from cdkernels.data.loaders import Loader
+from cdkernels.data.people import CaffeCrop
+from cdkernels.data.pictures import PictureLoader
 from cdkernels.trainers.settings import Settings, option
 
 PIPELINES = ("individually", "jstl", "jstl+dropout", "jstl+dgd", "ft-jstl", "ft-jstl+dgd")
-
-
-@dataclass(frozen=True)
-class CaffeCrop:
-    """Resizes with a border, crops and mirrors, and gives BGR in 0..255 less the authors' mean."""
-
-    height: int
-    width: int
-
-    def __call__(self, images: ImageSet, row: int, augment: bool) -> Tensor:
-        from torchvision.transforms import v2
-
-        picture = v2.Resize((self.height + 16, self.width + 8))(images.picture(row))
-        if augment:
-            picture = v2.RandomHorizontalFlip()(v2.RandomCrop((self.height, self.width))(picture))
-        else:
-            picture = v2.CenterCrop((self.height, self.width))(picture)
-        return v2.functional.pil_to_tensor(picture).flip(0) - torch.tensor([102.0, 102, 101]).view(
-            3, 1, 1
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,8 +57,23 @@ class DgdSettings(Settings):
     unit_features: bool = option(True, "scale retrieval features to length 1")
     masked_features: bool = option(False, "score with the masked feature, as the paper describes")
 
-    def transform(self) -> Transform | None:
-        return CaffeCrop(self.height, self.width) if self.recipe == "paper" else None
+    def loader(self, images: ImageSet) -> Loader:
+        if self.recipe == "small":
+            return super().loader(images)
+        return PictureLoader(images, CaffeCrop(self.height, self.width), self.workers)
+
+    def input_note(self) -> str:
+        if self.recipe == "small":
+            return super().input_note()
+        return (
+            f"BGR in 0..255 less {CaffeCrop.MEAN}, resized to {self.height + 16} x {self.width + 8} "
+            f"(bilinear), cropped centrally to {self.height} x {self.width}"
+        )
+
+    @property
+    def group_rows(self) -> int | None:
+        """The authors accumulate two batches, each over two GPUs."""
+        return super().group_rows or (self.batch_size // 4 if self.recipe == "paper" else None)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 import cdkernels
-from cdkernels.data.samplers import augmentation_seeds, shuffled_batches
+from cdkernels.data.samplers import shuffled_batches
 from cdkernels.models.dgd import DgdNetwork, new_classifier
 from cdkernels.trainers.dgd.joint import JointSet, Member
 from cdkernels.trainers.dgd.schedule import make_optimizer, schedule
@@ -26,7 +26,7 @@ def retrieval_scores(
     matched = np.isin(test.query.ids, test.gallery.ids)
     scores = test.score(query, gallery, rerank)
     curve = cdkernels.single_shot_cmc(
-        query[matched], gallery, test.query.ids[matched], test.gallery.ids
+        query[torch.from_numpy(matched)], gallery, test.query.ids[matched], test.gallery.ids
     )
     return scores | {
         f"single_shot_rank{k}": float(curve[min(k, len(curve)) - 1]) for k in (1, 5, 10, 20)
@@ -57,7 +57,7 @@ class Classification(Stage):
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
         pool = np.concatenate([member.train_rows for member in self.members])
         rows = shuffled_batches(pool, self.steps, self.settings.batch_size, rng)
-        images = self.data.feed.batches(rows, augmentation_seeds(rows, rng))
+        images = self.data.feed.augmented(rows, rng)
         labels = torch.from_numpy(self.data.labels[rows] - self.members[0].first_label)
         return Epoch(zip(images, labels, torch.from_numpy(self.data.domains[rows]), strict=True))
 
@@ -70,11 +70,12 @@ class Classification(Stage):
         logits = self._logits(forward, images, domains)
         return {"loss": cross_entropy(logits.float(), labels, label_smoothing=smoothing)}
 
-    def rate_factor(self, step: int) -> float:
+    def rate_factor(self, step: int, group: dict[str, Any]) -> float:
         return self.schedule.factor(step / (self.epochs * self.steps))
 
     def evaluate(self) -> dict[str, float]:
-        network, scores = self.network.eval(), {}
+        network = self.network.eval()
+        scores: dict[str, float] = {}
         for member in self.members:
             if member.test is not None:
                 domain = member.index if self.settings.masked_features else None
@@ -99,7 +100,7 @@ class HeadRefit(Classification):
         settings: DgdSettings,
     ) -> None:
         self.frozen, self.classifier = frozen.eval(), new_classifier(member.classes)
-        head = run.place(nn.Sequential(nn.Dropout(0.5), self.classifier))
+        head = run.place(nn.Sequential(cdkernels.GatherRows(), nn.Dropout(0.5), self.classifier))
         super().__init__(name, "head", head, [member], data, run, settings)
 
     def _logits(self, forward: nn.Module, images: Tensor, domains: Tensor) -> Tensor:

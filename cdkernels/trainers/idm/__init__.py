@@ -5,15 +5,21 @@ from typing import Any
 
 from torch import nn
 
+import cdkernels
+from cdkernels._console import say
 from cdkernels.data import read_domain
 from cdkernels.data.image_set import Domain, renumbered
 from cdkernels.models.catalogue import create
-from cdkernels.trainers.features import Feed, Place, RetrievalTest
-from cdkernels.trainers.idm.network import rebuild
+from cdkernels.trainers import processes
+from cdkernels.trainers.features import Deployed, Feed, RetrievalTest
+from cdkernels.trainers.folder import Record
+from cdkernels.trainers.idm.network import infer_architecture as infer_architecture
+from cdkernels.trainers.idm.network import rebuild as rebuild
+from cdkernels.trainers.idm.network import split_domains, trunk_weights
 from cdkernels.trainers.idm.settings import IdmSettings
 from cdkernels.trainers.idm.stages import Adaptation, Task, WarmUp
 from cdkernels.trainers.plots import plot_history
-from cdkernels.trainers.run import Record, Run, say
+from cdkernels.trainers.run import Run
 
 PANELS = {
     "Target retrieval": ["mAP", "rank1"],
@@ -38,23 +44,36 @@ def adapt(
         "idm": settings.arm == "idm",
         "height": settings.height,
         "width": settings.width,
+        "num_features": settings.features,
+        "dropout": settings.dropout,
+        "group_size": settings.group_rows,
+        "layer": settings.layer,
     }
-    if settings.arm == "idm":  # a wrong --arch or --stage should fail before any training
-        rebuild({"create": arguments, "dsbn": True, "mix_at": settings.stage})
+    # A wrong network should fail before the folder is made, and before any warm-up.
+    weights = trunk_weights(settings.weights, settings.arch)
+    split_domains(
+        create(**arguments, weights=weights), settings.stage if arguments["idm"] else None
+    )
 
     run = Run(out, settings, resume)
     run.reseed("network")
-    network = run.place(create(**arguments))
+    network = run.place(create(**arguments, weights=weights))
     task = Task(run, settings, network, arguments, source_feed, source_classes, target_feed, test)
     if settings.warmup_iters:
         run.fit(WarmUp(task))
     run.fit(Adaptation(task))
-    plot_history(out / "history.png", run.history, PANELS)
+    processes.on_first(plot_history, out / "history.png", run.history, PANELS)
+    if test is not None:
+        processes.on_first(
+            test.plot, out / "neighbours.png", *test.features(network.eval(), run.place)
+        )
     return run.history
 
 
 def train(settings: IdmSettings, out: Path, resume: bool) -> dict[str, float]:
-    source, target = read_domain(settings.source), read_domain(settings.target)
+    source, target = (
+        read_domain(Path(settings.data_dir, name)) for name in (settings.source, settings.target)
+    )
     history = adapt(settings, source, target, out, resume)
     scored = [record for record in history if record["stage"] == settings.arm and "mAP" in record]
     if not scored:
@@ -64,8 +83,14 @@ def train(settings: IdmSettings, out: Path, resume: bool) -> dict[str, float]:
     return {key: scored[-1][key] for key in ("mAP", "rank1", "rank5", "rank10")}
 
 
-def evaluate(
-    network: nn.Module, place: Place, settings: IdmSettings, domain: Domain, rerank: bool
-) -> dict[str, float]:
-    test = RetrievalTest(domain, settings)
-    return test.score(*test.features(network, place), rerank)
+def deploy(network: nn.Module, architecture: dict[str, Any], domain: str) -> nn.Module:
+    cdkernels.convert_bn_idm(network, use_target=domain == "target")
+    return network
+
+
+def evaluate(model: Deployed, domain: Domain, rerank: bool, plot: Path | None) -> dict[str, float]:
+    test = RetrievalTest(domain, model.settings)
+    features = test.features(model.network, model.place)
+    if plot:
+        test.plot(plot, *features)
+    return test.score(*features, rerank)

@@ -2,22 +2,55 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from cdkernels._errors import InputError
+from cdkernels.data.image_set import ImageSet
+from cdkernels.data.loaders import Loader
+from cdkernels.data.people import PersonTransform
+from cdkernels.data.pictures import NORMALIZED, PictureLoader
 from cdkernels.trainers.settings import Settings, option
 
 
 @dataclass(frozen=True, kw_only=True)
 class IdmSettings(Settings):
     method: ClassVar[str] = "idm"
-    recipes: ClassVar[dict[str, dict[str, Any]]] = {"small": {}}
+    recipes: ClassVar[dict[str, dict[str, Any]]] = {
+        "small": {},
+        "paper": {
+            "arch": "resnet50_idm",
+            "weights": "imagenet",
+            "height": 256,
+            "width": 128,
+            "batch_size": 64,
+            "group_size": 16,
+            "warmup_iters": 0,
+            "epochs": 50,
+            "iters": 400,
+            "lr": 3.5e-4,
+            "step_size": 20,
+            "k1": 30,
+            "eps": 0.6,
+            "use_xbm": True,
+        },
+    }
 
     source: str = option("", "labelled data", aliases=("-ds", "--dataset-source"))
     target: str = option("", "data to adapt to", aliases=("-dt", "--dataset-target"))
+    data_dir: str = option("", "a folder that --source and --target are relative to")
     arm: str = option(
         "idm",
         "no-idm keeps pseudo-labels and DSBN but does not mix; source-only never sees the target",
         choices=("idm", "no-idm", "source-only"),
     )
-    arch: str = option("small", "network", aliases=("-a",))
+    arch: str = option(
+        "small",
+        "small, resnet18 to resnet152, resnet_ibn50a, resnet_ibn101a or timm/NAME",
+        aliases=("-a",),
+    )
+    weights: str = option(
+        "none", "the trunk's first weights: none, imagenet, timm/NAME.TAG or a file"
+    )
+    features: int = option(0, "width of a linear layer before the neck; 0 for none", least=0)
+    dropout: float = option(0.0, "dropout before the classifier", least=0)
+    layer: str = option("", "the layer of a timm/ network after which IDM mixes")
     stage: int = option(0, "the trunk stage after which IDM mixes", least=0)
     warmup_iters: int = option(600, "steps on the source alone before the main stage", least=0)
     num_instances: int = option(4, "images per identity in a batch; 0 shuffles", least=0)
@@ -34,6 +67,16 @@ class IdmSettings(Settings):
     ratio: float = option(1.0, "memory size over the number of training images", least=0)
     drop_stale_targets: bool = option(False, "forget the memory's target rows at each clustering")
     step_size: int = option(6, "epochs between tenfold drops of the learning rate", least=1)
+
+    def loader(self, images: ImageSet) -> Loader:
+        if self.recipe == "small":
+            return super().loader(images)
+        return PictureLoader(images, PersonTransform(self.height, self.width), self.workers)
+
+    def input_note(self) -> str:
+        if self.recipe == "small":
+            return super().input_note()
+        return f"RGB, resized to {self.height} x {self.width} (bicubic), {NORMALIZED}"
 
     def __post_init__(self) -> None:
         super().__post_init__()

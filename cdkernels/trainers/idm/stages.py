@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 import cdkernels
+from cdkernels._console import say
 from cdkernels._errors import InputError
-from cdkernels.data.samplers import augmentation_seeds, identity_batches, shuffled_batches
+from cdkernels.data.samplers import identity_batches, shuffled_batches
 from cdkernels.models.reid import ReidNetwork
+from cdkernels.trainers import processes
 from cdkernels.trainers.features import Feed, RetrievalTest
 from cdkernels.trainers.idm.network import split_domains
 from cdkernels.trainers.idm.objective import step_losses
@@ -59,7 +61,7 @@ class WarmUp(Stage):
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
         source, size = self.task.source, 2 * self.task.settings.batch_size
         rows = shuffled_batches(np.arange(len(source.ids)), self.steps, size, rng)
-        images = source.batches(rows, augmentation_seeds(rows, rng))
+        images = source.augmented(rows, rng, parts=2)
         return Epoch(zip(images, torch.from_numpy(source.ids[rows]), strict=True))
 
     def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
@@ -68,7 +70,7 @@ class WarmUp(Stage):
         logits = forward(images)[0][:, :classes]
         return {"loss": cdkernels.CrossEntropyLabelSmooth(classes)(logits, labels)}
 
-    def rate_factor(self, step: int) -> float:
+    def rate_factor(self, step: int, group: dict[str, Any]) -> float:
         return rise_and_fall(step / self.steps)
 
     def evaluate(self) -> dict[str, float]:
@@ -119,7 +121,8 @@ class Adaptation(Stage):
     def _cluster_target(self) -> tuple[np.ndarray, dict[str, float]]:
         settings, first = self.settings, self.task.source_classes
         features = self.task.embed(self.task.target)
-        labels = cdkernels.pseudo_labels(
+        labels = processes.on_first(
+            cdkernels.pseudo_labels,
             features,
             settings.k1,
             settings.k2,
@@ -128,16 +131,17 @@ class Adaptation(Stage):
             engine=settings.engine,
             progress=sys.stderr.isatty(),
         )
-        clusters = labels.numpy()
+        clusters = labels.cpu().numpy()
         count, outliers = int(clusters.max()) + 1, int((clusters < 0).sum())
-        needed = settings.batch_size // settings.num_instances if settings.num_instances else 1
-        if count < needed:
+        if count < 2:
             advice = "raise" if 2 * outliers > len(clusters) else "lower"
             raise InputError(
                 f"found {count} clusters and {outliers} outliers among {len(clusters)} target "
-                f"images with eps {settings.eps}, and a batch needs {needed} clusters: {advice} "
-                "--eps, or lower --k1 or --batch-size"
+                f"images with eps {settings.eps}, and training needs two clusters: {advice} "
+                "--eps, or lower --k1"
             )
+        if count * settings.num_instances < settings.batch_size and settings.num_instances:
+            say(f"only {count} clusters, so a batch repeats some; a lower --eps or --k1 gives more")
         self.num_classes = first + count
         self._centre_classifier(first, features, clusters)
         if settings.drop_stale_targets and self.companions is not None:
@@ -158,7 +162,7 @@ class Adaptation(Stage):
         images, labels = [], []
         for feed, ids in ((source, source.ids), (second, second_ids)):
             rows = identity_batches(ids, feed.images.cameras, *shape, rng)
-            images.append(feed.batches(rows, augmentation_seeds(rows, rng)))
+            images.append(feed.augmented(rows, rng))
             labels.append(torch.from_numpy(ids[rows]))
         joined = map(torch.cat, zip(*images, strict=True))
         return Epoch(zip(joined, torch.cat(labels, dim=1), strict=True), facts)
@@ -175,7 +179,7 @@ class Adaptation(Stage):
             self.companions,
         )
 
-    def rate_factor(self, step: int) -> float:
+    def rate_factor(self, step: int, group: dict[str, Any]) -> float:
         return 0.1 ** (step // self.steps // self.settings.step_size)
 
     def evaluate(self) -> dict[str, float]:

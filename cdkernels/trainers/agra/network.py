@@ -1,0 +1,82 @@
+"""Builds AGRA's network from a checkpoint of ours or of the authors', and deploys it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cdkernels._console import say
+from cdkernels.data.image_set import EXPRESSIONS
+from cdkernels.models.agra import AgraNetwork
+from cdkernels.models.agra.trunks import TRUNKS
+from cdkernels.models.weights import load_weights
+from cdkernels.trainers.storage import load_checkpoint, weights_in
+
+
+def rebuild(architecture: dict[str, Any]) -> AgraNetwork:
+    return AgraNetwork(**architecture["create"])
+
+
+def _trunk(stages: dict[str, Any]) -> set[str]:
+    return set(nn.ModuleDict(stages).state_dict())
+
+
+def infer_architecture(weights: dict[str, Tensor]) -> dict[str, Any] | None:
+    """The network nearest to these keys, if they are those of AGRA's authors.
+
+    Keys do not show whether a graph stage was switched off, so both are taken to be on.
+    """
+    if "output_layer.0.weight" not in weights or "fc.weight" not in weights:
+        return None
+    with torch.device("meta"):
+        arch = min(TRUNKS, key=lambda name: len(_trunk(TRUNKS[name]().stages) ^ set(weights)))
+    count, centres = len(weights["fc.weight"]), weights.get("SourceMean.running_mean")
+    plain = "gaussian" if "SourceMean.running_cov" in weights else "mean"
+    bank = "cluster" if centres is not None and centres.dim() == 2 else plain
+    # Their first stage updates the source's bank alone, and classifies every image as a source one.
+    adapted = bool(weights.get("TargetMean.num_batches_tracked", 0))
+    return {
+        "create": {"arch": arch, "num_classes": count, "local": centres is not None, "bank": bank},
+        "classes": list(EXPRESSIONS) if count == len(EXPRESSIONS) else list(map(str, range(count))),
+        "adapted": adapted,
+    }
+
+
+def start_from(network: AgraNetwork, file: Path) -> None:
+    """Loads a whole AGRA network, or the trunk of a face-recognition one."""
+    weights = weights_in(load_checkpoint(file))
+    if "fc.weight" in weights and "output_layer.0.weight" in weights:
+        load_weights(network, weights, file)
+        return
+    stages = {name: getattr(network, name) for name in network.stage_names}
+    units = [
+        f"{name}.{k}"
+        for name, stage in stages.items()
+        if name != "input_layer"
+        for k in range(len(stage))
+    ]
+    places = {f"body.{number}": unit for number, unit in enumerate(units)}
+    trunk = {}
+    for key, value in weights.items():
+        unit = ".".join(key.split(".")[:2])
+        if not key.startswith(("output_layer.", "classifier")):
+            trunk[places.get(unit, unit) + key.removeprefix(unit)] = value
+    load_weights(nn.ModuleDict(stages), trunk, file)
+    say(f"{file}: loaded as a face-recognition trunk")
+
+
+class OneDomain(nn.Module):
+    """(features, logits) for faces of one domain."""
+
+    def __init__(self, network: nn.Module, domain: str) -> None:
+        super().__init__()
+        self.network, self.domain = network, domain
+
+    def forward(self, images: Tensor, landmarks: Tensor) -> tuple[Tensor, Tensor]:
+        return self.network(images, landmarks, self.domain)[:2]
+
+
+def deploy(network: nn.Module, architecture: dict[str, Any], domain: str) -> nn.Module:
+    """A network that was never adapted takes every face for a source one."""
+    return OneDomain(network, domain if architecture["adapted"] else "source").eval()

@@ -1,0 +1,133 @@
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from cdkernels._errors import InputError
+from cdkernels.data.faces import FaceTransform, SmallFaceLoader
+from cdkernels.data.image_set import ImageSet
+from cdkernels.data.loaders import Loader
+from cdkernels.data.pictures import NORMALIZED, PictureLoader
+from cdkernels.models.agra.trunks import TRUNKS
+from cdkernels.trainers.settings import Settings, option
+
+_BACKBONES = {"ResNet18": "ir18", "ResNet50": "ir50", "VGGNet": "vgg", "MobileNet": "mobilenet"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgraSettings(Settings):
+    method: ClassVar[str] = "agra"
+    recipes: ClassVar[dict[str, dict[str, Any]]] = {
+        "small": {"epochs": 15, "lr": 1e-3},
+        "paper": {
+            "arch": "ir50",
+            "height": 112,
+            "width": 112,
+            "test_batch_size": 32,
+            "source_epochs": 60,
+            "source_iters": 0,
+            "source_lr": 0.0,
+            "source_weight_decay": 1e-4,
+            "epochs": 60,
+            "iters": 0,
+            "lr": 1e-4,
+            "lr_ad": 1e-3,
+            "step_size": 40,
+            "ramp_steps": 10000,
+        },
+    }
+
+    source: str = option("", "labelled data", aliases=("--sourceDataset",))
+    target: str = option("", "data to adapt to", aliases=("--targetDataset",))
+    arm: str = option(
+        "agra",
+        "no-graph skips both graph stages; source-only never sees the target",
+        choices=("agra", "no-graph", "source-only"),
+    )
+    arch: str = option(
+        "small", "network", choices=tuple(TRUNKS), aliases=("--Backbone",), spellings=_BACKBONES
+    )
+    weights: str = option(
+        "none",
+        "a file to start from: an AGRA network or a face-recognition trunk",
+        aliases=("--Resume_Model",),
+        spellings={"None": "none"},
+    )
+    class_num: int = option(0, "classes; 0 counts the source's", least=0, aliases=("--class_num",))
+    source_epochs: int = option(1, "epochs on the source alone before the main stage", least=0)
+    source_iters: int = option(400, "steps in each of them; 0 is one pass", least=0)
+    source_lr: float = option(
+        3e-3, "their learning rate; 0 is the authors' for the network", least=0
+    )
+    source_weight_decay: float = option(5e-4, "their weight decay", least=0)
+    iters: int = option(
+        100, "steps per epoch of the main stage; 0 is one pass of the larger set", least=0
+    )
+    lr_ad: float = option(1e-3, "the discriminator's learning rate", least=0, aliases=("--lr_ad",))
+    momentum: float = option(0.9, "of the optimiser", least=0)
+    step_size: int = option(12, "the epoch after which the learning rate drops tenfold", least=1)
+    ramp_steps: int = option(4000, "the time scale on which gradient reversal sets in", least=1)
+    dropout: float = option(0.5, "in the graph and the discriminator", least=0)
+    local: bool = option(
+        True, "use landmark features, banks and the graph", aliases=("--useLocalFeature",)
+    )
+    intra: bool = option(True, "use the intra-domain graph layers", aliases=("--useIntraGCN",))
+    inter: bool = option(True, "use the inter-domain graph layer", aliases=("--useInterGCN",))
+    adjacency: str = option(
+        "links",
+        "the graph's first edge weights",
+        choices=("links", "random", "ones"),
+        switches={"--useRandomMatrix": "random", "--useAllOneMatrix": "ones"},
+    )
+    bank: str = option(
+        "cluster",
+        "where prototypes come from",
+        choices=("mean", "cluster", "gaussian"),
+        switches={"--useCluster": "cluster", "--useCov": "gaussian"},
+    )
+    adversarial: bool = option(True, "train against a domain discriminator", aliases=("--useDAN",))
+    adversary: str = option(
+        "cdan-e", "its loss", choices=("cdan-e", "cdan", "dann"), aliases=("--methodOfDAN",)
+    )
+    random_layer: bool = option(False, "project CDAN's input at random", aliases=("--randomLayer",))
+    afn: bool = option(False, "add a feature-norm loss", aliases=("--useAFN",))
+    afn_method: str = option("safn", "which", choices=("safn", "hafn"), aliases=("--methodOfAFN",))
+    afn_weight: float = option(0.05, "its weight", least=0, aliases=("--weight_L2norm",))
+    radius: float = option(25.0, "HAFN's norm", least=0)
+    delta_radius: float = option(1.0, "SAFN's step", least=0, aliases=("--deltaRadius",))
+    swap_sides: bool = option(False, "swap left and right landmarks when mirroring")
+    compat: bool = option(
+        False, "update, initialise and look up the banks as the authors' code does"
+    )
+
+    @property
+    def map_side(self) -> int:
+        """Of the feature map that landmarks are cropped from."""
+        return -(-self.height // (2 if self.arch == "small" else 4))
+
+    def loader(self, images: ImageSet) -> Loader:
+        if self.recipe == "small":
+            return SmallFaceLoader(images, self.height, self.map_side)
+        return PictureLoader(
+            images, FaceTransform(self.height, self.map_side, self.swap_sides), self.workers
+        )
+
+    def input_note(self) -> str:
+        levels = (
+            NORMALIZED
+            if self.recipe == "paper"
+            else "divided by 255, less its mean, over (its standard deviation + 0.001)"
+        )
+        return (
+            f"RGB, the box widened by a tenth each way, resized to {self.height} pixels square "
+            f"(bilinear), {levels}; landmarks as int64 (x, y) cells of a {self.map_side} x {self.map_side} "
+            f"grid over that crop, kept within 3..{self.map_side - 4}"
+        )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.height != self.width or self.map_side < 7:
+            raise InputError(
+                f"--height and --width: expected a square whose landmark map has a side of 7 or "
+                f"more, got {self.height} x {self.width}"
+            )
+        if self.random_layer and self.adversary == "dann":
+            raise InputError("--random-layer is part of CDAN, and cannot be used with dann")

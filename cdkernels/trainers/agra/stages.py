@@ -1,0 +1,221 @@
+"""AGRA's two stages: training on the source, then transfer to the target."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+import cdkernels
+from cdkernels.data.samplers import shuffled_batches
+from cdkernels.models.agra import AgraNetwork
+from cdkernels.trainers import processes
+from cdkernels.trainers.agra.classes import class_scores
+from cdkernels.trainers.agra.network import OneDomain
+from cdkernels.trainers.agra.settings import AgraSettings
+from cdkernels.trainers.features import Feed
+from cdkernels.trainers.run import Run
+from cdkernels.trainers.schedules import rise_and_fall
+from cdkernels.trainers.stage import Batch, Epoch, Stage
+
+# The authors' base rate in the source stage, and the epochs after which it drops tenfold.
+_SOURCE_RATES = {"mobilenet": (1e-3, (20, 40, 60)), "vgg": (1e-3, (30, 60, 70))}
+_RESNET_RATE = 1e-4, (20, 40)
+
+
+@dataclass
+class Task:
+    """What both stages work on. In the source-only arm the source stands in for the target."""
+
+    run: Run
+    settings: AgraSettings
+    network: AgraNetwork
+    description: dict[str, Any]
+    source: Feed
+    target: Feed
+    source_test: Feed | None
+    target_test: Feed | None
+
+    def predict(self, feed: Feed, domain: str) -> np.ndarray:
+        network = OneDomain(self.network, domain).eval()
+        # Every call projects the adjacency again, which moves its last bits. Scoring must not.
+        graph = copy.deepcopy(self.network.GCN.state_dict()) if self.network.local else {}
+        classes = feed.apply(lambda *inputs: network(*inputs)[1].argmax(1), self.run.place)
+        if graph:
+            self.network.GCN.load_state_dict(graph)
+        return classes.cpu().numpy()
+
+
+class Adversary(nn.Module):
+    def __init__(self, width: int, classes: int, settings: AgraSettings) -> None:
+        super().__init__()
+        self.method, self.ramp_steps = settings.adversary, settings.ramp_steps
+        self.projection = (
+            cdkernels.RandomProjection([width, classes]) if settings.random_layer else None
+        )
+        sizes = (
+            (width, 128)
+            if self.method == "dann"
+            else (1024 if self.projection else width * classes, 512)
+        )
+        self.discriminator = cdkernels.DomainDiscriminator(*sizes, dropout=settings.dropout)
+
+    def forward(self, features: Tensor, logits: Tensor, step: int) -> Tensor:
+        # The authors call the discriminator twice a step, so its reversal ramps twice as fast.
+        slow, fast = (
+            cdkernels.reversal_strength(t, max_iter=self.ramp_steps) for t in (step, 2 * step + 1)
+        )
+
+        def judge(x: Tensor) -> Tensor:
+            return self.discriminator(x, fast)
+
+        if self.method == "dann":
+            return cdkernels.dann_loss(features, judge)
+        p = logits.float().softmax(1)
+        entropy = cdkernels.prediction_entropy(p) if self.method == "cdan-e" else None
+        return cdkernels.cdan_loss(
+            features, p, judge, entropy=entropy, entropy_strength=slow, projection=self.projection
+        )
+
+
+class _AgraStage(Stage):
+    network: AgraNetwork
+    companions: Adversary | None
+
+    def __init__(self, task: Task, feeds: list[Feed], iters: int, adapts: bool) -> None:
+        self.task, self.network, self.settings = task, task.network, task.settings
+        self.feeds, self.adapts = feeds, adapts
+        self.steps = iters or max(
+            1, *(len(feed.images) // self.settings.batch_size for feed in feeds)
+        )
+        self.architecture = task.description | {"adapted": adapts}
+
+    def _make_optimizer(self, lr: float, weight_decay: float) -> None:
+        s, paper = self.settings, self.settings.recipe == "paper"
+        groups: list[dict[str, Any]] = [
+            {"params": list(module.parameters()), "lr": lr * (multiple if paper else 1)}
+            for module, multiple in self.network.rate_groups()
+        ]
+        if self.companions is not None:
+            groups.append(
+                {"params": self.companions.parameters(), "lr": s.lr_ad, "adversary": True}
+            )
+        if paper:
+            self.optimizer = torch.optim.SGD(groups, lr, s.momentum, weight_decay=2 * weight_decay)
+        else:
+            self.optimizer = torch.optim.Adam(
+                groups, lr, (s.momentum, 0.999), weight_decay=weight_decay, fused=True
+            )
+
+    @torch.no_grad()
+    def _sweep(self, rng: np.random.Generator) -> None:
+        """Sets both banks from one augmented pass over each training set."""
+        network, s, place = self.network.eval(), self.settings, self.task.run.place
+        gather = cdkernels.GatherRows(processes.count() > 1)
+        for feed, bank, domain in (
+            (self.task.source, network.SourceMean, "source"),
+            (self.task.target, network.TargetMean, "target" if self.adapts else "source"),
+        ):
+            count = len(feed.images)
+            rows = shuffled_batches(
+                np.arange(count), max(1, count // s.batch_size), s.batch_size, rng
+            )
+            parts = []
+            for inputs in feed.augmented(rows, rng):
+                f = network.features(*map(place, inputs))
+                parts.append(gather(network.head(f, domain)[0] if s.compat else f))
+            options = {
+                "seed": int(rng.integers(2**31)),
+                "recurrence_batch": s.batch_size if s.compat else None,
+            }
+            processes.on_first(cdkernels.initialize_bank, bank, torch.cat(parts), **options)
+            bank.init(*processes.on_first(_statistics, bank))
+
+    def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
+        s = self.settings
+        if s.local and (epoch == 0 or (s.bank == "cluster" and (epoch + 1) % 10 == 0)):
+            self._sweep(rng)
+        plans = [
+            shuffled_batches(np.arange(len(f.images)), self.steps, s.batch_size, rng)
+            for f in self.feeds
+        ]
+        streams = [feed.augmented(rows, rng) for feed, rows in zip(self.feeds, plans, strict=True)]
+        labels = self.task.source.ids[plans[0]]
+        return Epoch(
+            (*map(torch.cat, zip(*inputs, strict=True)), step_labels)
+            for step_labels, *inputs in zip(torch.from_numpy(labels), *streams, strict=True)
+        )
+
+    def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
+        (images, landmarks, labels), s = batch, self.settings
+        features, logits, local_logits = forward(
+            images, landmarks, "both" if self.adapts else "source"
+        )
+        terms = {"ce": cross_entropy(logits[: len(labels)].float(), labels)}
+        if local_logits is not None:
+            terms["local_ce"] = cross_entropy(local_logits[: len(labels)].float(), labels)
+        if s.afn and s.afn_method == "hafn":
+            terms["afn"] = cdkernels.hafn_loss(features, s.afn_weight, s.radius)
+        elif s.afn:
+            terms["afn"] = cdkernels.safn_loss(features, s.afn_weight, s.delta_radius)
+        if self.companions is not None:
+            terms["adversarial"] = self.companions(features, logits, step)
+        return {"loss": torch.stack(list(terms.values())).sum(), **terms}
+
+    def evaluate(self) -> dict[str, float]:
+        task, scores = self.task, {}
+        if task.source_test is not None:
+            scores["source_accuracy"] = float(
+                (task.predict(task.source_test, "source") == task.source_test.ids).mean()
+            )
+        if task.target_test is not None:
+            predicted = task.predict(task.target_test, "target" if self.adapts else "source")
+            target = class_scores(task.target_test.ids, predicted, task.description["classes"])
+            scores |= {name: target[name] for name in ("accuracy", "recall")}
+        return scores
+
+
+def _statistics(bank: nn.Module) -> list[Tensor]:
+    return [value.cpu() for name, value in bank.state_dict().items() if name.startswith("running_")]
+
+
+class SourceTraining(_AgraStage):
+    name = "source"
+
+    def __init__(self, task: Task) -> None:
+        s = task.settings
+        super().__init__(task, [task.source], s.source_iters, adapts=False)
+        self.epochs = s.source_epochs
+        rate, self.drops = _SOURCE_RATES.get(s.arch, _RESNET_RATE)
+        self._make_optimizer(s.source_lr or rate, s.source_weight_decay)
+
+    def rate_factor(self, step: int, group: dict[str, Any]) -> float:
+        if self.settings.recipe == "small":
+            return rise_and_fall(step / (self.epochs * self.steps))
+        return 0.1 ** sum(step // self.steps >= drop for drop in self.drops)
+
+
+class Transfer(_AgraStage):
+    """The source-only arm takes the same steps without the target's batch."""
+
+    is_main = True
+
+    def __init__(self, task: Task) -> None:
+        s, adapts = task.settings, task.settings.arm != "source-only"
+        super().__init__(task, [task.source, task.target][: 1 + adapts], s.iters, adapts)
+        self.name, self.epochs = s.arm, s.epochs
+        if adapts and s.adversarial:
+            task.run.reseed("discriminator")
+            self.companions = task.run.place(
+                Adversary(task.network.width, task.network.fc.out_features, s)
+            )
+        self._make_optimizer(s.lr, s.weight_decay)
+
+    def rate_factor(self, step: int, group: dict[str, Any]) -> float:
+        """The discriminator's rate also drops half way to the network's drop."""
+        last: float = self.settings.step_size
+        drops = (last / 2, last) if group.get("adversary") else (last,)
+        return 0.1 ** sum(step // self.steps >= drop for drop in drops)

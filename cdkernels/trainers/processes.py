@@ -1,0 +1,83 @@
+"""The processes of a run under torchrun. Alone, a process is the first of one.
+
+Every process draws the same batch plan and reads its share of the images. The networks gather the
+pooled features, so each process computes the whole loss and keeps the same memory and banks.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+
+Result = TypeVar("Result")
+
+
+def count() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def rank() -> int:
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield
+        return
+    # The timeout is long because the others wait while the first clusters or scores a large set.
+    backends = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    distributed.init_process_group(backends, timeout=timedelta(hours=2))
+    try:
+        yield
+    finally:
+        distributed.destroy_process_group()
+
+
+def on_first(function: Callable[..., Result], *args: Any, **options: Any) -> Result:
+    """Calls `function` in the first process, and returns its result, or raises its error, in all.
+
+    Only the first touches the run folder, so machines need no shared disk for it.
+    """
+    if count() == 1:
+        return function(*args, **options)
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = function(*args, **options)
+        except (ValueError, OSError) as error:
+            outcome[1] = error
+    distributed.broadcast_object_list(outcome)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def share(batches: np.ndarray, parts: int = 1) -> np.ndarray:
+    """This process's columns of [steps, batch], taken alike from each of `parts` equal runs."""
+    return batches.reshape(len(batches), parts, count(), -1)[:, :, rank()].reshape(len(batches), -1)
+
+
+def map_rows(function: Callable[[np.ndarray], Tensor], rows: np.ndarray) -> Tensor:
+    """function(rows), of which each process computes a run."""
+    if count() == 1:
+        return function(rows)
+    padded = np.resize(rows, (count(), -(-len(rows) // count())))
+    own = function(padded[rank()]).contiguous()
+    shares = [torch.empty_like(own) for _ in padded]
+    distributed.all_gather(shares, own)
+    return torch.cat(shares)[: len(rows)]
+
+
+def average_batch_norm(network: nn.Module) -> None:
+    """Makes the running statistics those of one process that had normalised in groups."""
+    for module in network.modules() if count() > 1 else ():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+            for statistic in filter(Tensor.is_floating_point, module.buffers()):
+                distributed.all_reduce(statistic)
+                statistic.div_(count())

@@ -1,0 +1,148 @@
+"""What the trainers' shared loop promises: nothing lost, and the same result at any scale."""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from runs import checkpoint, failure, history, quick_command, result
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+METHODS = ["idm", "dgd", "agra"]
+STATE = "state_dict", "queues", "companions"
+
+
+def state(folder):
+    return {key: checkpoint(folder)[key] for key in STATE}
+
+
+@pytest.mark.parametrize(
+    ("method", "sign"),
+    [
+        ("idm", "settings.json"),
+        ("idm", "checkpoint.pt"),
+        ("dgd", "stages/jstl.pt"),
+        ("agra", "checkpoint.pt"),
+    ],
+)
+def test_a_killed_run_resumes_to_the_same_weights(method, sign, tmp_path):
+    command = *quick_command(method, tmp_path), "--epochs", 4, *["--use-xbm"] * (method == "idm")
+    result(*command, "--out", tmp_path / "whole")
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    with subprocess.Popen(
+        [sys.executable, "-m", "cdkernels", *map(str, command)], env=os.environ | threads
+    ) as process:
+        while not (tmp_path / "run" / sign).exists():
+            assert process.poll() is None
+            time.sleep(0.002)
+        process.kill()
+    assert not (tmp_path / "run" / "history.png").exists()
+    (tmp_path / "run" / "checkpoint.pt.partial").write_text("cut off")
+    result("train", method, "--out", tmp_path / "run", "--resume")
+    torch.testing.assert_close(state(tmp_path / "run"), state(tmp_path / "whole"), rtol=0, atol=0)
+    assert history(tmp_path / "run") == history(tmp_path / "whole")
+    events, last = (
+        EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload(),
+        history(tmp_path / "run")[-1],
+    )
+    assert [event.step for event in events.Scalars(f"{last['stage']}/loss")] == [
+        *range(1, last["epoch"] + 1)
+    ]
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
+    command, file = quick_command("idm", tmp_path), tmp_path / "run" / "checkpoint.pt"
+    result(*command)
+    before = file.read_bytes()
+
+    def fill_the_disk(contents, out):
+        out.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(torch, "save", fill_the_disk)
+    assert "earlier checkpoint is intact ([Errno 28]" in failure(
+        *command, "--resume", "--epochs", 3
+    )
+    assert (file.read_bytes(), list(file.parent.glob("*.partial"))) == (before, [])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_two_processes_match_one_with_the_same_groups(method, tmp_path):
+    # Adam turns rounding in a near-zero gradient into a whole step, so the rates are small.
+    own = {
+        "idm": "--warmup-iters 0 --use-xbm --ratio 0.2 --lr 2e-5",  # the memory wraps in step 3
+        "dgd": "--lr 1e-4",
+        "agra": "--source-iters 2 --source-lr 2e-5 --lr 2e-5 --lr-ad 2e-5",
+    }[method]
+    command = (
+        *quick_command(method, tmp_path),
+        *own.split(),
+        "--epochs",
+        5,
+        "--iters",
+        1,
+        "--eval-step",
+        5,
+    )
+    command = *command, "--group-size", 8, "--device", "cpu"
+    scores = result(*command, "--out", tmp_path / "one")
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    launcher += ["--nproc-per-node=2", "-m", "--", "cdkernels", *map(str, command), "--json"]
+    output = subprocess.check_output(
+        launcher, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=True
+    )
+    assert json.loads(output).keys() == scores.keys()
+    for two, one in zip(history(tmp_path / "run"), history(tmp_path / "one"), strict=True):
+        assert two["loss"] == pytest.approx(one["loss"], rel=2e-4)
+    two, one = checkpoint(tmp_path / "run"), checkpoint(tmp_path / "one")
+    torch.testing.assert_close(
+        state(tmp_path / "run"), state(tmp_path / "one"), rtol=2e-3, atol=2e-3
+    )
+    # Adam's first moments show the gradients' scale, to which its steps are blind.
+    moments = [
+        torch.cat([s["exp_avg"].flatten() for s in c["optimizer"]["state"].values()])
+        for c in (two, one)
+    ]
+    assert (moments[0] - moments[1]).norm() < 0.02 * moments[1].norm()
+
+
+@pytest.mark.parametrize(
+    ("method", "precision"), [("idm", "bfloat16"), ("agra", "float16"), ("dgd", "bfloat16")]
+)
+def test_mixed_precision_stays_near_float32(method, precision, tmp_path):
+    command = *quick_command(method, tmp_path), "--epochs", 1
+    result(*command, "--out", tmp_path / "single")
+    result(*command, "--precision", precision, "--no-channels-last")
+    mixed, single = (history(tmp_path / name)[0]["loss"] for name in ("run", "single"))
+    assert mixed != single
+    assert mixed == pytest.approx(single, rel=0.25 if precision == "float16" else 0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_compiled_training_follows_eager(method, tmp_path):
+    own = {"idm": "--warmup-iters 0 --use-xbm", "dgd": "", "agra": "--source-epochs 0 --dropout 0"}[
+        method
+    ]
+    command = *quick_command(method, tmp_path), *own.split(), "--lr", 1e-4
+    result(*command, "--out", tmp_path / "eager")
+    with torch._inductor.config.patch(fallback_random=True):
+        result(*command, "--compile")
+    compiled, eager = (
+        [record["loss"] for record in history(tmp_path / name)] for name in ("run", "eager")
+    )
+    assert compiled == pytest.approx(eager, rel=5e-3)
+
+
+def test_a_batch_must_divide_into_groups(tmp_path):
+    assert "groups of --group-size 6" in failure(*quick_command("idm", tmp_path), "--group-size", 6)
