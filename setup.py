@@ -3,6 +3,8 @@
 import importlib.machinery
 import json
 import os
+import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -15,6 +17,7 @@ from setuptools.command.build_ext import build_ext
 
 CSRC = Path("csrc")
 CXX = shlex.split(os.environ.get("CXX", "c++"))
+NVCC = os.environ.get("NVCC", "nvcc")
 COMMON_FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-Wall"]
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020b000000000000"
 
@@ -35,6 +38,10 @@ def find_torch():
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
+def torch_version():
+    return runpy.run_path(str(find_torch() / "version.py"))
+
+
 def sources(pattern):
     return sorted(path.as_posix() for path in CSRC.glob(pattern))
 
@@ -48,12 +55,46 @@ def per_instruction_set(pattern):
     }
 
 
+def with_torch_headers():
+    return [*CXX, *COMMON_FLAGS, STABLE_ABI, "-isystem", find_torch() / "include"]
+
+
 def cpu_kernels_plan():
-    """(source, compile command) by object name, and the link flags."""
-    torch = find_torch()
-    host = [*CXX, *COMMON_FLAGS, STABLE_ABI, "-isystem", torch / "include"]
-    objects = {src: (src, host) for src in sources("common/*.cpp") + sources("*/op.cpp")}
-    return objects | per_instruction_set("*/cpu.cpp"), [f"-L{torch / 'lib'}", "-ltorch_cpu"]
+    """(source, compile command) by object name, and the link command."""
+    objects = {
+        src: (src, with_torch_headers()) for src in sources("common/*.cpp") + sources("*/op.cpp")
+    }
+    return objects | per_instruction_set("*/cpu.cpp"), [
+        *CXX,
+        f"-L{find_torch() / 'lib'}",
+        "-ltorch_cpu",
+    ]
+
+
+def cuda_architectures():
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or "7.5 8.0 8.6 8.9 9.0+PTX"
+    for entry in listed.replace(";", " ").split():
+        if not (found := re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)):
+            sys.exit(
+                f"TORCH_CUDA_ARCH_LIST: expected entries such as 8.0 or 9.0+PTX, got {entry!r}"
+            )
+        for kind in ("sm", "compute") if found[3] else ("sm",):
+            yield f"-gencode=arch=compute_{found[1]}{found[2]},code={kind}_{found[1]}{found[2]}"
+
+
+def cuda_kernels_plan():
+    """A library of its own, because it cannot load beside a CPU-only torch."""
+    nvcc = [
+        NVCC,
+        "-std=c++20",
+        "-O3",
+        "-Xcompiler=-fPIC,-fvisibility=hidden",
+        *cuda_architectures(),
+    ]
+    objects = {src: (src, nvcc) for src in sources("*/cuda.cu")}
+    for src in [src.replace("cuda.cu", "op.cpp") for src in objects]:
+        objects[src] = src, [*with_torch_headers(), "-DCDK_CUDA", "-DUSE_CUDA"]
+    return objects, [NVCC, f"-L{find_torch() / 'lib'}", "-ltorch_cpu", "-ltorch_cuda"]
 
 
 def arrays_plan():
@@ -65,17 +106,30 @@ def arrays_plan():
         src: (src, [*CXX, *COMMON_FLAGS, *headers]) for src in [*plain, "csrc/common/system.cpp"]
     }
     late_binding = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-    return objects | per_instruction_set("arrays/*.simd.cpp"), ["-pthread", *late_binding]
+    return objects | per_instruction_set("arrays/*.simd.cpp"), [*CXX, "-pthread", *late_binding]
 
 
 def missing_compiler():
     return None if shutil.which(CXX[0]) else f"no C++ compiler ({CXX[0]}) was found at install time"
 
 
+def missing_nvcc():
+    if reason := missing_compiler():
+        return reason
+    if not shutil.which(NVCC):
+        return "no nvcc was found at install time"
+    ours = re.search(r"release (\d+)", subprocess.check_output([NVCC, "--version"], text=True))[1]
+    theirs = torch_version()["cuda"] or "no"
+    return (
+        None if theirs.split(".")[0] == ours else f"nvcc has CUDA {ours}, and torch {theirs} CUDA"
+    )
+
+
 # name: (its build plan, a function that gives the reason to skip it or None)
 LIBRARIES = {
     "_cpu_kernels": (cpu_kernels_plan, missing_compiler),
     "_arrays": (arrays_plan, missing_compiler),
+    "_cuda_kernels": (cuda_kernels_plan, missing_nvcc),
 }
 
 
@@ -101,18 +155,21 @@ class NinjaBuild(build_ext):
         import ninja
 
         name = ext.name.split(".")[1]
-        objects, link_flags = LIBRARIES[name][0]()
+        objects, link = LIBRARIES[name][0]()
         folder = Path(self.build_temp, name)
         folder.mkdir(parents=True, exist_ok=True)
-        extra = {key: shlex.split(os.environ.get(key, "")) for key in ("CXXFLAGS", "LDFLAGS")}
+        cxxflags, ldflags = (
+            shlex.split(os.environ.get(key, "")) for key in ("CXXFLAGS", "LDFLAGS")
+        )
+        arguments = shell(link[1:] if link[0] == NVCC else link[len(CXX) :] + ldflags)
+        linker = shell([NVCC] if link[0] == NVCC else CXX)
         with (folder / "build.ninja").open("w") as file:
             writer = ninja.Writer(file)
             compile_line = "$command_line -MMD -MF $out.d -c $in -o $out"
             writer.rule("compile", compile_line, depfile="$out.d", deps="gcc")
-            link_line = shell([*link_flags, *extra["LDFLAGS"]])
-            writer.rule("link", f"{shell(CXX)} -shared $in -o $out {link_line}")
+            writer.rule("link", f"{linker} -shared $in -o $out {arguments}")
             for stem, (source, command) in objects.items():
-                line = shell([*command, f"-I{CSRC.resolve()}", *extra["CXXFLAGS"]])
+                line = shell([*command, f"-I{CSRC.resolve()}", *cxxflags * (command[0] != NVCC)])
                 source = str(Path(source).resolve())
                 writer.build(f"{stem}.o", "compile", source, variables={"command_line": line})
             writer.build("library.so", "link", [f"{stem}.o" for stem in objects])
@@ -123,6 +180,13 @@ class NinjaBuild(build_ext):
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(folder / "library.so", target)
 
+
+if find_torch():
+    installed = torch_version()["__version__"]
+    if tuple(map(int, installed.split(".")[:2])) < (2, 11):
+        sys.exit(
+            f"cdkernels needs torch 2.11 or newer, and found {installed}. Upgrade torch first."
+        )
 
 setup(
     ext_modules=[Extension(f"cdkernels.{name}", sources=[]) for name in LIBRARIES],

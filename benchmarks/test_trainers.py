@@ -54,6 +54,7 @@ def test_small_epochs(measure_once, tmp_path, method):
             for (file, _, name), entry in timings
             if "cdkernels" in file
         }
-        return f"{sum(seconds[key] for key in OVERHEAD) / seconds['run.py', 'fit']:.1%} loading and bookkeeping"
+        overhead = sum(seconds[key] for key in OVERHEAD) / seconds["run.py", "fit"]
+        return f"{overhead:.1%} loading and bookkeeping"
 
     assert measure_once(lambda: profile.runcall(result, *command), "cpu", share)

@@ -3,6 +3,7 @@
 The public API is the names below, `cdkernels.functional` and `cdkernels.compat`.
 """
 
+from cdkernels import _native as _native  # first: it checks torch's version
 from cdkernels import functional
 from cdkernels._backends import active_backend, backend, instruction_set
 from cdkernels.nn.adversarial import (
@@ -91,3 +92,5 @@ __all__ = [
     "safn_loss",
     "single_shot_cmc",
 ]
+
+__version__ = "0.1.0"

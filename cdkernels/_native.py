@@ -7,6 +7,9 @@ from pathlib import Path
 
 import torch
 
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
+    raise ImportError(f"cdkernels needs torch 2.11 or newer, and found {torch.__version__}")
+
 
 def _why_not_built(name: str) -> str:
     record = Path(__file__).with_name("_skipped_builds.json")

@@ -2,7 +2,7 @@
 
 A stand-in driver names the architecture and each launch becomes a warm-up, so Triton specialises
 the kernels as it would on the card. Run it without TRITON_INTERPRET; it prints one JSON record per
-compiled kernel.
+launch.
 """
 
 import functools
@@ -17,7 +17,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from cdkernels import _backends
+import cdkernels
+from cdkernels import _backends, functional
 from cdkernels.ops._samples import evaluate
 from cdkernels.retrieval.distances import distance_block
 
@@ -63,6 +64,10 @@ def resources(kernel):
 
 def calls(folder):
     """(description, function) for each way in which a folder's kernels are launched."""
+    if folder == "paper":
+        for rows in (29000, 25601, 28160):
+            yield from ((f"{name} {rows}", call) for name, call in paper_calls(rows))
+        return
     if folder == "retrieval":
         x = torch.zeros(100, 2048)
         for screening in (False, True):
@@ -75,15 +80,43 @@ def calls(folder):
                 yield f"{sample.name} {dtype} {layout}", functools.partial(evaluate, *arguments)
 
 
+def paper_calls(rows):
+    """The paper's shapes, with a memory length and a class count of `rows`."""
+    x = torch.empty(128, 64, 64, 32, requires_grad=True)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        maps = x.contiguous(memory_format=layout)
+        yield "idm", lambda x=maps: cdkernels.IDM(64)(x)[0].sum().backward()
+        yield "dsbn", lambda x=maps: cdkernels.DSBN2d(64, relu=True)(x).sum().backward()
+    features, labels = torch.empty(rows, 2048), torch.zeros(rows, dtype=torch.int64)
+    anchors = features[:128].clone().requires_grad_()
+    yield (
+        "mining",
+        lambda: (
+            functional.hardest_pairs(anchors, labels[:128], features, labels)[0].sum().backward()
+        ),
+    )
+    weight = torch.empty(rows // 10, 256)
+    yield (
+        "impact",
+        lambda: functional.sample_impact_scores(weight[:2048], weight, None, labels[:2048]),
+    )
+
+
 def main(architecture, folder):
-    launches, seen = compile_instead_of_launching(int(architecture)), set()
+    launches, known = compile_instead_of_launching(int(architecture)), {}
     for description, call in calls(folder):
         with _backends.backend("triton"):
             call()
-        for kernel, _ in launches:
-            if kernel.hash not in seen:
-                seen.add(kernel.hash)
-                print(json.dumps({"call": description} | resources(kernel)))
+        for kernel, programs in launches:
+            if kernel.hash not in known:
+                known[kernel.hash] = resources(kernel)
+            print(
+                json.dumps(
+                    {"call": description, "programs": programs, "hash": kernel.hash}
+                    | known[kernel.hash]
+                )
+            )
+        launches.clear()
 
 
 if __name__ == "__main__":

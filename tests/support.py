@@ -12,6 +12,7 @@ import torch
 
 import cdkernels
 from cdkernels import _backends
+from cdkernels.ops._samples import all_samples
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -49,7 +50,11 @@ TARGETS = [
     Target("reference"),
     *(Target("cpu", isa=isa) for isa in _backends.INSTRUCTION_SETS),
     Target("triton", "cuda" if GPU else "cpu"),
+    *[Target("cuda", "cuda")] * (GPU and _backends.why_unavailable("cuda") is None),
 ]
+
+# An op lists its most general sample first.
+FIRST_SAMPLES = list({s.op: s for s in reversed(list(all_samples())) if not s.model_sized}.values())
 
 
 @functools.cache
@@ -120,3 +125,7 @@ def saved_bytes(function):
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         function()
     return sum(storages.values())
+
+
+def assert_identical(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import TARGETS
+from support import FIRST_SAMPLES as FIRST
+from support import TARGETS, assert_identical
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
@@ -19,9 +20,6 @@ from cdkernels.ops._samples import (
 )
 
 SAMPLES = list(all_samples())
-SMALL = [sample for sample in SAMPLES if not sample.model_sized]
-# An op lists its most general sample first.
-FIRST = list({sample.op: sample for sample in reversed(SMALL)}.values())
 DIFFERENTIABLE = [sample for sample in FIRST if sample.differentiable]
 
 
@@ -42,10 +40,6 @@ def value_cases():
             for dtype in FUSED_DTYPES[:dtypes]:
                 name = f"{sample.name}-{target}-{str(dtype).removeprefix('torch.')}"
                 yield pytest.param(sample, target, dtype, id=name)
-
-
-def assert_identical(got, want):
-    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("sample", "where", "dtype"), list(value_cases()))

@@ -4,7 +4,8 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+
+from cdkernels import __version__
 
 COMMANDS = {
     "demo": "adapt a model between two digit sets, with no download",
@@ -31,7 +32,7 @@ def _run(name: str, arguments: Sequence[str]) -> int | None:
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser("cdkernels", description="Cross-domain recognition, fused.")
-    parser.add_argument("--version", action="version", version=version("cdkernels"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

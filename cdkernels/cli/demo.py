@@ -40,6 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         epochs=6,
         iters=60,
         step_size=5,
+        k1=30,
     )
     say("Adapting from MNIST to scikit-learn's digits, without the target's labels.")
     history = adapt(settings, digits.mnist(), digits.optdigits(), out)

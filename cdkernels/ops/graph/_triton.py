@@ -284,7 +284,8 @@ def graph_backward(
     _backward_kernel[(batch,)](
         grad_out, x, leading, second, *layers, seed if dropout else None, gate, hidden,
         grad_x, grads.new_empty(hidden.shape), mixed, shares, batch, dropout, _kept_scale(dropout),
-        *widths, len(leading), len(second), nodes, block_size(nodes, 32, 16), num_warps=8,
+        *widths, len(leading), len(second), nodes, block_size(nodes, 32, 16),
+        num_warps=8, maxnreg=255,  # left to itself, ptxas stops at 128 registers and spills
     )  # fmt: skip
     sums = [*zip(widths[1:], widths, strict=False), (first.numel(), 0), (second.numel(), 0)]
     side = SUM_BLOCK.value

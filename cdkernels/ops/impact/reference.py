@@ -17,9 +17,11 @@ def exact(features: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Ten
     blocks = []
     for g, y in zip(features.split(step), labels.split(step), strict=True):
         logits = torch.addmm(bias, g, columns)
-        margins = (logits - logits.gather(1, y[:, None])).scatter(1, y[:, None], -torch.inf)
+        own = logits.gather(1, y[:, None])
+        margins = (logits - own).scatter(1, y[:, None], -torch.inf)
         moved = torch.addcmul(margins[:, None], g[..., None], weight[y][..., None] - columns)
         before = softplus(margins.logsumexp(1, keepdim=True), threshold=40)
+        before = before + 0 * own  # the margins leave the label out, and with it its NaN
         blocks.append(softplus(moved.logsumexp(2), threshold=40) - before)
     return torch.cat(blocks).where(features != 0, 0)
 

@@ -32,6 +32,7 @@ class AgraSettings(Settings):
             "lr_ad": 1e-3,
             "step_size": 40,
             "ramp_steps": 10000,
+            "tie_domains": False,
         },
     }
 
@@ -71,6 +72,10 @@ class AgraSettings(Settings):
     )
     intra: bool = option(True, "use the intra-domain graph layers", aliases=("--useIntraGCN",))
     inter: bool = option(True, "use the inter-domain graph layer", aliases=("--useInterGCN",))
+    tie_domains: bool = option(
+        True,
+        "start the target's side of the graph as the source's, and hold the edges between them",
+    )
     adjacency: str = option(
         "links",
         "the graph's first edge weights",

@@ -207,6 +207,8 @@ class Transfer(_AgraStage):
         s, adapts = task.settings, task.settings.arm != "source-only"
         super().__init__(task, [task.source, task.target][: 1 + adapts], s.iters, adapts)
         self.name, self.epochs = s.arm, s.epochs
+        if s.tie_domains and s.local:
+            self.network.GCN.InterAdjMatrix.requires_grad_(False)
         if adapts and s.adversarial:
             task.run.reseed("discriminator")
             self.companions = task.run.place(
@@ -214,8 +216,21 @@ class Transfer(_AgraStage):
             )
         self._make_optimizer(s.lr, s.weight_decay)
 
+    @torch.no_grad()
+    def prepare(self) -> None:
+        """With `tie_domains`, the target's side of the graph starts as the source's mirror image.
+
+        No class loss ever reaches the target's rows of the adjacency. Left to the adversarial loss,
+        they can learn to replace a face by its source prototype, which fools any discriminator.
+        """
+        if self.settings.tie_domains and self.adapts and self.network.local:
+            adjacency = self.network.GCN.InterAdjMatrix
+            adjacency[6:] = adjacency[:6].roll(6, 1)
+            self.network.TargetBN.weight.copy_(self.network.SourceBN.weight)
+            self.network.TargetBN.bias.copy_(self.network.SourceBN.bias)
+
     def rate_factor(self, step: int, group: dict[str, Any]) -> float:
         """The discriminator's rate also drops half way to the network's drop."""
-        last: float = self.settings.step_size
-        drops = (last / 2, last) if group.get("adversary") else (last,)
+        last = self.settings.step_size
+        drops = [last / 2, last] if group.get("adversary") else [last]
         return 0.1 ** sum(step // self.steps >= drop for drop in drops)

@@ -1,0 +1,49 @@
+"""Runs the examples, and the code in the README and the walk-through."""
+
+import re
+import runpy
+import shlex
+
+import pytest
+from runs import call, write_digit_files
+from support import ROOT
+
+
+@pytest.mark.parametrize(
+    ("name", "least"),
+    [("idm_in_torchvision", 0.85), ("guided_dropout", 0.9), ("clustering_loop", 0.74)],
+)
+def test_the_examples_learn(name, least, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    assert float(capsys.readouterr().out.split()[-1]) > least
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL
+    )
+
+
+def test_the_readmes_code():
+    names = {}
+    exec("".join(blocks("README.md", "python")), names)
+    assert (names["out"].shape[0], names["x"].grad.shape) == (12, names["x"].shape)
+
+
+def test_the_walk_through(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_digit_files(tmp_path, ["labelled/person {digit}/{row}.jpg"] * 200)
+    write_digit_files(tmp_path, ["site/train/{row}.jpg"] * 200, first=900)
+    write_digit_files(
+        tmp_path,
+        ["site/query/{digit}/{row}.jpg"] * 20 + ["site/gallery/{digit}/{row}.jpg"] * 60,
+        first=1200,
+    )
+    for line in "".join(blocks("docs/walkthrough.md", "sh")).splitlines():
+        words = shlex.split(line)[1:]
+        shorter = ["--warmup-iters", 30, "--epochs", 1, "--iters", 3] * (words[0] == "train")
+        status, _, err = call(*words, *shorter)
+        assert status == 0, err
+    names = {}
+    exec("".join(blocks("docs/walkthrough.md", "python")), names)
+    assert names["difference"] < 1e-4

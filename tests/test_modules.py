@@ -1,0 +1,216 @@
+"""Every public module, put through what users do to modules."""
+
+import copy
+import pickle
+import sys
+from collections import namedtuple
+
+import pytest
+import torch
+from support import GPU, assert_identical, assert_near
+from torch import distributed, nn
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import DataLoader
+
+import cdkernels as ck
+
+Case = namedtuple("Case", "build inputs")
+
+
+def rows(*shape):
+    return lambda n: (torch.randn(n, *shape),)
+
+
+def labelled(n):
+    return torch.randn(n, 8), torch.arange(n) % 3
+
+
+def weights(n):
+    return torch.randn(n, 2).softmax(1)
+
+
+CASES = {
+    "IDM": Case(lambda: ck.IDM(8), rows(8, 3, 2)),
+    "DSBN1d": Case(lambda: ck.DSBN1d(8), rows(8)),
+    "DSBN2d": Case(lambda: ck.DSBN2d(8, relu=True, group_size=3), rows(8, 3, 2)),
+    "DSBN1d_idm": Case(lambda: ck.DSBN1d_idm(8), rows(8, 3)),
+    "DSBN2d_idm": Case(lambda: ck.DSBN2d_idm(8), lambda n: torch.randn(2, n, 8, 3, 2).unbind()),
+    "FusedBatchNorm1d": Case(lambda: ck.FusedBatchNorm1d(8), rows(8)),
+    "FusedBatchNorm2d": Case(lambda: ck.FusedBatchNorm2d(8, relu=True), rows(8, 3, 2)),
+    "DomainGuidedDropout": Case(
+        lambda: ck.DomainGuidedDropout(torch.randn(3, 8), "stochastic"), labelled
+    ),
+    "TripletLoss": Case(lambda: ck.TripletLoss(0.3), labelled),
+    "TripletLossXBM": Case(
+        lambda: ck.TripletLossXBM(0.3), lambda n: (*labelled(n), *labelled(2 * n + 1))
+    ),
+    "CrossEntropyLabelSmooth": Case(lambda: ck.CrossEntropyLabelSmooth(8), labelled),
+    "DivLoss": Case(ck.DivLoss, lambda n: (weights(n),)),
+    "BridgeFeatLoss": Case(ck.BridgeFeatLoss, lambda n: (*torch.randn(3, n, 8), weights(n))),
+    "BridgeProbLoss": Case(
+        lambda: ck.BridgeProbLoss(8, groups=1),
+        lambda n: (torch.randn(3 * n, 8), labelled(2 * n)[1], torch.rand(n)),
+    ),
+    "GraphConvolution": Case(
+        lambda: ck.GraphConvolution(8, 5, relu=True),
+        lambda n: (torch.randn(n, 4, 8), torch.rand(4, 4)),
+    ),
+    "GraphStack": Case(lambda: ck.GraphStack(8, 9, 8), rows(12, 8)),
+    "MeanBank": Case(lambda: ck.MeanBank(8), rows(8)),
+    "GaussianBank": Case(lambda: ck.GaussianBank(8), rows(8)),
+    "ClusterBank": Case(lambda: ck.ClusterBank(8, threshold=2), rows(8)),
+    "DomainDiscriminator": Case(
+        lambda: ck.DomainDiscriminator(8, 4, dropout=0), lambda n: (torch.randn(n, 8), 0.5)
+    ),
+    "RandomProjection": Case(
+        lambda: ck.RandomProjection([8, 2], 5), lambda n: ([torch.randn(n, 8), weights(n)],)
+    ),
+    "GatherRows": Case(ck.GatherRows, rows(8)),
+}
+every_module = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+def floats(function, tree):
+    return tree_map(
+        lambda x: function(x) if isinstance(x, torch.Tensor) and x.is_floating_point() else x, tree
+    )
+
+
+def forward(module, inputs):
+    torch.manual_seed(1)
+    return tree_leaves(module(*inputs))
+
+
+def step(module, inputs):
+    """Outputs, gradients of inputs and parameters, and the buffers afterwards."""
+    inputs = floats(lambda x: x.clone().requires_grad_(), inputs)
+    module.zero_grad()
+    outputs = forward(module, inputs)
+    sum(out.float().sin().sum() for out in outputs).backward()
+    leaves = [*tree_leaves(inputs), *module.parameters()]
+    return [
+        *outputs,
+        *(x.grad for x in leaves if getattr(x, "grad", None) is not None),
+        *(b.clone() for b in module.buffers()),
+    ]
+
+
+def test_no_module_is_left_out():
+    public = {
+        name
+        for name in ck.__all__
+        if isinstance(v := getattr(ck, name), type) and issubclass(v, nn.Module)
+    }
+    assert public - CASES.keys() <= {"XBM", "ImpactAccumulator"}  # they have no forward
+
+
+@every_module
+def test_copies_pickles_and_state_dicts_behave_alike(case):
+    module, inputs = case.build(), case.inputs(12)
+    loaded = case.build()
+    loaded.load_state_dict(module.state_dict())
+    twins = copy.deepcopy(module), pickle.loads(pickle.dumps(module)), loaded
+    want = step(module, inputs)
+    for twin in twins:
+        assert_identical(step(twin, inputs), want)
+
+
+@every_module
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_other_dtypes(case, dtype):
+    module, inputs = case.build(), floats(lambda x: x.to(dtype), case.inputs(12))
+    module.train(
+        not isinstance(module, ck.GraphStack | ck.DomainGuidedDropout)
+    )  # float64 draws differ
+    converted = copy.deepcopy(module).to(dtype)
+    for got, want in zip(
+        forward(converted, inputs), forward(module, floats(torch.Tensor.float, inputs)), strict=True
+    ):
+        assert_near(got, want, 1e-5 if dtype == torch.float64 else 0.03)
+    assert all(result.isfinite().all() for result in step(converted, inputs))
+
+
+@every_module
+def test_inference_mode_changes_nothing_then_or_later(case):
+    module, inputs = case.build(), case.inputs(12)
+    twin = copy.deepcopy(module)
+    for training in (False, True):
+        with torch.inference_mode():
+            got = forward(module.train(training), floats(torch.clone, inputs))
+        assert_identical(got, forward(twin.train(training), inputs))
+    assert_identical(step(module, inputs), step(twin, inputs))
+
+
+class Calls(torch.utils.data.Dataset):
+    def __init__(self):
+        self.jobs = [(case.build(), case.inputs(12)) for case in CASES.values()]
+
+    def __len__(self):
+        return len(self.jobs)
+
+    def __getitem__(self, index):
+        module, inputs = self.jobs[index]
+        return [out.detach() for out in forward(copy.deepcopy(module), inputs)]
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_in_data_loader_workers(start, monkeypatch):
+    monkeypatch.setattr(Calls, "__module__", "test_modules")
+    monkeypatch.setitem(sys.modules, "test_modules", sys.modules[__name__])
+    calls = Calls()
+    want = [calls[index] for index in range(len(calls))]
+    got = list(DataLoader(calls, None, num_workers=1, multiprocessing_context=start, timeout=120))
+    torch.testing.assert_close(got, want)
+
+
+@pytest.fixture
+def process_group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    yield
+    distributed.destroy_process_group()
+
+
+def test_under_distributed_data_parallel(process_group):
+    for case in CASES.values():
+        if list((module := case.build()).parameters()):
+            wrapped, inputs = (
+                nn.parallel.DistributedDataParallel(copy.deepcopy(module)),
+                case.inputs(12),
+            )
+            for _ in range(2):
+                assert_identical(step(wrapped, inputs), step(module, inputs))
+
+
+def test_the_memory_survives_copies_and_conversion():
+    memory, (x, labels) = ck.XBM(8, 8), labelled(6)
+    with torch.inference_mode():
+        memory.enqueue_dequeue(x, labels)
+    for twin in (copy.deepcopy(memory), pickle.loads(pickle.dumps(memory)), memory.half()):
+        twin.enqueue_dequeue(x[:1], labels[:1])
+        assert_near(twin.get()[0], torch.cat([x, x[:1]]), 1e-3)
+
+
+FUSED = "IDM", "DSBN2d", "DomainGuidedDropout", "TripletLossXBM", "GraphStack"
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in FUSED else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
+)
+def test_inductor_gives_eagers_values_at_any_batch_size(name):
+    torch.compiler.reset()
+    device = "cuda" if GPU else "cpu"
+    module = CASES[name].build().to(device)
+    compiled = torch.compile(copy.deepcopy(module), fullgraph=True, dynamic=True)
+    with (
+        torch._inductor.config.patch(fallback_random=True),
+        torch._dynamo.config.patch(error_on_recompile=True),
+    ):
+        for size in (18, 30):
+            inputs = tree_map(
+                lambda x: x.to(device) if isinstance(x, torch.Tensor) else x,
+                CASES[name].inputs(size),
+            )
+            torch.testing.assert_close(
+                step(compiled, inputs), step(module, inputs), rtol=1e-4, atol=1e-5
+            )
