@@ -1,3 +1,4 @@
+import unicodedata
 import zipfile
 
 import numpy as np
@@ -156,6 +157,7 @@ def manifest(tmp_path):
         CLEAN.replace("\n", ",,\n,,,\n\n"),
         "Door cameras, May;;;\n\n" + CLEAN.replace(",", ";"),
         CLEAN.replace("/", "\\"),
+        unicodedata.normalize("NFD", CLEAN),
     ],
 )
 def test_a_manifest_as_spreadsheets_save_it(text, manifest):

@@ -81,7 +81,7 @@ def test_stored_runs_still_score_and_resume(version, method, tmp_path, monkeypat
 
 
 def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch):
-    monkeypatch.setattr("cdkernels._backends.BACKENDS", ("cpu",))
+    monkeypatch.setattr("cdkernels.cli.check._why_not_run", lambda name: name != "cpu")
     status, out, _ = call("check")
     assert (status, f"torch {torch.__version__}" in out, "cpu (portable): ok: crop, " in out) == (
         0,

@@ -90,7 +90,8 @@ def _checks(backend: str, device: str) -> Iterator[tuple[str, Check]]:
 
 def _failures(backend: str, device: str) -> tuple[list[str], list[str]]:
     """The ops that were checked, and what went wrong."""
-    ops, failures = {}, []
+    ops: dict[str, None] = {}
+    failures = []
     for name, check in _checks(backend, device):
         ops[name.split("-")[0]] = None
         try:

@@ -1,4 +1,5 @@
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -92,6 +93,9 @@ def numbered(
 
     Other text is numbered in sorted order, alike in every split, and "-1" stays junk.
     """
+    texts = {
+        s: [unicodedata.normalize("NFC", text) for text in column] for s, column in texts.items()
+    }
     names = sorted({text for column in texts.values() for text in column})
     whole = {n: int(found[1]) for n in names if (found := re.fullmatch(r"(-?\d{1,18})(\.0+)?", n))}
     are_numbers = len(set(whole.values())) == len(names)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,6 +44,10 @@ def listed_file(place: str, folder: str | Path, name: str) -> str:
     """The file that a list names relative to `folder`, with either kind of slash."""
     # os.path, because 126,441 Path objects would take a second.
     file = os.path.join(folder, name.replace("\\", "/"))  # noqa: PTH118
-    if not os.path.isfile(file):  # noqa: PTH113
-        raise InputError(f"{place}: there is no file {file}")
-    return file
+    if os.path.isfile(file):  # noqa: PTH113
+        return file
+    # macOS stores an accent as a character of its own, and spreadsheets do not.
+    for form in ("NFC", "NFD"):
+        if (other := Path(folder, unicodedata.normalize(form, name).replace("\\", "/"))).is_file():
+            return str(other)
+    raise InputError(f"{place}: there is no file {file}")

@@ -19,14 +19,25 @@ def _table(rows: Sequence[Tensor | None], fill: float, x: Tensor, channels: int)
 
 @torch.no_grad()
 def _track(branches: Sequence[Any], means: Tensor, variances: Tensor) -> None:
+    running: list[Tensor] = []
+    batch: list[Tensor] = []
+    counters, rates = [], []
     for branch, mean, var in zip(branches, means.unbind(), variances.unbind(), strict=True):
         if branch.training and branch.track_running_stats:
-            branch.num_batches_tracked.add_(1)
-            dtype, rate = branch.running_mean.dtype, branch.momentum
-            if rate is None:
-                rate = branch.num_batches_tracked.to(mean.dtype).reciprocal().to(dtype)
-            branch.running_mean.lerp_(mean.to(dtype), rate)
-            branch.running_var.lerp_(var.to(dtype), rate)
+            counters.append(count := branch.num_batches_tracked)
+            pair = branch.running_mean, branch.running_var
+            if branch.momentum is None:
+                for statistic, value in zip(pair, (mean, var), strict=True):
+                    statistic.add_((value - statistic) / (count + 1))
+            else:
+                running += pair
+                batch += mean.to(pair[0].dtype), var.to(pair[1].dtype)
+                rates += [branch.momentum] * 2
+    # On a GPU each of these is one launch, however many branches there are.
+    if running:
+        torch._foreach_lerp_(running, batch, rates)
+    if counters:
+        torch._foreach_add_(counters, 1)
 
 
 def _normalize(

@@ -1,6 +1,8 @@
 """A run folder's settings and logs."""
 
+import functools
 import json
+import weakref
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -45,20 +47,23 @@ class Log:
     def __init__(self, folder: Path, tensorboard: bool) -> None:
         self._folder, self._tensorboard, self._written = folder, tensorboard, 0
 
-    def write(self, history: list[Record]) -> None:
-        write_text(self._folder / "metrics.jsonl", "".join(json.dumps(r) + "\n" for r in history))
-        if self._tensorboard and len(history) > self._written:
-            self._write_events(history[self._written :])
-            self._written = len(history)
-
-    def _write_events(self, records: list[Record]) -> None:
+    @functools.cached_property
+    def _events(self) -> Any:
         from torch.utils.tensorboard import SummaryWriter
 
-        folder = self._folder / "tensorboard"
-        for stale in folder.glob("events.out.tfevents.*") if self._written == 0 else ():
+        for stale in self._folder.glob("tensorboard/events.out.tfevents.*"):
             stale.unlink()
-        with SummaryWriter(str(folder)) as writer:
-            for record in records:
-                for name, value in record.items():
-                    if name not in ("stage", "epoch"):
-                        writer.add_scalar(f"{record['stage']}/{name}", value, record["epoch"])
+        writer = SummaryWriter(str(self._folder / "tensorboard"))
+        weakref.finalize(self, writer.close)
+        return writer
+
+    def write(self, history: list[Record]) -> None:
+        write_text(self._folder / "metrics.jsonl", "".join(json.dumps(r) + "\n" for r in history))
+        if not self._tensorboard:
+            return
+        for record in history[self._written :]:
+            for name, value in record.items():
+                if name not in ("stage", "epoch"):
+                    self._events.add_scalar(f"{record['stage']}/{name}", value, record["epoch"])
+        self._events.flush()
+        self._written = len(history)

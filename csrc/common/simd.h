@@ -218,6 +218,8 @@ CDK_INLINE void store(T* p, Vec v, Lanes lanes = {}) {
 // Note [Streaming stores]
 // An ordinary store first reads the line that it overwrites. For an output too large to stay in
 // cache, a non-temporal store skips that read. It needs aligned vectors and a closing fence.
+// A line should be finished before the next is begun: on Zen 3, alternating half lines between a
+// few places makes a kernel three times slower.
 inline bool should_stream(const void* out, const MapShape& shape) {
   constexpr int64_t kCacheBytes = 24 << 20;
   const int64_t run = shape.channels_last ? shape.channels : shape.positions;

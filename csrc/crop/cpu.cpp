@@ -22,7 +22,7 @@ template <class T>
 CDK_FLATTEN void crop_planes(const Crop& p, int64_t depth, int64_t begin, int64_t end) {
   const int64_t per_image = p.shape.channels / depth, size = p.size;
   const int64_t plane_size = p.shape.positions * depth, patch_size = size * size * depth;
-  std::vector<float> sums(p.backward ? plane_size : 0);
+  std::vector<float> sums(p.backward ? plane_size + kLanes : 0);  // rows add whole vectors
   for (int64_t plane = begin; plane < end; ++plane) {
     T* map = static_cast<T*>(p.map) + plane * plane_size;
     float* sum = sums.data();
@@ -31,21 +31,23 @@ CDK_FLATTEN void crop_planes(const Crop& p, int64_t depth, int64_t begin, int64_
     for (int64_t l = image * p.landmarks; l < (image + 1) * p.landmarks; ++l) {
       T* patch = static_cast<T*>(p.patches) + (l * per_image + channel) * patch_size;
       const Overlap x(p.locations[2 * l], size, p.width), y(p.locations[2 * l + 1], size, p.height);
-      if (!p.backward && (x.end - x.begin < size || y.end - y.begin < size))
-        std::fill_n(patch, patch_size, T{});
+      const bool inside = x.end - x.begin == size && y.end - y.begin == size;
+      if (!p.backward && !inside) std::fill_n(patch, patch_size, T{});
       for (int64_t u = y.begin; u < y.end; ++u) {
         T* small = patch + (u * size + x.begin) * depth;
         const int64_t at = ((y.origin + u) * p.width + x.origin + x.begin) * depth;
         for_each_vector((x.end - x.begin) * depth, [=](int64_t i, auto lanes) {
           if (p.backward) {
-            store(sum + at + i, load(sum + at + i, lanes) + load(small + i, lanes), lanes);
+            store(sum + at + i, load(sum + at + i) + load(small + i, lanes));
+          } else if (inside && small + i + kLanes <= patch + patch_size) {
+            store(small + i, load(map + at + i, lanes));  // the next row overwrites the excess
           } else {
             store(small + i, load(map + at + i, lanes), lanes);
           }
         });
       }
     }
-    for_each_vector(sums.size(),
+    for_each_vector(p.backward ? plane_size : 0,
                     [=](int64_t i, auto lanes) { store(map + i, load(sum + i, lanes), lanes); });
   }
 }

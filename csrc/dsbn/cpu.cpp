@@ -210,7 +210,7 @@ void backward(const DsbnBackward& p, const Layout& layout) {
     }
   };
 
-  const bool stream = should_stream(grad_x, in.shape) && should_stream(grad_residual, in.shape);
+  const bool stream = should_stream(grad_x, in.shape);
   const auto apply = [&](const Tile& tile) {
     const float *shift_row = &shifts[tile.part * channels],
                 *slope_row = &slopes[tile.part * channels];
@@ -221,7 +221,7 @@ void backward(const DsbnBackward& p, const Layout& layout) {
         const Vec value = load_ahead(x + at, lanes), grad = gated(affine, value, at, lanes);
         const Vec centred = frozen ? grad : grad - shift - (value - affine.mean) * slope;
         write(grad_x + at, centred * affine.scale, lanes, stream);
-        if (grad_residual) write(grad_residual + at, grad, lanes, stream);
+        if (grad_residual) store(grad_residual + at, grad, lanes);  // Note [Streaming stores]
       };
     });
   };

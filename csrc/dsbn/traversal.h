@@ -92,9 +92,8 @@ struct Planes {
 
 // Calls f(first, gap, size) for the pixels first, first + gap, ..., which share one load of the
 // channel tables. They lie far apart, so that the prefetcher sees a few plain forward streams.
-template <class F>
+template <int kStreams, class F>
 CDK_INLINE void for_each_stripe(int64_t count, const F& f) {
-  constexpr int kStreams = 2;
   const int64_t gap = count / kStreams;
   for (int64_t i = 0; i < gap; ++i) f(i, gap, std::integral_constant<int, kStreams>{});
   for (int64_t i = kStreams * gap; i < count; ++i) f(i, 0, std::integral_constant<int, 1>{});
@@ -110,7 +109,7 @@ struct Pixels {
   CDK_FLATTEN void map(const Tile& tile, const Bind& bind) const {
     const int64_t channels = shape.channels, span = round_up(ceil_div(65536, channels), 4);
     for (int64_t start = (tile.count - 1) / span * span; start >= 0; start -= span) {
-      for_each_stripe(
+      for_each_stripe<kLanes == 16 ? 2 : 1>(  // Note [Streaming stores]
           std::min(span, tile.count - start), [&](int64_t pixel, int64_t gap, auto block) {
             const int64_t offset = tile.offset + (start + pixel) * channels;
             for_each_vector(channels, [&](int64_t c, auto lanes) {
@@ -128,7 +127,7 @@ struct Pixels {
     std::vector<VecPair> storage(padded / kLanes);
     VecPair* const sums = storage.data();
     for (int64_t start = 0; start < tile.count; start += kRun) {
-      for_each_stripe(
+      for_each_stripe<2>(
           std::min(kRun, tile.count - start), [&](int64_t pixel, int64_t gap, auto block) {
             const int64_t offset = tile.offset + (start + pixel) * channels;
             for_each_vector(channels, [&](int64_t c, auto lanes) {

@@ -90,9 +90,11 @@ void copy_and_pool_pixels(const T* x, T* copy, int64_t channels, int64_t positio
   for_each_block<4>(positions, [=](int64_t first, auto block) {
     for_each_vector(channels, [=](int64_t c, auto lanes) {
       Vec sum{}, top = load(tops + c, lanes);
-      for (int64_t s = first; s < first + block; ++s) {
-        const Vec v = load(x + s * channels + c, lanes);
-        write(copy + s * channels + c, v, lanes, stream);
+      for (int64_t s = 0; s < block; ++s) {
+        // The copy goes through the block in the order of memory (Note [Streaming stores]).
+        const int64_t at = first * channels + c * block + s * lanes;
+        write(copy + at, load_ahead(x + at, lanes), lanes, stream);
+        const Vec v = load(x + (first + s) * channels + c, lanes);
         sum += v;
         top = maximum(top, v);
       }
@@ -152,14 +154,23 @@ float unmix(const IdmBackward& p, int64_t pair, int64_t first, int64_t count) {
   const float lam_s = p.lam[2 * pair], lam_t = p.lam[2 * pair + 1];
   const bool stream = should_stream(p.grad_x, p.shape);
   Vec sum{};
-  for_each_vector(count, [&](int64_t i, auto lanes) {
-    const Vec mixed = load(grad + 2 * half + i, lanes);
-    sum += mixed * (load(x + i, lanes) - load(x + half + i, lanes));
+  constexpr int64_t kRun = 128 / sizeof(T);  // whole lines of one output, then of the other
+  for (int64_t at = 0; at < count; at += kRun) {
+    const auto add_mixed = [&](int64_t to, float lam) {
+      for_each_vector(std::min(kRun, count - at), [&](int64_t i, auto lanes) {
+        const Vec mixed = load(grad + 2 * half + at + i, lanes);
+        write(grad_x + to + i, load(grad + to + i, lanes) + lam * mixed, lanes, stream);
+      });
+    };
+    for_each_vector(std::min(kRun, count - at), [&](int64_t i, auto lanes) {
+      sum += load(grad + 2 * half + at + i, lanes) *
+             (load(x + at + i, lanes) - load(x + half + at + i, lanes));
+    });
     if constexpr (kGradX) {
-      write(grad_x + i, load(grad + i, lanes) + lam_s * mixed, lanes, stream);
-      write(grad_x + half + i, load(grad + half + i, lanes) + lam_t * mixed, lanes, stream);
+      add_mixed(at, lam_s);
+      add_mixed(half + at, lam_t);
     }
-  });
+  }
   return sum_lanes(sum);
 }
 

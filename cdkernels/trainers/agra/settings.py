@@ -74,7 +74,7 @@ class AgraSettings(Settings):
     inter: bool = option(True, "use the inter-domain graph layer", aliases=("--useInterGCN",))
     tie_domains: bool = option(
         True,
-        "start the target's side of the graph as the source's, and hold the edges between them",
+        "keep the target's side of the graph equal to the source's",
     )
     adjacency: str = option(
         "links",

@@ -22,7 +22,10 @@ from cdkernels.trainers.schedules import rise_and_fall
 from cdkernels.trainers.stage import Batch, Epoch, Stage
 
 # The authors' base rate in the source stage, and the epochs after which it drops tenfold.
-_SOURCE_RATES = {"mobilenet": (1e-3, (20, 40, 60)), "vgg": (1e-3, (30, 60, 70))}
+_SOURCE_RATES: dict[str, tuple[float, tuple[int, ...]]] = {
+    "mobilenet": (1e-3, (20, 40, 60)),
+    "vgg": (1e-3, (30, 60, 70)),
+}
 _RESNET_RATE = 1e-4, (20, 40)
 
 
@@ -207,8 +210,6 @@ class Transfer(_AgraStage):
         s, adapts = task.settings, task.settings.arm != "source-only"
         super().__init__(task, [task.source, task.target][: 1 + adapts], s.iters, adapts)
         self.name, self.epochs = s.arm, s.epochs
-        if s.tie_domains and s.local:
-            self.network.GCN.InterAdjMatrix.requires_grad_(False)
         if adapts and s.adversarial:
             task.run.reseed("discriminator")
             self.companions = task.run.place(
@@ -217,17 +218,21 @@ class Transfer(_AgraStage):
         self._make_optimizer(s.lr, s.weight_decay)
 
     @torch.no_grad()
-    def prepare(self) -> None:
-        """With `tie_domains`, the target's side of the graph starts as the source's mirror image.
+    def _tie_domains(self) -> None:
+        """Makes the target's side of the graph the mirror image of the source's.
 
-        No class loss ever reaches the target's rows of the adjacency. Left to the adversarial loss,
-        they can learn to replace a face by its source prototype, which fools any discriminator.
+        No class loss reaches the target's rows of the adjacency. Left to the adversarial loss, they
+        can learn to replace a face by its source prototype, which fools any discriminator.
         """
         if self.settings.tie_domains and self.adapts and self.network.local:
             adjacency = self.network.GCN.InterAdjMatrix
             adjacency[6:] = adjacency[:6].roll(6, 1)
             self.network.TargetBN.weight.copy_(self.network.SourceBN.weight)
             self.network.TargetBN.bias.copy_(self.network.SourceBN.bias)
+
+    def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
+        self._tie_domains()
+        return super().losses(forward, batch, step)
 
     def rate_factor(self, step: int, group: dict[str, Any]) -> float:
         """The discriminator's rate also drops half way to the network's drop."""
