@@ -30,7 +30,14 @@ def state(folder):
     ],
 )
 def test_a_killed_run_resumes_to_the_same_weights(method, sign, tmp_path):
-    command = *quick_command(method, tmp_path), "--epochs", 4, *["--use-xbm"] * (method == "idm")
+    command = (
+        *quick_command(method, tmp_path),
+        "--epochs",
+        4,
+        "--device",
+        "cpu",
+        *["--use-xbm"] * (method == "idm"),
+    )
     result(*command, "--out", tmp_path / "whole")
     threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     with subprocess.Popen(
