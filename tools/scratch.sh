@@ -5,8 +5,8 @@ bin=$checkout/.venv/bin
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 mkdir "$scratch/source"
-git -C "$checkout" ls-files -z --cached --others --exclude-standard |
-  tar -C "$checkout" --null -T - -c | tar -C "$scratch/source" -x
+tar -C "$checkout" --exclude={'*.so',__pycache__,_skipped_builds.json} -c \
+  cdkernels csrc tests setup.py pyproject.toml MANIFEST.in README.md LICENSE | tar -C "$scratch/source" -x
 cd "$scratch/source"
 
 # Builds the CPU libraries beside the copied sources.
