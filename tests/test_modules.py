@@ -59,8 +59,9 @@ CASES = {
     "MeanBank": Case(lambda: ck.MeanBank(8), rows(8)),
     "GaussianBank": Case(lambda: ck.GaussianBank(8), rows(8)),
     "ClusterBank": Case(lambda: ck.ClusterBank(8, threshold=2), rows(8)),
+    # Inductor compiles a product of up to 32 elements apart, so a narrow layer would recompile.
     "DomainDiscriminator": Case(
-        lambda: ck.DomainDiscriminator(8, 4, dropout=0), lambda n: (torch.randn(n, 8), 0.5)
+        lambda: ck.DomainDiscriminator(8, 32, dropout=0), lambda n: (torch.randn(n, 8), 0.5)
     ),
     "RandomProjection": Case(
         lambda: ck.RandomProjection([8, 2], 5), lambda n: ([torch.randn(n, 8), weights(n)],)
@@ -119,9 +120,8 @@ def test_copies_pickles_and_state_dicts_behave_alike(case):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
 def test_other_dtypes(case, dtype):
     module, inputs = case.build(), floats(lambda x: x.to(dtype), case.inputs(12))
-    module.train(
-        not isinstance(module, ck.GraphStack | ck.DomainGuidedDropout)
-    )  # float64 draws differ
+    # Dropout stays off, because float64 draws differ.
+    module.train(not isinstance(module, ck.GraphStack | ck.DomainGuidedDropout))
     converted = copy.deepcopy(module).to(dtype)
     for got, want in zip(
         forward(converted, inputs), forward(module, floats(torch.Tensor.float, inputs)), strict=True
@@ -214,3 +214,29 @@ def test_inductor_gives_eagers_values_at_any_batch_size(name):
             torch.testing.assert_close(
                 step(compiled, inputs), step(module, inputs), rtol=1e-4, atol=1e-5
             )
+
+
+def tied_graph_stack():
+    stack = ck.GraphStack(8, 8, 8, dropout=0)
+    stack.InterGCN = stack.IntraGCN_2
+    return stack
+
+
+REPEATS = {
+    "anchors are candidates": CASES["TripletLoss"],
+    "input is residual": Case(lambda: OwnResidual(8, relu=True), rows(8, 3, 2)),
+    "tied layers": Case(tied_graph_stack, rows(12, 8)),
+}
+
+
+class OwnResidual(ck.DSBN2d):
+    def forward(self, x):
+        return super().forward(x, x)
+
+
+@pytest.mark.parametrize("case", REPEATS.values(), ids=REPEATS)
+def test_a_tensor_passed_twice_compiles_as_one_graph(case):
+    torch.compiler.reset()
+    module, inputs = case.build(), case.inputs(12)
+    compiled = torch.compile(copy.deepcopy(module), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(step(compiled, inputs), step(module, inputs))

@@ -30,9 +30,8 @@ class _Reverse(torch.autograd.Function):
 def reverse_gradient(x: Tensor, strength: float | Tensor = 1.0) -> Tensor:
     """x itself, whose gradient is multiplied by -strength."""
     if not isinstance(strength, Tensor):
-        strength = (
-            torch.ones((), dtype=torch.float64) * strength
-        )  # a 0-dim host tensor suits any device
+        # A 0-dim host tensor suits any device.
+        strength = torch.ones((), dtype=torch.float64) * strength
     return _Reverse.apply(x, strength)
 
 

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -70,6 +70,19 @@ def fused_op(prepare: Callable[..., Any]) -> Callable[..., Any]:
         return prepare(launcher(backend), first, *args)
 
     return call
+
+
+def distinct(*arguments: Any) -> Sequence[Any]:
+    """Under the compiler, swaps a repeated tensor for a view of it.
+
+    Dynamo refuses an autograd function that gets one tensor twice, as it does with tied weights.
+    """
+    if not torch.compiler.is_compiling():
+        return arguments
+    return [
+        x.view_as(x) if isinstance(x, Tensor) and any(x is y for y in arguments[:index]) else x
+        for index, x in enumerate(arguments)
+    ]
 
 
 def refuse_double_backward(op: str) -> None:

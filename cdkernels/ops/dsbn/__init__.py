@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
-from cdkernels.ops._fused import Launch, fused_op, refuse_double_backward
+from cdkernels.ops._fused import Launch, distinct, fused_op, refuse_double_backward
 from cdkernels.ops._tensors import (
     check_floating,
     check_same_device,
@@ -181,6 +181,5 @@ def domain_batch_norm(
         )
     running = [None if t is None else t.float() for t in (running_mean, running_var)]
     frozen_bits = sum([1 << domain for domain in range(domains) if frozen[domain]])
-    return _Normalize.apply(
-        backend, x, weight.float(), bias.float(), residual, *running, groups, frozen_bits, eps, relu
-    )
+    tensors = distinct(x, weight.float(), bias.float(), residual, *running)
+    return _Normalize.apply(backend, *tensors, groups, frozen_bits, eps, relu)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
-from cdkernels.ops._fused import Launch, fused_op, refuse_double_backward
+from cdkernels.ops._fused import Launch, distinct, fused_op, refuse_double_backward
 from cdkernels.ops._seeds import check_seed, draw_seed
 from cdkernels.ops._tensors import (
     check_floating,
@@ -144,10 +144,12 @@ def _chain(
         seed = draw_seed(x.device)
     return _Chain.apply(
         (backend, first_layers, relu, float(dropout)),
-        None if mask is None else dense_float(mask),
-        seed,
-        x.contiguous(),
-        *[dense_float(t) for t in (first, second, *parameters)],
+        *distinct(
+            None if mask is None else dense_float(mask),
+            seed,
+            x.contiguous(),
+            *[dense_float(t) for t in (first, second, *parameters)],
+        ),
     )
 
 

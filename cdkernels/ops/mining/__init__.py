@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
-from cdkernels.ops._fused import Launch, fused_op, refuse_double_backward
+from cdkernels.ops._fused import Launch, distinct, fused_op, refuse_double_backward
 from cdkernels.ops._tensors import check_floating, check_ids, check_same_device, check_shape, dense
 from cdkernels.ops.mining import reference
 
@@ -86,4 +86,4 @@ def hardest_pairs(
     backend = select(anchors if anchors.dtype == torch.float64 else candidates)
     if backend == "reference":
         return reference.hardest_pairs(anchors, labels, candidates, candidate_labels)
-    return _Mine.apply(backend, anchors.float(), labels, candidates, candidate_labels)
+    return _Mine.apply(backend, *distinct(anchors.float(), labels, candidates, candidate_labels))
