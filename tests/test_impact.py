@@ -15,9 +15,8 @@ def test_matches_brute_force(case, method, target):
     features, weight, bias, labels, domains = (g[name] for name in INPUTS)
     rows = g["rows"]
     per_sample = sample_impact_scores(features[rows], weight, bias, labels[rows], method=method)
-    assert_near(
-        per_sample * 1e6, g[f"sample_{method}"] * 1e6, 1e-4
-    )  # scaled clear of the 1e-7 floor
+    # Scaled clear of the 1e-7 floor.
+    assert_near(per_sample * 1e6, g[f"sample_{method}"] * 1e6, 1e-4)
     if target.interpreted and case == 1:
         return  # the whole set is too slow there
     scores, want = (

@@ -1,5 +1,7 @@
 // The anchors stay in cache as quantised panels while the candidates stream past once, six at a
-// time. A pair that survives the screen (Note [Screening]) is scored at once, while its row is hot.
+// time. A pair that survives the screen (Note [Screening]) waits to be scored, since a later one
+// usually beats it by the bounds alone. Well-separated data then needs one exact distance per pair
+// that is returned.
 #include <vector>
 
 #include "common/distance.h"
@@ -53,33 +55,60 @@ struct Anchors {
   std::vector<IntVec> digests;
 };
 
-// The hardest candidate so far, per side and anchor. Side 0 negates its squared distances, so
-// both sides look for a minimum.
-struct Hardest {
-  explicit Hardest(int64_t padded)
-      : padded(padded),
-        keys(2 * padded, kInfinity),
-        limits(2 * padded, kInfinity),
-        rows(2 * padded, -1) {}
+// The hardest candidate so far, per side and anchor. A key is a squared distance, negated on side
+// 0, so both sides look for a minimum.
+template <class T>
+class Hardest {
+ public:
+  struct Scored {
+    double key = kInfinity;
+    int64_t row = -1;
+  };
 
-  // Candidates come in rising order, so a strict comparison gives ties to the lowest row.
-  void offer(int64_t slot, double key, int64_t row) {
-    if (key < keys[slot]) {
-      keys[slot] = key;
-      limits[slot] = key;  // the screen's slack covers this rounding
-      rows[slot] = row;
-    }
+  Hardest(const MiningForward& p, int64_t padded)
+      : p_(p), padded_(padded), limits_(2 * padded, kInfinity), slots_(2 * padded) {}
+
+  // No candidate whose key exceeds this can win.
+  const float& limit(int side, int64_t anchor) const { return limits_[side * padded_ + anchor]; }
+
+  // Takes a candidate whose key lies in [lower, upper]. Rows must come in rising order.
+  void offer(int side, int64_t anchor, int64_t row, float lower, float upper) {
+    const int64_t at = side * padded_ + anchor;
+    float& limit = limits_[at];
+    if (lower > limit) return;
+    limit = std::min(limit, upper);
+    const Scored best = settle(side, anchor, limit);
+    limit = std::min<float>(limit, best.key);  // the screen's slack covers this rounding
+    slots_[at] = {best, row, lower};
   }
 
-  int64_t padded;
-  std::vector<double> keys;
-  std::vector<float> limits;
-  std::vector<int64_t> rows;
+  // The best row, after scoring the waiting one if it can reach `limit`. Ties go to the lowest row.
+  Scored settle(int side, int64_t anchor, float limit) const {
+    const Slot& slot = slots_[side * padded_ + anchor];
+    if (slot.waiting_row < 0 || slot.waiting_lower > limit) return slot.best;
+    const T* candidate = static_cast<const T*>(p_.candidates) + slot.waiting_row * p_.width;
+    const double squared =
+        exact_squared_distance(p_.anchors + anchor * p_.width, candidate, p_.width);
+    const double key = side ? squared : -squared;
+    return key < slot.best.key ? Scored{key, slot.waiting_row} : slot.best;
+  }
+
+ private:
+  struct Slot {
+    Scored best;
+    int64_t waiting_row = -1;
+    float waiting_lower = 0;
+  };
+
+  const MiningForward& p_;
+  int64_t padded_;
+  std::vector<float> limits_;
+  std::vector<Slot> slots_;
 };
 
 template <class T>
 void scan(const MiningForward& p, const Screen& screen, const Anchors& anchors, int64_t begin,
-          int64_t end, Hardest& hardest) {
+          int64_t end, Hardest<T>& hardest) {
   const T* candidates = static_cast<const T*>(p.candidates);
   const int64_t stride = screen.row_stride(), words = screen.words(), padded = anchors.padded;
   const int64_t strip_bytes = kTileRows * p.width * sizeof(T), panels = padded / kTileColumns;
@@ -115,14 +144,12 @@ void scan(const MiningForward& p, const Screen& screen, const Anchors& anchors, 
           const Vec positive = same ? -bounds.upper : broadcast(kNan);
           const Vec negative =
               digests_decide ? (same ? broadcast(kNan) : bounds.lower) : bounds.lower;
-          const uint32_t survivors = at_most(positive, load(&hardest.limits[at])) |
-                                     at_most(negative, load(&hardest.limits[padded + at]));
+          const uint32_t survivors = at_most(positive, load(&hardest.limit(0, at))) |
+                                     at_most(negative, load(&hardest.limit(1, at)));
           for_each_bit(survivors, [&](int lane) {
-            const int64_t i = at + lane;
-            const double squared = exact_squared_distance(p.anchors + i * p.width,
-                                                          candidates + row * p.width, p.width);
-            p.labels[i] == label ? hardest.offer(i, -squared, row)
-                                 : hardest.offer(padded + i, squared, row);
+            const float lower = bounds.lower[lane], upper = bounds.upper[lane];
+            p.labels[at + lane] == label ? hardest.offer(0, at + lane, row, -upper, -lower)
+                                         : hardest.offer(1, at + lane, row, lower, upper);
           });
         }
       }
@@ -155,20 +182,22 @@ void forward(const MiningForward& p) {
   const Screen screen(centre.data(), p.width);
   const Anchors anchors(p, screen);
   const int64_t m = p.candidate_count, slices = std::clamp<int64_t>(m / 32, 1, thread_count());
-  std::vector<Hardest> found(slices, Hardest(anchors.padded));
+  std::vector found(slices, Hardest<T>(p, anchors.padded));
   parallel_for(slices, m / slices * p.anchor_count * p.width / 16, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       scan<T>(p, screen, anchors, m * i / slices, m * (i + 1) / slices, found[i]);
     }
   });
-  parallel_for(p.anchor_count, 5 * p.width, [&](int64_t begin, int64_t end) {
+  parallel_for(p.anchor_count, 9 * p.width, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       for (const int side : {0, 1}) {
-        const int64_t slot = side * anchors.padded + i;
-        Hardest& best = found[0];
-        for (const Hardest& other : found) best.offer(slot, other.keys[slot], other.rows[slot]);
-        write_result<T>(p, i, side, !std::isnan(anchors.steps[i]), std::abs(best.keys[slot]),
-                        best.rows[slot]);
+        float limit = kInfinity;
+        for (const auto& slice : found) limit = std::min(limit, slice.limit(side, i));
+        typename Hardest<T>::Scored best;
+        for (const auto& slice : found) {
+          if (const auto other = slice.settle(side, i, limit); other.key < best.key) best = other;
+        }
+        write_result<T>(p, i, side, !std::isnan(anchors.steps[i]), std::abs(best.key), best.row);
       }
     }
   });
