@@ -41,7 +41,7 @@ sdist)
   check_and_demo
   ;;
 git)
-  borrowing_environment && install "cdkernels[train] @ git+file://$checkout"
+  borrowing_environment && install "git+file://$checkout"
   check_and_demo
   ;;
 uv)
