@@ -4,7 +4,7 @@ NATIVE := $(shell find csrc -type f)
 # faiss-cpu and faiss-gpu install into the same folder, so the environment gets exactly one.
 FAISS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo faiss-gpu || echo faiss)
 INSTALLS := wheel sdist git uv no-compiler compile-error old-torch other-torches
-GPU_PARTS := build check ops device layers trainers sanitizer bench-ops bench-step
+GPU_PARTS := build check ops device layers trainers sanitizer bench-idm bench-dsbn bench-ops bench-step
 
 .PHONY: setup demo test test-slow lint bench sanitize faults aarch64 install-all gpu
 

@@ -36,7 +36,8 @@ sanitizer)
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${wrapper[@]}" "$python" -m cdkernels check
   done
   ;;
-bench-ops) bench benchmarks/test_{idm,dsbn,mining,dropout,impact,agra}.py -k "$device" ;;
+bench-idm | bench-dsbn) bench "benchmarks/test_${part#bench-}.py" -k "$device" ;;
+bench-ops) bench benchmarks/test_{mining,dropout,impact,agra}.py -k "$device" ;;
 bench-step) bench benchmarks/test_{resnet_step,retrieval}.py -k "$device and not scale and not msmt17" ;;
 *) echo "unknown part: $part" && exit 2 ;;
 esac
