@@ -144,6 +144,7 @@ def mining_forward(
     _decide_kernel[(2 * n,)](
         anchors, candidates, bounds, survivors, distances, rows, directions, tiles,
         d, 512, block_size(d, 2048), num_warps=8,
+        maxnreg=64,  # left to itself, the ptxas of Triton 3.6 stops at 40 registers and spills
     )  # fmt: skip
 
 
