@@ -85,6 +85,13 @@ def distinct(*arguments: Any) -> Sequence[Any]:
     ]
 
 
+def mark_without_gradient(ctx: Any, *outputs: Tensor) -> None:
+    """Backward then gets None for these outputs. Zeros would cost a GPU one launch each."""
+    ctx.mark_non_differentiable(*outputs)
+    if not torch.compiler.is_compiling():
+        ctx._materialize_non_diff_grads = False
+
+
 def refuse_double_backward(op: str) -> None:
     """Called first in every backward, where gradients are enabled only under `create_graph`.
 

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
-from cdkernels.ops._fused import Launch, distinct, fused_op, refuse_double_backward
+from cdkernels.ops._fused import (
+    Launch,
+    distinct,
+    fused_op,
+    mark_without_gradient,
+    refuse_double_backward,
+)
 from cdkernels.ops._tensors import (
     check_floating,
     check_same_device,
@@ -98,11 +104,11 @@ class _Normalize(torch.autograd.Function):
         ctx.has_residual = residual is not None
         # Without a residual, backward finds the ReLU's mask from x.
         ctx.save_for_backward(x, weight, bias, moments, out if relu and ctx.has_residual else None)
-        ctx.mark_non_differentiable(mean, var)
+        mark_without_gradient(ctx, mean, var)
         return out, mean, var
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
         refuse_double_backward("batch norm")
         x, weight, bias, moments, out = ctx.saved_tensors
         grad_x, gated, grad_weight, grad_bias = dsbn_backward(

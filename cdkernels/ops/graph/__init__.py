@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
-from cdkernels.ops._fused import Launch, distinct, fused_op, refuse_double_backward
+from cdkernels.ops._fused import (
+    Launch,
+    distinct,
+    fused_op,
+    mark_without_gradient,
+    refuse_double_backward,
+)
 from cdkernels.ops._seeds import check_seed, draw_seed
 from cdkernels.ops._tensors import (
     check_floating,
@@ -91,11 +97,11 @@ class _Chain(torch.autograd.Function):
         )
         gate = out if relu and len(parameters) == 2 else None
         ctx.save_for_backward(seed, gate, hidden, x, first, second, *parameters)
-        ctx.mark_non_differentiable(first, second)
+        mark_without_gradient(ctx, first, second)
         return out, first, second
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
         refuse_double_backward("graph convolution")
         seed, out, hidden, x, first, second, *parameters = ctx.saved_tensors
         backend, first_layers, relu, dropout = ctx.options

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
-from cdkernels.ops._fused import Launch, distinct, fused_op, refuse_double_backward
+from cdkernels.ops._fused import (
+    Launch,
+    distinct,
+    fused_op,
+    mark_without_gradient,
+    refuse_double_backward,
+)
 from cdkernels.ops._tensors import check_floating, check_ids, check_same_device, check_shape, dense
 from cdkernels.ops.mining import reference
 
@@ -52,11 +58,11 @@ class _Mine(torch.autograd.Function):
         )
         ctx.backend, ctx.count, ctx.dtype = backend, candidates.shape[0], candidates.dtype
         ctx.save_for_backward(rows, directions)
-        ctx.mark_non_differentiable(rows)
+        mark_without_gradient(ctx, rows)
         return distances, rows
 
     @staticmethod
-    def backward(ctx: Any, grad_distances: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_distances: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         refuse_double_backward("triplet mining")
         rows, directions = ctx.saved_tensors
         wanted = ctx.needs_input_grad[3]
