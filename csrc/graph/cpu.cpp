@@ -1,5 +1,6 @@
 // See Note [Graph chain]. Each thread takes one run of faces, a cache-sized tile at a time, and has
 // its own sums of the parameters' gradients. Those are added in a fixed order.
+#include <cmath>
 #include <deque>
 #include <numeric>
 #include <span>
@@ -49,19 +50,36 @@ void mix(Strided adjacency, int n, const Matrix& in, const Matrix& out, int64_t 
     multiply({n, width, n, adjacency, in[r], in.stride, out[r], out.stride});
 }
 
-// Calls f(row, vector, dropout's multipliers) over a tile of the first layer's output.
+// Calls f(vector, dropout's multipliers) over one row of the first layer's output.
 template <class F>
-CDK_INLINE void for_each_activation(const GraphChain& c, int64_t first, int64_t rows, const F& f) {
+CDK_INLINE void for_each_activation(const GraphChain& c, int64_t row, const F& f) {
   const int64_t width = c.layers[0].output.width;
   const Vec rate = broadcast(c.dropout), kept = broadcast(c.kept_scale), dropped = -Vec{};
-  for (int64_t r = 0; r < rows; ++r) {
-    if (c.seed) {
-      for_each_draw(*c.seed, first + r, width,
-                    [&](int64_t unit, Vec u) { f(r, unit / kLanes, u < rate ? dropped : kept); });
-    } else if (c.relu) {
-      for (int64_t v = 0; v * kLanes < width; ++v) f(r, v, kept);
-    }
+  if (c.seed) {
+    for_each_draw(*c.seed, row, width,
+                  [&](int64_t unit, Vec u) { f(unit / kLanes, u < rate ? dropped : kept); });
+  } else if (c.relu) {
+    for (int64_t v = 0; v * kLanes < width; ++v) f(v, kept);
   }
+}
+
+CDK_INLINE void activate(const GraphChain& c, int64_t row, Vec* z) {
+  for_each_activation(c, row, [=, relu = c.relu](int64_t v, Vec by) {
+    z[v] = relu ? (z[v] <= 0 ? Vec{} : z[v] * by) : z[v] * by;
+  });
+}
+
+// After a ReLU the output's sign bit is dropout's mask, so only a row with a NaN draws again.
+CDK_INLINE void activate_backward(const GraphChain& c, int64_t row, const Vec* out, Vec* grad) {
+  const int64_t vectors = ceil_div(c.layers[0].output.width, kLanes);
+  const auto scale = [=, relu = c.relu](int64_t v, Vec by) {
+    grad[v] = relu ? ((IntVec)out[v] == 0 ? Vec{} : grad[v] * by) : grad[v] * by;
+  };
+  if (!c.relu || std::isnan(sum_lanes(std::accumulate(out, out + vectors, Vec{})))) {
+    return for_each_activation(c, row, scale);
+  }
+  const Vec kept = broadcast(c.kept_scale), dropped = -Vec{};
+  for (int64_t v = 0; v < vectors; ++v) scale(v, (IntVec)out[v] < 0 ? dropped : kept);
 }
 
 void project(const GraphForward& p, int g) {
@@ -108,12 +126,7 @@ CDK_FLATTEN void forward_part(const GraphForward& p, const std::deque<Matrix>& w
           {rows, out, in, {x[0], x.stride, 1}, w[0], w.stride, support[0], support.stride, w[in]});
       const int n = c.graphs[layer.graph].nodes;
       mix({p.used[layer.graph], n, 1}, n, support, x, rows, out);
-      if (l == 0) {
-        for_each_activation(c, first, rows, [&, relu = c.relu](int64_t r, int64_t v, Vec by) {
-          Vec& z = x.vectors(r)[v];
-          z = relu ? (z <= 0 ? Vec{} : z * by) : z * by;
-        });
-      }
+      for (int64_t r = 0; l == 0 && r < rows; ++r) activate(c, first + r, x.vectors(r));
       x.write(layer.output, first, rows);
     }
   });
@@ -164,11 +177,8 @@ CDK_FLATTEN void backward_part(const GraphBackward& p, const std::deque<Matrix>&
     g.read(p.grad_out, first, rows);
     if (c.relu && c.layer_count == 1) x.read(c.layers[0].output, first, rows);
     for (int l = c.layer_count - 1; l >= 0; --l) {
-      if (l == 0) {  // x still holds this layer's output
-        for_each_activation(c, first, rows, [&, relu = c.relu](int64_t r, int64_t v, Vec by) {
-          Vec& grad = g.vectors(r)[v];
-          grad = relu ? ((IntVec)x.vectors(r)[v] == 0 ? Vec{} : grad * by) : grad * by;
-        });
+      for (int64_t r = 0; l == 0 && r < rows; ++r) {  // x still holds this layer's output
+        activate_backward(c, first + r, x.vectors(r), g.vectors(r));
       }
       const GraphLayer& layer = c.layers[l];
       const int64_t in = layer.input.width, out = layer.output.width;
