@@ -164,10 +164,13 @@ void forward(const DsbnForward& p, const Layout& layout) {
   sum_groups(in, unbiased.data(), channels, 1.0 / in.groups, p.batch_var);
 }
 
+// Where backward finds the ReLU's mask. Deciding at compile time keeps the loops in registers.
+enum class Mask { kNone, kFromOutput, kFromInput };
+
 // With g the gradient behind the ReLU and n values per channel:
 //   grad_bias = sum g,  grad_weight = rstd sum g (x - mean),
 //   grad_x = weight rstd (g - grad_bias / n - (x - mean) rstd grad_weight / n).
-template <class T, class Layout>
+template <class T, Mask kMask, class Layout>
 void backward(const DsbnBackward& p, const Layout& layout) {
   const DsbnInput& in = p.in;
   const T *x = static_cast<const T*>(in.x), *out = static_cast<const T*>(p.out);
@@ -178,11 +181,11 @@ void backward(const DsbnBackward& p, const Layout& layout) {
   Sums sums(in.parts(), slices, channels);
   std::vector<float> shifts(in.parts() * channels), slopes(in.parts() * channels);
 
-  const auto gated = [=, rectify = in.relu](const Affine& affine, Vec value, int64_t at,
-                                            auto lanes) {
+  const auto gated = [=](const Affine& affine, Vec value, int64_t at, auto lanes) {
     const Vec grad = load_ahead(grad_out + at, lanes);
-    if (!rectify) return grad;
-    return (out ? load_ahead(out + at, lanes) : affine(value)) <= 0 ? Vec{} : grad;
+    if (kMask == Mask::kNone) return grad;
+    return (kMask == Mask::kFromOutput ? load_ahead(out + at, lanes) : affine(value)) <= 0 ? Vec{}
+                                                                                           : grad;
   };
 
   const auto gather = [&](const Tile& tile) {
@@ -244,8 +247,12 @@ void DsbnForward::run() const {
 template <Isa>
 void DsbnBackward::run() const {
   with_dtype(in.shape.dtype, [&]<class T>(T) {
-    in.shape.channels_last ? backward<T>(*this, Pixels{in.shape})
-                           : backward<T>(*this, Planes{in.shape});
+    const auto over = [&](const auto& layout) {
+      if (!in.relu) return backward<T, Mask::kNone>(*this, layout);
+      if (out) return backward<T, Mask::kFromOutput>(*this, layout);
+      backward<T, Mask::kFromInput>(*this, layout);
+    };
+    in.shape.channels_last ? over(Pixels{in.shape}) : over(Planes{in.shape});
   });
 }
 
