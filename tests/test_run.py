@@ -14,6 +14,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 METHODS = ["idm", "dgd", "agra"]
 STATE = "state_dict", "queues", "companions"
+# A gloo thread that outlives the run can abort the process as Python exits.
+RUN_AND_LEAVE_NO_THREAD = """
+import pathlib, sys
+from cdkernels.cli import main
+assert not main(sys.argv[1:])
+threads = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+assert not any("gloo" in name for name in threads), threads
+"""
 
 
 def state(folder):
@@ -104,7 +112,8 @@ def test_two_processes_match_one_with_the_same_groups(method, tmp_path):
         "--standalone",
         "--local-addr=127.0.0.1",
     ]
-    launcher += ["--nproc-per-node=2", "-m", "--", "cdkernels", *map(str, command), "--json"]
+    launcher += ["--nproc-per-node=2", "--no-python", "--", sys.executable]
+    launcher += ["-c", RUN_AND_LEAVE_NO_THREAD, *map(str, command), "--json"]
     output = subprocess.check_output(
         launcher, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=True
     )

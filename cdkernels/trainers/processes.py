@@ -5,6 +5,7 @@ pooled features, so each process computes the whole loss and keeps the same memo
 """
 
 import contextlib
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -30,6 +31,9 @@ def joined() -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
+    # torch imports this lazily, and its default arguments would then hold the group for ever. Gloo's
+    # threads would outlive the run, and abort it if they wanted the GIL while Python exits.
+    importlib.import_module("torch.distributed.nn")
     # The timeout is long because the others wait while the first clusters or scores a large set.
     backends = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     distributed.init_process_group(backends, timeout=timedelta(hours=2))

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 import zlib
 from dataclasses import asdict
 from pathlib import Path
@@ -140,7 +141,12 @@ class Run:
         for module in stage.network.modules():
             if isinstance(module, cdkernels.GatherRows):
                 module.enabled = True
-        return DistributedDataParallel(losses, broadcast_buffers=False, find_unused_parameters=True)
+        # torch 2.14 deprecates broadcast_buffers for an argument that 2.11 lacks.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`broadcast_buffers`", FutureWarning)
+            return DistributedDataParallel(
+                losses, broadcast_buffers=False, find_unused_parameters=True
+            )
 
     def _run_epoch(
         self, stage: Stage, losses: nn.Module, scaler: Any, epoch: int, bar: tqdm
