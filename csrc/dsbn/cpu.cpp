@@ -165,12 +165,12 @@ void forward(const DsbnForward& p, const Layout& layout) {
 }
 
 // Where backward finds the ReLU's mask. Deciding at compile time keeps the loops in registers.
-enum class Mask { kNone, kFromOutput, kFromInput };
+enum class Gate { none, output, input };
 
 // With g the gradient behind the ReLU and n values per channel:
 //   grad_bias = sum g,  grad_weight = rstd sum g (x - mean),
 //   grad_x = weight rstd (g - grad_bias / n - (x - mean) rstd grad_weight / n).
-template <class T, Mask kMask, class Layout>
+template <class T, Gate kGate, class Layout>
 void backward(const DsbnBackward& p, const Layout& layout) {
   const DsbnInput& in = p.in;
   const T *x = static_cast<const T*>(in.x), *out = static_cast<const T*>(p.out);
@@ -183,9 +183,9 @@ void backward(const DsbnBackward& p, const Layout& layout) {
 
   const auto gated = [=](const Affine& affine, Vec value, int64_t at, auto lanes) {
     const Vec grad = load_ahead(grad_out + at, lanes);
-    if (kMask == Mask::kNone) return grad;
-    return (kMask == Mask::kFromOutput ? load_ahead(out + at, lanes) : affine(value)) <= 0 ? Vec{}
-                                                                                           : grad;
+    if (kGate == Gate::none) return grad;
+    const Vec activation = kGate == Gate::output ? load_ahead(out + at, lanes) : affine(value);
+    return activation <= 0 ? Vec{} : grad;
   };
 
   const auto gather = [&](const Tile& tile) {
@@ -248,9 +248,9 @@ template <Isa>
 void DsbnBackward::run() const {
   with_dtype(in.shape.dtype, [&]<class T>(T) {
     const auto over = [&](const auto& layout) {
-      if (!in.relu) return backward<T, Mask::kNone>(*this, layout);
-      if (out) return backward<T, Mask::kFromOutput>(*this, layout);
-      backward<T, Mask::kFromInput>(*this, layout);
+      if (!in.relu) return backward<T, Gate::none>(*this, layout);
+      if (out) return backward<T, Gate::output>(*this, layout);
+      backward<T, Gate::input>(*this, layout);
     };
     in.shape.channels_last ? over(Pixels{in.shape}) : over(Planes{in.shape});
   });
