@@ -1,8 +1,11 @@
 """Which implementation runs an op: the forced one, or else the best for the tensor."""
 
 import contextlib
+import functools
 import importlib.util
 import os
+import shutil
+import subprocess
 import warnings
 from collections.abc import Iterator
 
@@ -10,6 +13,8 @@ import torch
 from torch import Tensor
 
 from cdkernels import _native
+from cdkernels._internals import constant_under_compile, is_transformed
+from cdkernels._overrides import Overrides
 
 BACKENDS = ("reference", "cpu", "triton", "cuda")
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # in the order of Isa in csrc/common/runtime.h
@@ -17,14 +22,29 @@ FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _CURES = {
     "cpu": "Install a C++20 compiler, then reinstall cdkernels",
-    "triton": "Install the Triton release that matches your torch",
+    "triton": "Install the Triton release that matches your torch, gcc and Python's headers",
     "cuda": "Install an nvcc of the same major version as torch's CUDA, then reinstall cdkernels",
 }
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
-# Process-wide, like torch's own back-end flags, so that DataParallel's threads see it.
-_forced: str | None = os.environ.get("CDKERNELS_BACKEND") or None
+_forced: Overrides[str | None] = Overrides(os.environ.get("CDKERNELS_BACKEND") or None)
 _warned: set[str] = set()
+
+
+@functools.cache
+def _why_triton_cannot_launch() -> str | None:
+    """Triton builds its launchers from C at run time, and would crash in the first op."""
+    import triton
+
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not (triton.knobs.build.impl or any(map(shutil.which, compilers))):
+        return f"Triton needs a C compiler, and {' or '.join(compilers)} was not found"
+    if torch.cuda.is_available():
+        try:
+            triton.runtime.driver.active.get_current_target()
+        except (subprocess.SubprocessError, OSError, RuntimeError, AssertionError) as error:
+            return f"Triton could not build its driver ({error})"
+    return None
 
 
 def why_unavailable(name: str) -> str | None:
@@ -33,14 +53,14 @@ def why_unavailable(name: str) -> str | None:
         raise ValueError(f"expected a back end among {', '.join(BACKENDS)}, got {name!r}")
     if name == "reference":
         return None
-    if name == "cpu":
-        return _native.load_ops("_cpu_kernels")
+    if name != "triton":
+        return _native.load_ops(f"_{name}_kernels")
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
-    return _native.load_ops("_cuda_kernels") if name == "cuda" else None
+    return None if INTERPRETED else _why_triton_cannot_launch()
 
 
-def _require(name: str) -> None:
+def require(name: str) -> None:
     if reason := why_unavailable(name):
         raise RuntimeError(f"the {name} back end is unavailable: {reason}. {_CURES[name]}.")
 
@@ -50,34 +70,33 @@ def backend(name: str | None) -> Iterator[None]:
     """Forces `"reference"`, `"cpu"`, `"triton"` or `"cuda"` for the ops called inside.
 
     A forced back end raises where it cannot run. None restores the automatic choice. Backward
-    always uses the back end that forward used.
+    always uses the back end that forward used. Threads that have no block of their own, such as
+    DataParallel's, follow the newest open one.
     """
-    global _forced
     if name is not None:
-        _require(name)
-    previous, _forced = _forced, name
-    try:
+        require(name)
+    with _forced.block(name):
         yield
-    finally:
-        _forced = previous
 
 
-_resolved: dict[tuple[str | None, str, torch.dtype], str] = {}
+_resolved: dict[tuple[str | None, str, torch.dtype, bool], str] = {}
 
 
-def _resolve(forced: str | None, device: str, dtype: torch.dtype) -> str:
-    key = forced, device, dtype
+@constant_under_compile
+def _resolve(forced: str | None, device: str, dtype: torch.dtype, has_cuda: bool) -> str:
+    key = forced, device, dtype, has_cuda
     if key not in _resolved:
-        _resolved[key] = _check_forced(forced, device, dtype) if forced else _best(device, dtype)
+        if forced == "cuda" and not has_cuda:
+            _check_forced(forced, device, dtype)
+            forced = "triton"
+        _resolved[key] = (
+            _check_forced(forced, device, dtype) if forced else _best(device, dtype, has_cuda)
+        )
     return _resolved[key]
 
 
-# What torch.compiler.assume_constant_result sets. Calling that would import the whole compiler.
-_resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def _check_forced(name: str, device: str, dtype: torch.dtype) -> str:
-    _require(name)
+    require(name)
     if name == "reference":
         return name
     devices = {"cpu": ["cpu"], "cuda": ["cuda"], "triton": ["cuda"] + ["cpu"] * INTERPRETED}[name]
@@ -89,70 +108,93 @@ def _check_forced(name: str, device: str, dtype: torch.dtype) -> str:
     return name
 
 
-def _best(device: str, dtype: torch.dtype) -> str:
+def _best(device: str, dtype: torch.dtype, has_cuda: bool = False) -> str:
     name = {"cpu": "cpu", "cuda": "triton"}.get(device)
     if name is None or dtype not in FUSED_DTYPES:
         return "reference"
     reason = why_unavailable(name)
     if reason is None:
         return name
+    cuda_serves = name == "triton" and why_unavailable("cuda") is None
     if name not in _warned:
         _warned.add(name)
+        scope = " for the ops that have no CUDA C++" * cuda_serves
         warnings.warn(
-            f"cdkernels is using its slower reference back end: {reason}. {_CURES[name]}.",
+            f"cdkernels is using its slower reference back end{scope}: {reason}. {_CURES[name]}.",
             RuntimeWarning,
             stacklevel=2,
         )
-    return "reference"
+    return "cuda" if cuda_serves and has_cuda else "reference"
+
+
+def _forced_here() -> str | None:
+    if _forced.is_contested and not torch.compiler.is_compiling():
+        return _forced.own()
+    return _forced.latest
 
 
 def active_backend(x: Tensor) -> str:
     """The name of the back end that an op would use for `x` now."""
-    return _resolve(_forced, x.device.type, x.dtype)
+    return select(x, has_cuda=_forced_here() == "cuda")
 
 
 def select(x: Tensor, *, has_cuda: bool = False) -> str:
     """The back end for one op. An op without CUDA C++ uses Triton when `cuda` is forced."""
-    # Making `x.device` and its `type` takes a few microseconds, which the smallest ops notice.
-    name = _resolve(_forced, "cpu" if x.is_cpu else x.device.type, x.dtype)
-    return "triton" if name == "cuda" and not has_cuda else name
+    forced = _forced_here()
+    if is_transformed():
+        if forced not in (None, "reference"):
+            raise RuntimeError(
+                f"the {forced} back end is forced, but only the reference runs under torch.func "
+                "and forward-mode differentiation"
+            )
+        return "reference"
+    # `x.device.type` takes half a microsecond, which the smallest ops notice.
+    device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
+    return _resolve(forced, device, x.dtype, has_cuda)
 
 
 def host_backend() -> str:
     """The back end for work that stays on the host whichever GPU back end is forced."""
-    return _resolve(_forced if _forced in ("reference", "cpu") else None, "cpu", torch.float32)
+    forced = _forced_here()
+    return _resolve(forced if forced in ("reference", "cpu") else None, "cpu", torch.float32, False)
 
 
 def supported_instruction_sets() -> tuple[str, ...]:
-    _require("cpu")
+    require("cpu")
     return INSTRUCTION_SETS[: torch.ops.cdkernels_cpu.best_instruction_set() + 1]
 
 
 def active_instruction_set() -> str:
-    _require("cpu")
+    require("cpu")
     return INSTRUCTION_SETS[torch.ops.cdkernels_cpu.get_instruction_set()]
 
 
-def _set_instruction_set(name: str) -> None:
+def _check_instruction_set(name: str) -> str:
     supported = supported_instruction_sets()
     if name not in supported:
         raise ValueError(
             f"expected an instruction set that this processor runs ({', '.join(supported)}), "
             f"got {name!r}"
         )
-    torch.ops.cdkernels_cpu.set_instruction_set(supported.index(name))
+    return name
+
+
+def _set_instruction_set(name: str | None) -> None:
+    """None is the best that the processor runs."""
+    name = name or supported_instruction_sets()[-1]
+    torch.ops.cdkernels_cpu.set_instruction_set(INSTRUCTION_SETS.index(name))
+
+
+_instruction_set = Overrides(os.environ.get("CDKERNELS_ISA") or None, _set_instruction_set)
+if _instruction_set.default:
+    _set_instruction_set(_check_instruction_set(_instruction_set.default))
 
 
 @contextlib.contextmanager
 def instruction_set(name: str) -> Iterator[None]:
-    """Makes the `cpu` back end use its `"portable"`, `"avx2"` or `"avx512"` build inside."""
-    previous = active_instruction_set()
-    _set_instruction_set(name)
-    try:
+    """Makes the `cpu` back end use its `"portable"`, `"avx2"` or `"avx512"` build inside.
+
+    The choice holds for the whole process; of several open blocks, the newest decides.
+    """
+    with _instruction_set.block(_check_instruction_set(name)):
         yield
-    finally:
-        _set_instruction_set(previous)
-
-
-if os.environ.get("CDKERNELS_ISA"):
-    _set_instruction_set(os.environ["CDKERNELS_ISA"])

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from cdkernels._internals import buffer_of
 from cdkernels.ops._tensors import check_shape, widened
 from cdkernels.ops.dropout import check_options, domain_guided_dropout
 
@@ -61,7 +62,7 @@ class DomainGuidedDropout(nn.Module):
     def forward(self, x: Tensor, domains: Tensor | int) -> Tensor:
         return domain_guided_dropout(
             x,
-            self.scores,
+            buffer_of(self, "scores"),
             domains,
             self.mode,
             self.temperature,

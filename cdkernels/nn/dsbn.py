@@ -6,38 +6,39 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from cdkernels.ops.dsbn import domain_batch_norm
+from cdkernels._internals import add_to_each, buffer_of, child_of, lerp_each, parameter_of
+from cdkernels.ops.dsbn import normalize_domains
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d
 
 
-def _table(rows: Sequence[Tensor | None], fill: float, x: Tensor, channels: int) -> Tensor:
-    """One row per branch, with `fill` for a branch that has no such tensor."""
-    filled = [torch.full((channels,), fill, device=x.device) if r is None else r for r in rows]
-    return torch.stack(filled) if len(filled) > 1 else filled[0][None]
+def _filled(rows: list[Any], fills: Sequence[float], x: Tensor, channels: int) -> list[Tensor]:
+    """Gives a branch without parameters, or without running statistics, the neutral ones."""
+    return [
+        torch.full((channels,), fill, device=x.device) if row is None else row
+        for row, fill in zip(rows, fills, strict=True)
+    ]
 
 
-@torch.no_grad()
-def _track(branches: Sequence[Any], means: Tensor, variances: Tensor) -> None:
-    running: list[Tensor] = []
-    batch: list[Tensor] = []
-    counters, rates = [], []
-    for branch, mean, var in zip(branches, means.unbind(), variances.unbind(), strict=True):
+def _track(branches: Sequence[Any], running: list[Any], statistics: Tensor) -> None:
+    """Moves the running statistics, all means and then all variances, toward the batch's."""
+    momentum, batch = branches[0].momentum, statistics.unbind()
+    alike = momentum is not None
+    for branch, mean in zip(branches, running, strict=False):
+        alike = alike and branch.training and branch.track_running_stats
+        alike = alike and branch.momentum == momentum and mean.dtype is statistics.dtype
+    if alike:
+        lerp_each(running, batch, momentum)
+        add_to_each([buffer_of(branch, "num_batches_tracked") for branch in branches], 1)
+        return
+    for index, branch in enumerate(branches):
         if branch.training and branch.track_running_stats:
-            counters.append(count := branch.num_batches_tracked)
-            pair = branch.running_mean, branch.running_var
-            if branch.momentum is None:
-                for statistic, value in zip(pair, (mean, var), strict=True):
-                    statistic.add_((value - statistic) / (count + 1))
-            else:
-                running += pair
-                batch += mean.to(pair[0].dtype), var.to(pair[1].dtype)
-                rates += [branch.momentum] * 2
-    # On a GPU each of these is one launch, however many branches there are.
-    if running:
-        torch._foreach_lerp_(running, batch, rates)
-    if counters:
-        torch._foreach_add_(counters, 1)
+            count = branch.num_batches_tracked.add_(1)
+            for row in (index, index + len(branches)):
+                if branch.momentum is None:
+                    running[row].add_((batch[row] - running[row]) / count)
+                else:
+                    running[row].lerp_(batch[row].to(running[row].dtype), branch.momentum)
 
 
 def _normalize(
@@ -49,28 +50,28 @@ def _normalize(
 ) -> Tensor:
     first = branches[0]
     first._check_input_dim(x)
-    if any(branch.eps != first.eps for branch in branches):
-        raise ValueError(f"expected one eps in all branches, got {[b.eps for b in branches]}")
-    channels = first.num_features
-    frozen = [not branch.training and branch.running_mean is not None for branch in branches]
-    running_mean = running_var = None
-    if any(frozen):
-        running_mean = _table([branch.running_mean for branch in branches], 0.0, x, channels)
-        running_var = _table([branch.running_var for branch in branches], 1.0, x, channels)
-    out, means, variances = domain_batch_norm(
-        x,
-        _table([branch.weight for branch in branches], 1.0, x, channels),
-        _table([branch.bias for branch in branches], 0.0, x, channels),
-        residual=residual,
-        relu=relu,
-        group_size=group_size,
-        eps=first.eps,
-        running_mean=running_mean,
-        running_var=running_var,
-        frozen=frozen,
+    weights, biases, means, variances, frozen = [], [], [], [], []
+    complete = True
+    for branch in branches:
+        if branch.eps != first.eps:
+            raise ValueError(f"expected one eps in all branches, got {[b.eps for b in branches]}")
+        weights.append(weight := parameter_of(branch, "weight"))
+        biases.append(bias := parameter_of(branch, "bias"))
+        means.append(mean := buffer_of(branch, "running_mean"))
+        variances.append(buffer_of(branch, "running_var"))
+        frozen.append(not branch.training and mean is not None)
+        complete = complete and not (weight is None or bias is None or mean is None)
+    running = means + variances
+    used = running if any(frozen) else []
+    if not complete:
+        zeros, ones, channels = [0.0] * len(branches), [1.0] * len(branches), first.num_features
+        weights, biases = _filled(weights, ones, x, channels), _filled(biases, zeros, x, channels)
+        used = _filled(used, zeros + ones, x, channels) if used else []
+    out, statistics = normalize_domains(
+        x, weights, biases, used, frozen, residual, relu, group_size, first.eps
     )
     if not all(frozen):
-        _track(branches, means, variances)
+        _track(branches, running, statistics)
     return out
 
 
@@ -126,7 +127,7 @@ class _DSBN(_Fusing):
             self.add_module(name, self.branch_type(planes))
 
     def _branches(self) -> list[Any]:
-        return [getattr(self, name) for name in self.branch_names] if self.training else [self.BN_T]
+        return [child_of(self, name) for name in (self.branch_names if self.training else ["BN_T"])]
 
 
 class DSBN2d(_DSBN):

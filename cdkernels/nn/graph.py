@@ -5,6 +5,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from cdkernels._internals import (
+    buffer_of,
+    child_of,
+    copy_to_each,
+    is_transformed,
+    parameter_of,
+    weights_and_biases,
+)
 from cdkernels.ops.graph import graph_convolution, graph_stack
 
 REGIONS = 6  # the whole face, then five landmarks
@@ -94,22 +102,18 @@ class GraphStack(nn.Module):
         self.Dropout: nn.Module = nn.Dropout(dropout)
 
     def forward(self, feature: Tensor) -> Tensor:
-        p, q, mask, dropout = (
-            self.IntraAdjMatrix,
-            self.InterAdjMatrix,
-            self.InterMaskMatrix,
-            self.Dropout,
-        )
-        first, second, third = self.IntraGCN_1.FC, self.IntraGCN_2.FC, self.InterGCN.FC
-        intra = (first.weight, first.bias, second.weight, second.bias) if self.intra else ()
-        inter = (third.weight, third.bias) if self.inter else ()
+        p, q = parameter_of(self, "IntraAdjMatrix"), parameter_of(self, "InterAdjMatrix")
+        mask, dropout = buffer_of(self, "InterMaskMatrix"), child_of(self, "Dropout")
+        names = "IntraGCN_1", "IntraGCN_2", "InterGCN"
+        layers = weights_and_biases([child_of(child_of(self, name), "FC") for name in names])
+        intra, inter = layers[:4] if self.intra else [], layers[4:] if self.inter else []
         rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
         if intra and type(dropout) is not nn.Dropout:
-            feature, intra = self._intra_with_own_dropout(feature), ()
+            feature, intra = self._intra_with_own_dropout(feature), []
         out, new_p, new_q = graph_stack(feature, p, q, mask, intra, inter, dropout=rate)
-        with torch.no_grad():
-            p.copy_(new_p)
-            q.copy_(new_q)
+        if not is_transformed():  # torch.func lets no function change a parameter
+            with torch.no_grad():
+                copy_to_each([p, q], [new_p, new_q])
         return out
 
     def _intra_with_own_dropout(self, feature: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 from torch import Tensor, nn
 
+from cdkernels._internals import child_of, weights_and_biases
 from cdkernels.ops.idm import idm_mix
 
 
@@ -20,5 +21,5 @@ class IDM(nn.Module):
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         if not self.training:
             return x
-        fc1, fc2, fc3 = self.adaptiveFC1, self.adaptiveFC2, self.adaptiveFC3
-        return idm_mix(x, fc1.weight, fc1.bias, fc2.weight, fc2.bias, fc3.weight, fc3.bias)
+        layers = [child_of(self, name) for name in ("adaptiveFC1", "adaptiveFC2", "adaptiveFC3")]
+        return idm_mix(x, *weights_and_biases(layers))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cdkernels.ops._tensors import check_id_range, check_ids, check_shape
+from cdkernels.ops._tensors import check_id_range, check_ids, check_shape, moved
 from cdkernels.ops.impact import sample_impact_scores
 
 _LOGITS_PER_CALL = 1 << 24
@@ -36,7 +36,7 @@ class ImpactAccumulator:
         check_ids("labels", labels, len(features))
         check_ids("domains", domains, len(features))
         check_id_range("domains", domains, self.num_domains)
-        domains = domains.to(features.device, non_blocking=True)
+        domains = moved(domains, features.device)
         step, sums = max(1, _LOGITS_PER_CALL // max(len(weight), 1)), self._sums
         for g, y, ids in zip(
             features.split(step), labels.split(step), domains.split(step), strict=True

@@ -4,19 +4,11 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from cdkernels.ops._tensors import widened
-from cdkernels.ops.mining import hardest_pairs
+from cdkernels.ops.mining import batch_hard_loss
 
 
 def _unit(features: Tensor) -> Tensor:
     return normalize(widened(features), dim=1)
-
-
-def _batch_hard(
-    anchors: Tensor, labels: Tensor, candidates: Tensor, candidate_labels: Tensor, margin: float
-) -> Tensor:
-    # A missing positive is at -inf and a missing negative at +inf, so such an anchor adds 0.
-    positive, negative = hardest_pairs(anchors, labels, candidates, candidate_labels)[0].unbind(1)
-    return (positive - negative + margin).relu().mean()
 
 
 class TripletLoss(nn.Module):
@@ -29,7 +21,7 @@ class TripletLoss(nn.Module):
 
     def forward(self, emb: Tensor, label: Tensor) -> Tensor:
         emb = _unit(emb) if self.normalize_feature else widened(emb)
-        return _batch_hard(emb, label, emb, label, self.margin)
+        return batch_hard_loss(emb, label, emb, label, self.margin)
 
 
 class TripletLossXBM(nn.Module):
@@ -45,4 +37,4 @@ class TripletLossXBM(nn.Module):
     ) -> Tensor:
         if self.norm:
             inputs_col, inputs_row = _unit(inputs_col), _unit(inputs_row)
-        return _batch_hard(inputs_col, targets_col, inputs_row, targets_row, self.margin)
+        return batch_hard_loss(inputs_col, targets_col, inputs_row, targets_row, self.margin)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cdkernels import _backends
+from cdkernels._internals import is_observed
 
 Launch = Callable[..., None]
 
@@ -17,20 +18,18 @@ _library = torch.library.Library("cdkernels", "FRAGMENT")
 _PLAIN = Tensor, torch.nn.Parameter
 
 
-def _is_observed() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
-
-
 def _launcher(package: str, name: str, backend: str) -> Launch:
-    if reason := _backends.why_unavailable(backend):
-        raise RuntimeError(f"the {backend} back end is unavailable: {reason}")
+    _backends.require(backend)
     if backend != "triton":
         return getattr(getattr(torch.ops, f"cdkernels_{backend}"), name).default
     kernels = getattr(importlib.import_module(f"{package}._triton"), name)
 
     def on_own_device(first: Tensor, *args: Any) -> None:
         # Triton launches on the current device, whichever one the tensors are on.
-        with torch.cuda.device_of(first):
+        if first.is_cuda and first.get_device() != torch.cuda.current_device():
+            with torch.cuda.device_of(first):
+                kernels(first, *args)
+        else:
             kernels(first, *args)
 
     return on_own_device
@@ -44,7 +43,10 @@ def fused_op(prepare: Callable[..., Any]) -> Callable[..., Any]:
     `launch` that does nothing it is the fake rule, so shapes and strides are stated once.
     """
     name = prepare.__name__
-    launcher = functools.cache(functools.partial(_launcher, prepare.__module__, name))
+
+    @functools.cache
+    def launcher(backend: str) -> Launch:
+        return _launcher(prepare.__module__, name, backend)
 
     def run(backend: str, *args: Any) -> Any:
         return prepare(launcher(backend), *args)
@@ -65,7 +67,7 @@ def fused_op(prepare: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(backend: str, first: Tensor, *args: Any) -> Any:
         # The dispatcher's way back into Python costs more than a small kernel. Only tracers need it.
-        if torch.compiler.is_compiling() or type(first) not in _PLAIN or _is_observed():
+        if torch.compiler.is_compiling() or type(first) not in _PLAIN or is_observed():
             return registered(backend, first, *args)
         return prepare(launcher(backend), first, *args)
 
@@ -85,20 +87,13 @@ def distinct(*arguments: Any) -> Sequence[Any]:
     ]
 
 
-def mark_without_gradient(ctx: Any, *outputs: Tensor) -> None:
-    """Backward then gets None for these outputs. Zeros would cost a GPU one launch each."""
-    ctx.mark_non_differentiable(*outputs)
-    if not torch.compiler.is_compiling():
-        ctx._materialize_non_diff_grads = False
-
-
 def refuse_double_backward(op: str) -> None:
     """Called first in every backward, where gradients are enabled only under `create_graph`.
 
     `once_differentiable` is not enough: it stays silent when the upstream gradient is a constant,
     and a gradient penalty would then lose its second-order terms.
     """
-    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         raise RuntimeError(
             f"the fused {op} has no double backward (create_graph=True); "
             'run its forward under cdkernels.backend("reference")'

@@ -101,10 +101,14 @@ def expected_results(sample: Sample, arguments: Arguments) -> dict[str, Tensor]:
         return evaluate(sample.oracle or sample.op, wide, sample.differentiable)
 
 
+def _non_finite(x: Tensor) -> Tensor:
+    return torch.stack([x.isnan(), x.isposinf(), x.isneginf()])
+
+
 def mismatches(
     got: dict[str, Tensor], want: dict[str, Tensor], truncates: bool = False
 ) -> list[str]:
-    """Names each result outside its tolerance. Non-finite values must sit in the same places.
+    """Names each result outside its tolerance. NaN, inf and -inf must each sit in the same places.
 
     `truncates` is for Triton's interpreter, which cuts float32 to bfloat16 instead of rounding.
     """
@@ -116,9 +120,9 @@ def mismatches(
         elif not actual.is_floating_point():
             if not torch.equal(actual, expected):
                 problems.append(f"{name}: {int((actual != expected).sum())} entries differ")
-        elif not torch.equal(actual.isfinite(), finite := expected.isfinite()):
-            problems.append(f"{name}: non-finite values in other places than the reference's")
-        elif finite.any():
+        elif not torch.equal(_non_finite(actual), _non_finite(expected)):
+            problems.append(f"{name}: NaN, inf or -inf in other places than the reference's")
+        elif (finite := expected.isfinite()).any():
             tolerance = TOLERANCES[actual.dtype]
             tolerance *= 2 if truncates and actual.dtype == torch.bfloat16 else 1
             limit = tolerance * expected[finite].abs().max() + 1e-7

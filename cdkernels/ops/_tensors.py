@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cdkernels._internals import is_transformed
+
 
 def memory_format(x: Tensor) -> torch.memory_format:
     """Channels-last for a 4-d tensor whose channels are adjacent in memory, else contiguous."""
@@ -33,6 +35,21 @@ def empty_map(like: Tensor, rows: int) -> Tensor:
     )
 
 
+def moved(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """`x` on that device, ready to read.
+
+    A copy to a GPU is ordered with the kernels that follow it, so the host need not wait. A copy to
+    the host is not. Nor is the read of a pinned source, which its owner may overwrite at once.
+    """
+    if x.device == device:
+        return x if dtype is None or x.dtype is dtype else x.to(dtype)
+    if device.type != "cuda" or not x.is_cpu:
+        return x.to(device, dtype)
+    if not torch.compiler.is_compiling() and x.is_pinned():
+        x = x.clone()
+    return x.to(device, dtype, non_blocking=True)
+
+
 def accumulation_dtype(*tensors: Tensor) -> torch.dtype:
     return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
 
@@ -55,9 +72,10 @@ def check_floating(name: str, x: Tensor) -> None:
 
 def check_shape(name: str, x: Tensor, *shape: int | str) -> None:
     """A string in `shape` names a size that is free."""
-    wrong = x.dim() != len(shape)
-    for got, want in zip(x.shape, shape, strict=False):
-        wrong = wrong or (not isinstance(want, str) and got != want)
+    sizes = x.shape
+    wrong = len(sizes) != len(shape)
+    for dim in range(0 if wrong else len(shape)):
+        wrong = wrong or (not isinstance(shape[dim], str) and sizes[dim] != shape[dim])
     if wrong:
         expected = ", ".join(str(size) for size in shape)
         raise ValueError(f"{name}: expected shape [{expected}], got {list(x.shape)}")
@@ -66,18 +84,25 @@ def check_shape(name: str, x: Tensor, *shape: int | str) -> None:
 def check_ids(name: str, ids: Tensor, rows: int) -> None:
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise TypeError(f"{name}: expected integers, got {ids.dtype}")
-    check_shape(name, ids, rows)
+    if ids.shape != (rows,):
+        check_shape(name, ids, rows)
 
 
 def check_same_device(first: Tensor, *others: Tensor | None) -> None:
+    device = first.device
     for other in others:
-        if other is not None and other.device != first.device:
-            raise ValueError(f"expected every tensor on {first.device}, got one on {other.device}")
+        if other is not None and other.device != device:
+            raise ValueError(f"expected every tensor on {device}, got one on {other.device}")
+
+
+def is_readable(ids: Tensor) -> bool:
+    """Whether the values can be looked at. On a GPU that would force a sync; a tracer has none."""
+    return ids.is_cpu and not torch.compiler.is_compiling() and not is_transformed()
 
 
 def check_id_range(name: str, ids: Tensor, count: int) -> None:
-    """Raises for a host-resident id outside [0, count). Elsewhere looking would force a sync."""
-    if ids.device.type == "cpu" and ids.numel() and not torch.compiler.is_compiling():
+    """Raises for a readable id outside [0, count)."""
+    if is_readable(ids) and ids.numel():
         low, high = (int(end) for end in torch.aminmax(ids))
         if low < 0 or high >= count:
             raise IndexError(

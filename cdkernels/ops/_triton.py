@@ -8,13 +8,17 @@ Note [Triton conventions]
   before they meet a stride.
 - A loop over a run-time bound is a `while`: Triton 3.6's interpreter rejects the `for`.
 - Values are widened to float32 on load. No kernel uses float atomics, so results are repeatable.
+- The compiler may not fuse a product into a sum; a kernel that wants that says `tl.fma`. Triton
+  keeps a copy of each scalar in every thread and may compute a value twice. Left to fuse, it rounds
+  the copies differently, and threads then disagree on a comparison.
+- A host function plans its launches once per shape; see `Launch`.
 """
 
 import math
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 # Programs that keep the largest cards (132 multiprocessors) busy and even out their tails.
 PROGRAMS = 132 * 8
@@ -34,16 +38,37 @@ def load_float(pointer, mask):
 
 
 @triton.jit
+def is_finite(x):
+    return tl.abs(x) < float("inf")
+
+
+@triton.jit
 def relu(x):
     return tl.where(x < 0, 0.0, x)  # tl.maximum would drop a NaN
 
 
+@triton.jit
+def times_transposed(a, b, total):
+    """total + a bᵀ in IEEE float32, for tiles [M, K] and [N, K].
+
+    Such a product runs on the ordinary units, out of unswizzled shared memory. `tl.trans` alone
+    leaves K fastest there, so a warp's 16 columns fall into the same banks and each load takes 16
+    turns. The gather changes no value, but makes the compiler store bᵀ with N fastest: 2 turns.
+    """
+    columns = tl.broadcast_to(tl.arange(0, b.shape[0])[None, :], (b.shape[1], b.shape[0]))
+    return tl.dot(a, tl.gather(tl.trans(b), columns, 1), total, input_precision="ieee")
+
+
 def block_size(size: int, limit: int, least: int = 1) -> int:
     """The smallest power of two that covers `size`, kept within [least, limit]."""
-    return max(least, min(triton.next_power_of_2(max(size, 1)), limit))
+    return max(least, min(1 << (max(size, 1) - 1).bit_length(), limit))
 
 
-def map_layout(x: Tensor) -> tuple[int, int, bool]:
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def map_layout(shape: Sequence[int], contiguous: bool) -> tuple[int, int, bool]:
     """Channels, positions and whether channels are adjacent in memory, for a dense map."""
-    positions = math.prod(x.shape[2:])
-    return x.shape[1], positions, positions == 1 or not x.is_contiguous()
+    positions = math.prod(shape[2:])
+    return shape[1], positions, positions == 1 or not contiguous

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from cdkernels.ops._triton import load_float
+from cdkernels.ops._triton import load_float, times_transposed
 
 
 @triton.jit
@@ -30,12 +30,12 @@ def distance_tile(
         origin = load_float(centre + k, k < D)[None, :]
         x = load_float(a + a_rows[:, None] * D + k, a_present[:, None] & (k < D)[None, :]) - origin
         y = load_float(b + b_rows[:, None] * D + k, b_present[:, None] & (k < D)[None, :]) - origin
-        a_squares += x * x
-        b_squares += y * y
+        a_squares = tl.fma(x, x, a_squares)
+        b_squares = tl.fma(y, y, b_squares)
         if SCREENING:
             dots = tl.dot(_cut_to_tf32(x), tl.trans(_cut_to_tf32(y)), dots, input_precision="tf32")
         else:
-            dots = tl.dot(x, tl.trans(y), dots, input_precision="ieee")
+            dots = times_transposed(x, y, dots)
     a_norms, b_norms = tl.sum(a_squares, 1)[:, None], tl.sum(b_squares, 1)[None, :]
     return a_norms + b_norms - 2 * dots, a_norms, b_norms
 

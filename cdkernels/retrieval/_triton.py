@@ -2,8 +2,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdkernels.ops._triton import program_id
+from cdkernels.ops._triton import ceil_div, program_id
 from cdkernels.ops._triton_distance import distance_tile
+from cdkernels.ops._triton_launch import Launch
 
 
 @triton.jit(do_not_specialize=["n", "m"])
@@ -22,7 +23,9 @@ def _distance_block_kernel(
 def distance_block(queries: Tensor, gallery: Tensor, centre: Tensor, screening: bool) -> Tensor:
     (n, width), m = queries.shape, gallery.shape[0]
     out = queries.new_empty(n, m)
-    _distance_block_kernel[(triton.cdiv(n, 64) * triton.cdiv(m, 64),)](
-        queries, gallery, centre, out, n, m, width, 64, 32 if screening else 16, screening
-    )
+    measure = Launch(
+        _distance_block_kernel, ceil_div(n, 64) * ceil_div(m, 64), n=n, m=m,
+        D=width, BLOCK=64, BLOCK_D=32 if screening else 16, SCREENING=screening,
+    )  # fmt: skip
+    measure(queries=queries, gallery=gallery, centre=centre, out=out)
     return out

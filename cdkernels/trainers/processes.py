@@ -18,6 +18,11 @@ from torch import Tensor, distributed, nn
 Result = TypeVar("Result")
 
 
+def are_joined() -> bool:
+    """Whether there is a process group. One of a single process takes the same paths as any."""
+    return distributed.is_initialized()
+
+
 def count() -> int:
     return distributed.get_world_size() if distributed.is_initialized() else 1
 
@@ -28,7 +33,7 @@ def rank() -> int:
 
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not distributed.is_torchelastic_launched():
         yield
         return
     # torch imports this lazily, and its default arguments would then hold the group for ever. Gloo's
@@ -48,7 +53,7 @@ def on_first(function: Callable[..., Result], *args: Any, **options: Any) -> Res
 
     Only the first touches the run folder, so machines need no shared disk for it.
     """
-    if count() == 1:
+    if not are_joined():
         return function(*args, **options)
     outcome: list[Any] = [None, None]
     if rank() == 0:
@@ -69,7 +74,7 @@ def share(batches: np.ndarray, parts: int = 1) -> np.ndarray:
 
 def map_rows(function: Callable[[np.ndarray], Tensor], rows: np.ndarray) -> Tensor:
     """function(rows), of which each process computes a run."""
-    if count() == 1:
+    if not are_joined():
         return function(rows)
     padded = np.resize(rows, (count(), -(-len(rows) // count())))
     own = function(padded[rank()]).contiguous()
@@ -80,7 +85,7 @@ def map_rows(function: Callable[[np.ndarray], Tensor], rows: np.ndarray) -> Tens
 
 def average_batch_norm(network: nn.Module) -> None:
     """Makes the running statistics those of one process that had normalised in groups."""
-    for module in network.modules() if count() > 1 else ():
+    for module in network.modules() if are_joined() else ():
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
             for statistic in filter(Tensor.is_floating_point, module.buffers()):
                 distributed.all_reduce(statistic)

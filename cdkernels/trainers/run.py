@@ -86,7 +86,8 @@ class Run:
         layout = torch.channels_last if self.settings.channels_last else torch.contiguous_format
         if isinstance(value, Tensor) and value.dim() != 4:
             layout = torch.preserve_format
-        return value.to(self.device, non_blocking=True, memory_format=layout)  # type: ignore[call-overload,return-value]
+        # Only a copy to a GPU is ordered with what reads it.
+        return value.to(self.device, non_blocking=self.device.type == "cuda", memory_format=layout)  # type: ignore[call-overload,return-value]
 
     def checkpoint_path(self, stage: Stage) -> Path:
         return self.folder / (storage.CHECKPOINT if stage.is_main else f"stages/{stage.name}.pt")
@@ -136,7 +137,7 @@ class Run:
 
     def _wrap(self, stage: Stage) -> nn.Module:
         losses = _Losses(stage, self.settings.compile)
-        if processes.count() == 1:
+        if not processes.are_joined():
             return losses
         for module in stage.network.modules():
             if isinstance(module, cdkernels.GatherRows):

@@ -28,13 +28,13 @@ class Sums {
 // One part's rows of the per-channel tables.
 struct Channels {
   Channels(const DsbnInput& in, int64_t part)
-      : table_row(part / in.groups * in.shape.channels),
+      : domain(part / in.groups),
         mean(in.moments + part * in.shape.channels),
         rstd(mean + in.parts() * in.shape.channels),
-        weight(in.weight + table_row),
-        bias(in.bias + table_row) {}
+        weight(in.weight[domain]),
+        bias(in.bias[domain]) {}
 
-  int64_t table_row;
+  int64_t domain;
   float *mean, *rstd;
   const float *weight, *bias;
 };
@@ -69,7 +69,7 @@ void tile_moments(const Layout& layout, const Tile& tile, const T* x, double* me
   layout.reduce(head, deviations, mean, m2);
   const double head_share = 1.0 / layout.values_per_channel(head);
   for (int64_t c = tile.first; c < tile.last; ++c) {
-    pivots[c] = mean[c] * head_share;
+    pivots[c] = std::isfinite(mean[c]) ? mean[c] * head_share : 0;  // an infinite mean stays one
     mean[c] = m2[c] = 0;
   }
   layout.reduce(tile, deviations, mean, m2);
@@ -117,8 +117,8 @@ void forward(const DsbnForward& p, const Layout& layout) {
     float* variance = unbiased.data() + part * channels;
     if (in.is_frozen(part) || slices == 0) {
       for (int64_t c = first; c < last; ++c) {
-        tables.mean[c] = in.is_frozen(part) ? p.running_mean[tables.table_row + c] : kNan;
-        variance[c] = in.is_frozen(part) ? p.running_var[tables.table_row + c] : kNan;
+        tables.mean[c] = in.is_frozen(part) ? p.running_mean[tables.domain][c] : kNan;
+        variance[c] = in.is_frozen(part) ? p.running_var[tables.domain][c] : kNan;
         tables.rstd[c] = 1 / std::sqrt(variance[c] + static_cast<float>(p.eps));
       }
       return;
@@ -132,7 +132,7 @@ void forward(const DsbnForward& p, const Layout& layout) {
       for (int64_t c = first; c < last; ++c) {
         const double gap = other_mean[c] - mean[c];
         m2[c] += other_m2[c] + gap * gap * before * share;
-        mean[c] += gap * share;
+        mean[c] = mean[c] * (1 - share) + other_mean[c] * share;
       }
     }
     const double per_value = 1.0 / count, per_degree = 1.0 / (count - 1);

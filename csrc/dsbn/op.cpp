@@ -1,15 +1,26 @@
+#include <vector>
+
 #include "common/checks.h"
 #include "dsbn/params.h"
 
 namespace cdk {
 namespace {
 
-DsbnInput read_input(const Tensor& x, const Tensor& weight, const Tensor& bias,
+using Tensors = std::vector<Tensor>;
+
+DomainRows domain_rows(const Tensor* rows, const char* name, int64_t domains, int64_t channels) {
+  DomainRows data{};
+  for (int64_t d = 0; d < domains; ++d) data[d] = floats(rows[d], name, {channels});
+  return data;
+}
+
+DsbnInput read_input(const Tensor& x, const Tensors& weights, const Tensors& biases,
                      const Tensor& moments, int64_t frozen, bool relu) {
   const MapShape shape = map_shape(x, "x");
-  const int64_t domains = size_of(weight, "weight", 2, 0),
-                parts = size_of(moments, "moments", 3, 1);
-  STD_TORCH_CHECK(0 < domains && domains < 63, "weight: expected 1 to 62 domains, got ", domains);
+  const int64_t domains = weights.size(), parts = size_of(moments, "moments", 3, 1);
+  STD_TORCH_CHECK(0 < domains && domains <= kMaxDomains && biases.size() == weights.size(),
+                  "expected a weight and a bias for each of 1 to 62 domains, got ", domains,
+                  " and ", biases.size());
   STD_TORCH_CHECK(parts > 0 && parts % domains == 0 && shape.rows % parts == 0, "expected ",
                   shape.rows, " rows to divide into ", parts, " groups over ", domains, " domains");
   return {
@@ -19,37 +30,37 @@ DsbnInput read_input(const Tensor& x, const Tensor& weight, const Tensor& bias,
       .frozen = frozen,
       .relu = relu,
       .x = map_data(x, "x", shape),
-      .weight = floats(weight, "weight", {domains, shape.channels}),
-      .bias = floats(bias, "bias", {domains, shape.channels}),
+      .weight = domain_rows(weights.data(), "weight", domains, shape.channels),
+      .bias = domain_rows(biases.data(), "bias", domains, shape.channels),
       .moments = floats(moments, "moments", {2, parts, shape.channels}),
   };
 }
 
-void dsbn_forward(Tensor x, Tensor weight, Tensor bias, OptionalTensor residual,
-                  OptionalTensor running_mean, OptionalTensor running_var, int64_t frozen,
-                  double eps, bool relu, Tensor out, Tensor moments, Tensor batch_mean,
-                  Tensor batch_var) {
-  const DsbnInput in = read_input(x, weight, bias, moments, frozen, relu);
-  const Shape table = {in.domains, in.shape.channels};
-  STD_TORCH_CHECK(!frozen || (running_mean && running_var),
-                  "a frozen domain needs running_mean and running_var");
+void dsbn_forward(Tensor x, Tensors weights, Tensors biases, OptionalTensor residual,
+                  Tensors running, int64_t frozen, double eps, bool relu, Tensor out,
+                  Tensor moments, Tensor statistics) {
+  const DsbnInput in = read_input(x, weights, biases, moments, frozen, relu);
+  const int64_t channels = in.shape.channels, tracked = frozen ? in.domains : 0;
+  STD_TORCH_CHECK(!frozen || running.size() == 2 * weights.size(),
+                  "a frozen domain needs every domain's running mean, then every variance");
+  float* const batch = floats(statistics, "statistics", {2 * in.domains, channels});
   dispatch(DsbnForward{
       .in = in,
       .residual = residual ? map_data(*residual, "residual", in.shape) : nullptr,
-      .running_mean = frozen ? floats(*running_mean, "running_mean", table) : nullptr,
-      .running_var = frozen ? floats(*running_var, "running_var", table) : nullptr,
+      .running_mean = domain_rows(running.data(), "running_mean", tracked, channels),
+      .running_var = domain_rows(running.data() + tracked, "running_var", tracked, channels),
       .eps = eps,
       .out = output_map(out, "out", in.shape),
-      .batch_mean = floats(batch_mean, "batch_mean", table),
-      .batch_var = floats(batch_var, "batch_var", table),
+      .batch_mean = batch,
+      .batch_var = batch + in.domains * channels,
   });
 }
 
-void dsbn_backward(Tensor grad_out, Tensor x, Tensor weight, Tensor bias, Tensor moments,
+void dsbn_backward(Tensor grad_out, Tensor x, Tensors weights, Tensors biases, Tensor moments,
                    OptionalTensor out, int64_t frozen, bool relu, Tensor grad_x,
-                   OptionalTensor grad_residual, Tensor grad_weight, Tensor grad_bias) {
-  const DsbnInput in = read_input(x, weight, bias, moments, frozen, relu);
-  const Shape table = {in.domains, in.shape.channels};
+                   OptionalTensor grad_residual, Tensor grad_affine) {
+  const DsbnInput in = read_input(x, weights, biases, moments, frozen, relu);
+  float* const grads = floats(grad_affine, "grad_affine", {2 * in.domains, in.shape.channels});
   dispatch(DsbnBackward{
       .in = in,
       .grad_out = map_data(grad_out, "grad_out", in.shape),
@@ -57,8 +68,8 @@ void dsbn_backward(Tensor grad_out, Tensor x, Tensor weight, Tensor bias, Tensor
       .grad_residual =
           grad_residual ? output_map(*grad_residual, "grad_residual", in.shape) : nullptr,
       .grad_x = output_map(grad_x, "grad_x", in.shape),
-      .grad_weight = floats(grad_weight, "grad_weight", table),
-      .grad_bias = floats(grad_bias, "grad_bias", table),
+      .grad_weight = grads,
+      .grad_bias = grads + in.domains * in.shape.channels,
   });
 }
 
@@ -66,13 +77,13 @@ void dsbn_backward(Tensor grad_out, Tensor x, Tensor weight, Tensor bias, Tensor
 
 CDK_SCHEMAS(m) {
   m.def(
-      "dsbn_forward(Tensor x, Tensor weight, Tensor bias, Tensor? residual, Tensor? running_mean, "
-      "Tensor? running_var, int frozen, float eps, bool relu, Tensor(a!) out, Tensor(b!) moments, "
-      "Tensor(c!) batch_mean, Tensor(d!) batch_var) -> ()");
+      "dsbn_forward(Tensor x, Tensor[] weights, Tensor[] biases, Tensor? residual, "
+      "Tensor[] running, int frozen, float eps, bool relu, Tensor(a!) out, Tensor(b!) moments, "
+      "Tensor(c!) statistics) -> ()");
   m.def(
-      "dsbn_backward(Tensor grad_out, Tensor x, Tensor weight, Tensor bias, Tensor moments, "
+      "dsbn_backward(Tensor grad_out, Tensor x, Tensor[] weights, Tensor[] biases, Tensor moments, "
       "Tensor? out, int frozen, bool relu, Tensor(a!) grad_x, Tensor(b!)? grad_residual, "
-      "Tensor(c!) grad_weight, Tensor(d!) grad_bias) -> ()");
+      "Tensor(c!) grad_affine) -> ()");
 }
 
 CDK_KERNELS(m) {

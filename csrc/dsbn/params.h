@@ -2,9 +2,16 @@
 // one domain: the rows that share a mean and a variance.
 #pragma once
 
+#include <array>
+
 #include "common/runtime.h"
 
 namespace cdk {
+
+constexpr int64_t kMaxDomains = 62;
+
+// Each domain's [C] vector, wherever its module keeps it.
+using DomainRows = std::array<const float*, kMaxDomains>;
 
 struct DsbnInput {
   MapShape shape;
@@ -12,8 +19,8 @@ struct DsbnInput {
   int64_t frozen;  // bit d is set where domain d uses its running statistics
   bool relu;
   const void* x;
-  const float *weight, *bias;  // [domains, C]
-  float* moments;              // [2, parts, C]: mean, then 1 / sqrt(var + eps). Forward fills it.
+  DomainRows weight, bias;
+  float* moments;  // [2, parts, C]: mean, then 1 / sqrt(var + eps). Forward fills it.
 
   int64_t parts() const { return domains * groups; }
   int64_t values_per_channel() const { return shape.rows / parts() * shape.positions; }
@@ -22,8 +29,8 @@ struct DsbnInput {
 
 struct DsbnForward {
   DsbnInput in;
-  const void* residual;                     // or null
-  const float *running_mean, *running_var;  // [domains, C], or null if no domain is frozen
+  const void* residual;                  // or null
+  DomainRows running_mean, running_var;  // null if no domain is frozen
   double eps;
   void* out;
   float *batch_mean, *batch_var;  // [domains, C]

@@ -160,7 +160,7 @@ void add_adjacency_gradient(const GraphLayer& layer, int n, const Matrix& g, con
       for (int64_t v = 0; v < vectors; ++v) {
         for (int k = 0; k < count; ++k) dots[k] += t.vectors(r)[v] * x.vectors(r - i + j + k)[v];
       }
-      for (int k = 0; k < count; ++k) sums[i * n + j + k] += dots[k];
+      for (int k = 0; k < count; ++k) sums[i * n + j + k] += dots[k] + 0 * dots[k];
     });
   }
 }

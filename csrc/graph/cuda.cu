@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(const __grid_constan
         const int r = e / n, j = e % n;
         float dot = shares(r, j);
         for (int k = 0; k < columns; ++k) dot += t.product[r][k] * inputs[r - r % n + j][k];
-        shares.set(r, j, dot);
+        shares.set(r, j, dot + 0 * dot);  // NaN if infinite
       }
       for_each_cell(c.nodes, [&](int r, int column) {
         grad_x.set(r, start + column,

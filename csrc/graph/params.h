@@ -5,6 +5,8 @@
 //
 // Backward needs only each layer's input. With G the gradient of Y and T = G W:
 //   dX = A' T,   dA = sum of T X' + (G b) 1',   dW = (A' G)' X,   db = the column sums of A' G.
+// The reference multiplies G (X W') for dA, which turns one infinite value into inf - inf. So an
+// infinite term of dA becomes NaN here too.
 // No dropout mask is stored. Forward leaves +0 where the ReLU shut a unit and -0 where dropout
 // did, so backward tells the two apart and a NaN gradient spreads as in the reference.
 #pragma once

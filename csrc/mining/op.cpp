@@ -40,9 +40,25 @@ void mining_backward(Tensor grad_distances, Tensor rows, Tensor directions, Tens
   });
 }
 
+// A few hundred numbers, so one plain loop serves every instruction set.
+void mining_hinge(Tensor distances, double margin, Tensor loss, Tensor slopes) {
+  const int64_t count = size_of(distances, "distances", 2, 0);
+  const float* pairs = floats(distances, "distances", {count, 2});
+  float *slope = floats(slopes, "slopes", {count, 2}), *mean = floats(loss, "loss", {});
+  double total = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const float gap = pairs[2 * i] - pairs[2 * i + 1] + static_cast<float>(margin);
+    total += gap <= 0 ? 0 : gap;
+    slope[2 * i] = gap <= 0 ? 0 : 1.0f / count;
+    slope[2 * i + 1] = -slope[2 * i];
+  }
+  *mean = total / count;
+}
+
 }  // namespace
 
 CDK_SCHEMAS(m) {
+  m.def("mining_hinge(Tensor distances, float margin, Tensor(a!) loss, Tensor(b!) slopes) -> ()");
   m.def(
       "mining_forward(Tensor anchors, Tensor labels, Tensor candidates, Tensor candidate_labels, "
       "Tensor(a!) distances, Tensor(b!) rows, Tensor(c!) directions) -> ()");
@@ -52,6 +68,7 @@ CDK_SCHEMAS(m) {
 }
 
 CDK_KERNELS(m) {
+  m.impl("mining_hinge", TORCH_BOX(&mining_hinge));
   m.impl("mining_forward", TORCH_BOX(&mining_forward));
   m.impl("mining_backward", TORCH_BOX(&mining_backward));
 }

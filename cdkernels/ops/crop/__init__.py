@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cdkernels._backends import select
 from cdkernels.ops._fused import Launch, fused_op, refuse_double_backward
-from cdkernels.ops._tensors import check_floating, check_shape, dense, memory_format
+from cdkernels.ops._tensors import check_floating, check_shape, dense, memory_format, moved
 from cdkernels.ops.crop import reference
 
 
@@ -64,7 +64,7 @@ def crop_landmarks(feature_map: Tensor, locations: Tensor, size: int = 7) -> Ten
         raise ValueError(
             f"expected a positive size and non-empty maps, got {size} and {list(feature_map.shape)}"
         )
-    locations = locations.to(feature_map.device, torch.int64, locations.is_cpu).contiguous()
+    locations = moved(locations, feature_map.device, torch.int64).contiguous()
     backend = select(feature_map)
     if backend == "reference":
         return reference.crop_landmarks(feature_map, locations, size)

@@ -1,10 +1,12 @@
 """See Note [Triton conventions]. Backward gathers too: each cell of the map asks every patch."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdkernels.ops._triton import TILE, load_float, program_id
+from cdkernels.ops._triton import TILE, ceil_div, load_float, program_id
+from cdkernels.ops._triton_launch import Launch, planned
 
 BLOCK = tl.constexpr(TILE // 2)
 
@@ -62,26 +64,27 @@ def _uncrop_kernel(
     tl.store(grad_map + image * (C * H * W) + at, total, mask=wanted)
 
 
-def _launch(
-    kernel: triton.JITFunction,
-    source: Tensor,
-    locations: Tensor,
-    out: Tensor,
-    whole: Tensor,
-    size: int,
-) -> None:
-    if whole.shape[1:].numel() >= 2**31 - TILE:
-        raise ValueError(f"expected fewer than 2^31 values per image, got {list(whole.shape[1:])}")
-    channels_last = not (source.is_contiguous() and out.is_contiguous())
-    programs = len(out) * triton.cdiv(out.shape[1:].numel(), BLOCK.value)
-    kernel[(programs,)](
-        source, locations, out, locations.shape[1], size, *whole.shape[1:], channels_last
-    )
+@planned
+def _plan(
+    backward: bool, map_shape: torch.Size, patch_shape: torch.Size, landmarks: int, contiguous: bool
+) -> Launch:
+    if map_shape[1:].numel() >= 2**31 - TILE:
+        raise ValueError(f"expected fewer than 2^31 values per image, got {list(map_shape[1:])}")
+    kernel, written = (_uncrop_kernel, map_shape) if backward else (_crop_kernel, patch_shape)
+    _, channels, height, width = map_shape
+    return Launch(
+        kernel, written[0] * ceil_div(written[1:].numel(), BLOCK.value), L=landmarks,
+        SIZE=patch_shape[2], C=channels, H=height, W=width, CHANNELS_LAST=not contiguous,
+    )  # fmt: skip
 
 
 def crop_forward(feature_map: Tensor, locations: Tensor, patches: Tensor) -> None:
-    _launch(_crop_kernel, feature_map, locations, patches, feature_map, patches.shape[2])
+    contiguous = feature_map.is_contiguous() and patches.is_contiguous()
+    crop = _plan(False, feature_map.shape, patches.shape, locations.shape[1], contiguous)
+    crop(feature_map=feature_map, locations=locations, patches=patches)
 
 
 def crop_backward(grad: Tensor, locations: Tensor, grad_map: Tensor) -> None:
-    _launch(_uncrop_kernel, grad, locations, grad_map, grad_map, grad.shape[2])
+    contiguous = grad_map.is_contiguous() and grad.is_contiguous()
+    uncrop = _plan(True, grad_map.shape, grad.shape, locations.shape[1], contiguous)
+    uncrop(grad=grad, locations=locations, grad_map=grad_map)

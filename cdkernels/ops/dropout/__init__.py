@@ -14,6 +14,7 @@ from cdkernels.ops._tensors import (
     check_ids,
     check_same_device,
     memory_format,
+    moved,
 )
 from cdkernels.ops.dropout import reference
 
@@ -100,7 +101,7 @@ def _conformed(x: Tensor, scores: Tensor, domains: Tensor | int) -> tuple[Tensor
         domains = domains.expand(x.shape[0]) if domains.dim() == 0 else domains
         check_ids("domains", domains, x.shape[0])
         check_id_range("domains", domains, scores.shape[0])
-        domains = domains.to(x.device, torch.int64, True).contiguous()
+        domains = moved(domains, x.device, torch.int64).contiguous()
     elif not 0 <= (domains := domains.__index__()) < scores.shape[0]:
         raise IndexError(f"domains: expected ids in 0..{scores.shape[0] - 1}, got {domains}")
     return scores.detach().contiguous(), domains
@@ -119,6 +120,7 @@ def _is_conformed(x: Tensor, scores: Tensor, domains: Tensor | int) -> bool:
         and domains.shape[0] == shape[0]
         and scores.stride() == (shape[1], 1)
         and scores.shape[1] == shape[1]
+        and scores.shape[0] > 0
         and x.device == scores.device == domains.device
     )
 
@@ -144,11 +146,13 @@ def domain_guided_dropout(
     if not 1e-37 < temperature < 1e37:  # stay within float32, where both limits hold already
         temperature = min(max(temperature, 1e-37), 1e37)
     backend = select(x, has_cuda=True)
-    if backend not in ("cpu", "cuda") or not _is_conformed(x, scores, domains):
+    if backend == "reference" or not _is_conformed(x, scores, domains):
         scores, domains = _conformed(x, scores, domains)
         if backend == "reference":
             return reference.guided_dropout(x, scores, domains, mask, temperature, rescale)
         scores = scores.float()
+    elif backend == "triton":  # our C++ checks the ids itself
+        check_id_range("domains", domains, scores.shape[0])  # type: ignore[arg-type]
     if seed is not None:
         check_seed(seed)
         check_same_device(x, seed)

@@ -1,10 +1,12 @@
 """See csrc/dropout/params.h and Note [Triton conventions]."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdkernels.ops._triton import TILE, block_size, load_float, map_layout, program_id
+from cdkernels.ops._triton import TILE, block_size, ceil_div, load_float, map_layout, program_id
+from cdkernels.ops._triton_launch import Launch, planned
 from cdkernels.ops._triton_philox import draw_uniform
 from cdkernels.ops.dropout import reference
 
@@ -74,14 +76,25 @@ def _dropout_kernel(
     tl.store(out + at, load_float(x + at, inside) * multiplier[:, None], mask=inside)
 
 
+@planned
+def _plan(
+    shape: torch.Size, contiguous: bool, domain: int, domain_count: int,
+    mask: int, temperature: float, rescale: bool,
+) -> Launch:  # fmt: skip
+    c, s, channels_last = map_layout(shape, contiguous)
+    block_s = block_size(s, 32 if channels_last else TILE // 4)
+    block_c = block_size(c, min(512, TILE // block_s), 4)
+    return Launch(
+        _dropout_kernel, shape[0] * ceil_div(c, block_c) * ceil_div(s, block_s),
+        domain=domain, domain_count=domain_count, temperature=float(temperature),
+        MASK=mask, RESCALE=rescale, C=c, S=s, CHANNELS_LAST=channels_last,
+        BLOCK_C=block_c, BLOCK_S=block_s,
+    )  # fmt: skip
+
+
 def guided_dropout(
     x: Tensor, scores: Tensor, domains: Tensor | None, domain: int, seed: Tensor | None,
     mask: int, temperature: float, rescale: bool, out: Tensor,
 ) -> None:  # fmt: skip
-    c, s, channels_last = map_layout(x)
-    block_s = block_size(s, 32 if channels_last else TILE // 4)
-    block_c = block_size(c, min(512, TILE // block_s), 4)
-    _dropout_kernel[(x.shape[0] * triton.cdiv(c, block_c) * triton.cdiv(s, block_s),)](
-        x, scores, domains, seed, out, domain, scores.shape[0], temperature,
-        mask, rescale, c, s, channels_last, block_c, block_s,
-    )  # fmt: skip
+    drop = _plan(x.shape, x.is_contiguous(), domain, scores.shape[0], mask, temperature, rescale)
+    drop(x=x, scores=scores, domains=domains, seed=seed, out=out)

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from cdkernels.ops._tensors import accumulation_dtype
+from cdkernels.ops._tensors import accumulation_dtype, is_readable
 
 # What multiplies a unit. In the order of Mask in csrc/dropout/params.h.
 SIGN, DRAW, EXPECTATION, NONE = range(4)
@@ -38,6 +38,6 @@ def guided_dropout(
     if rescale:
         kept = keep.sum(1, keepdim=True)
         multiplier = multiplier * torch.where(kept > 0, keep.shape[1] / kept, 1)[known]
-    if x.device.type != "cpu" or torch.compiler.is_compiling():  # elsewhere a bad id has raised
+    if not is_readable(domains):  # elsewhere a bad id has raised
         multiplier = multiplier.where((known == domains)[:, None], torch.nan)
     return (x * multiplier.view(*multiplier.shape, *[1] * (x.dim() - 2))).to(x.dtype)

@@ -8,19 +8,14 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
-from cdkernels.ops._fused import (
-    Launch,
-    distinct,
-    fused_op,
-    mark_without_gradient,
-    refuse_double_backward,
-)
+from cdkernels._internals import mark_without_gradient
+from cdkernels.ops._fused import Launch, distinct, fused_op, refuse_double_backward
 from cdkernels.ops._tensors import (
     check_floating,
     check_same_device,
     check_shape,
     dense,
-    empty_map,
+    dense_float,
     memory_format,
 )
 from cdkernels.ops.dsbn import reference
@@ -32,28 +27,24 @@ _LAYOUTS = {1: "[batch]", 2: "[source; target]", 3: "[source; target; mixed]"}
 def dsbn_forward(
     launch: Launch,
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
     residual: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
+    running: Sequence[Tensor],
     groups: int,
     frozen: int,
     eps: float,
     relu: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    domains, channels = weight.shape
-    layout = memory_format(x)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Expects one dense float32 row per domain, and in `running` all means, then all variances."""
+    domains, channels, layout = len(weights), x.shape[1], memory_format(x)
     outputs = (
-        empty_map(x, x.shape[0]),
-        weight.new_empty(2, domains * groups, channels),
-        weight.new_empty(domains, channels),
-        weight.new_empty(domains, channels),
+        torch.empty_like(x, memory_format=layout),
+        weights[0].new_empty(2, domains * groups, channels),
+        weights[0].new_empty(2 * domains, channels),
     )
-    launch(
-        dense(x, layout), dense(weight), dense(bias), dense(residual, layout),
-        dense(running_mean), dense(running_var), frozen, eps, relu, *outputs,
-    )  # fmt: skip
+    x, residual = dense(x, layout), dense(residual, layout)
+    launch(x, weights, biases, residual, running, frozen, eps, relu, *outputs)
     return outputs
 
 
@@ -62,60 +53,59 @@ def dsbn_backward(
     launch: Launch,
     grad_out: Tensor,
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
     moments: Tensor,
     out: Tensor | None,
     frozen: int,
     relu: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
+    """The gradients of x, of the weights over the biases and, given `out`, of the residual."""
     layout = memory_format(x)
-    grad_x = empty_map(x, x.shape[0])
-    grad_residual = empty_map(x, 0 if out is None else x.shape[0])
-    grad_weight, grad_bias = weight.new_empty(weight.shape), weight.new_empty(weight.shape)
+    grad_x = torch.empty_like(x, memory_format=layout)
+    grad_residual = None if out is None else torch.empty_like(grad_x)
+    grad_affine = moments.new_empty(2 * len(weights), x.shape[1])
     launch(
-        dense(grad_out, layout), dense(x, layout), dense(weight), dense(bias), moments,
-        dense(out, layout), frozen, relu,
-        grad_x, None if out is None else grad_residual, grad_weight, grad_bias,
+        dense(grad_out, layout), dense(x, layout), weights, biases, moments, dense(out, layout),
+        frozen, relu, grad_x, grad_residual, grad_affine,
     )  # fmt: skip
-    return grad_x, grad_residual, grad_weight, grad_bias
+    return [grad_x, grad_affine] if grad_residual is None else [grad_x, grad_affine, grad_residual]
 
 
 class _Normalize(torch.autograd.Function):
+    """Takes each domain's own parameters, so that autograd has no stack to undo."""
+
     @staticmethod
     def forward(
         ctx: Any,
-        backend: str,
+        options: tuple[str, int, int, int, float, bool],
         x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
         residual: Tensor | None,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        groups: int,
-        frozen: int,
-        eps: float,
-        relu: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        out, moments, mean, var = dsbn_forward(
-            backend, x, weight, bias, residual, running_mean, running_var, groups, frozen, eps, relu
-        )
-        ctx.backend, ctx.frozen, ctx.relu = backend, frozen, relu
-        ctx.has_residual = residual is not None
+        *rows: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        backend, domains, groups, frozen, eps, relu = options
+        affine, running = rows[: 2 * domains], rows[2 * domains :]
+        out, moments, statistics = dsbn_forward(
+            backend, x, affine[:domains], affine[domains:], residual, running,
+            groups, frozen, eps, relu,
+        )  # fmt: skip
+        ctx.options, ctx.has_residual = options, residual is not None
         # Without a residual, backward finds the ReLU's mask from x.
-        ctx.save_for_backward(x, weight, bias, moments, out if relu and ctx.has_residual else None)
-        mark_without_gradient(ctx, mean, var)
-        return out, mean, var
+        ctx.save_for_backward(x, moments, out if relu and residual is not None else None, *affine)
+        mark_without_gradient(ctx, statistics)
+        return out, statistics
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         refuse_double_backward("batch norm")
-        x, weight, bias, moments, out = ctx.saved_tensors
-        grad_x, gated, grad_weight, grad_bias = dsbn_backward(
-            ctx.backend, grad_out, x, weight, bias, moments, out, ctx.frozen, ctx.relu
+        backend, domains, _, frozen, _, relu = ctx.options
+        x, moments, out, *affine = ctx.saved_tensors
+        grad_x, grad_affine, *gated = dsbn_backward(
+            backend, grad_out, x, affine[:domains], affine[domains:], moments, out, frozen, relu
         )
-        grad_residual = (gated if ctx.relu else grad_out) if ctx.has_residual else None
-        return None, grad_x, grad_weight, grad_bias, grad_residual, *[None] * 6
+        grad_residual = (gated[0] if relu else grad_out) if ctx.has_residual else None
+        of_running = [None] * (2 * domains if frozen else 0)
+        return None, grad_x, grad_residual, *grad_affine.unbind(), *of_running
 
 
 def _count_groups(x: Tensor, frozen: Sequence[bool], group_size: int | None) -> int:
@@ -141,6 +131,70 @@ def _count_groups(x: Tensor, frozen: Sequence[bool], group_size: int | None) -> 
     return rows // (domains * size)
 
 
+def _conformed(rows: list[Tensor], x: Tensor) -> list[Tensor]:
+    """The per-channel vectors as the kernels take them: dense and float32, beside x."""
+    shape, device = x.shape[1:2], x.device
+    for row in rows:
+        usual = row.dtype is torch.float32 and row.shape == shape and row.device == device
+        if not (usual and row.is_contiguous()):
+            _check_rows(rows, x)
+            return [dense_float(row) for row in rows]
+    return rows
+
+
+def _check_rows(rows: list[Tensor], x: Tensor) -> None:
+    check_same_device(x, *rows)
+    for row in rows:
+        check_shape("a domain's weight, bias or running statistic", row, x.shape[1])
+
+
+def normalize_domains(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    running: list[Tensor],
+    frozen: list[bool],
+    residual: Tensor | None,
+    relu: bool,
+    group_size: int | None,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """`domain_batch_norm` with one [C] tensor per domain, as modules hold them.
+
+    `running` is empty unless a domain is frozen. It lists all means and then all variances, and so
+    do the rows of the statistics that come back, [2D, C].
+    """
+    check_floating("x", x)
+    domains, channels = len(weights), weights[0].shape[0]
+    if x.dim() < 2 or x.shape[1] != channels:
+        raise ValueError(f"x: expected shape [N, {channels}, ...], got {list(x.shape)}")
+    if residual is not None:
+        if residual.shape != x.shape or residual.device != x.device:
+            check_shape("residual", residual, *x.shape)
+            check_same_device(x, residual)
+        if residual.dtype is not x.dtype:
+            residual = residual.to(x.dtype)
+    groups, backend = _count_groups(x, frozen, group_size), select(x)
+    rows = weights + biases + running
+    if backend == "reference":
+        _check_rows(rows, x)
+        return reference.normalize_domains(
+            x, weights, biases, running, frozen, residual, relu, groups, eps
+        )
+
+    rows, frozen_bits = _conformed(rows, x), 0
+    for domain in range(domains if running else 0):
+        frozen_bits |= frozen[domain] << domain
+    if not torch.is_grad_enabled():
+        out, _, statistics = dsbn_forward(
+            backend, x, rows[:domains], rows[domains : 2 * domains], residual, rows[2 * domains :],
+            groups, frozen_bits, eps, relu,
+        )  # fmt: skip
+        return out, statistics
+    options = backend, domains, groups, frozen_bits, eps, relu
+    return _Normalize.apply(options, *distinct(x, residual, *rows))
+
+
 def domain_batch_norm(
     x: Tensor,
     weight: Tensor,
@@ -161,31 +215,21 @@ def domain_batch_norm(
     which use the running ones. Returns the output, in the dtype and layout of x, and each domain's
     mean and unbiased variance averaged over its groups. No input is changed.
     """
-    check_floating("x", x)
     check_shape("weight", weight, "domains", "C")
     domains, channels = weight.shape
-    if x.dim() < 2 or x.shape[1] != channels:
-        raise ValueError(f"x: expected shape [N, {channels}, ...], got {list(x.shape)}")
-    frozen = [False] * domains if frozen is None else list(frozen)
+    frozen = [False] * domains if frozen is None else [bool(flag) for flag in frozen]
     if domains == 0 or len(frozen) != domains:
         raise ValueError(f"frozen: expected one flag for each of {domains} domains, got {frozen}")
     check_shape("bias", bias, domains, channels)
+    running = []
     if any(frozen):
         if running_mean is None or running_var is None:
             raise ValueError("a frozen domain needs running_mean and running_var")
         check_shape("running_mean", running_mean, domains, channels)
         check_shape("running_var", running_var, domains, channels)
-    if residual is not None:
-        check_shape("residual", residual, *x.shape)
-        residual = residual.to(x.dtype)
-    check_same_device(x, weight, bias, residual, running_mean, running_var)
-    groups = _count_groups(x, frozen, group_size)
-    backend = select(x)
-    if backend == "reference":
-        return reference.domain_batch_norm(
-            x, weight, bias, residual, running_mean, running_var, frozen, groups, eps, relu
-        )
-    running = [None if t is None else t.float() for t in (running_mean, running_var)]
-    frozen_bits = sum([1 << domain for domain in range(domains) if frozen[domain]])
-    tensors = distinct(x, weight.float(), bias.float(), residual, *running)
-    return _Normalize.apply(backend, *tensors, groups, frozen_bits, eps, relu)
+        running = [*running_mean.unbind(), *running_var.unbind()]
+    weights, biases = list(weight.unbind()), list(bias.unbind())
+    out, statistics = normalize_domains(
+        x, weights, biases, running, frozen, residual, relu, group_size, eps
+    )
+    return out, statistics[:domains], statistics[domains:]

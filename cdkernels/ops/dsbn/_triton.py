@@ -1,10 +1,17 @@
-"""Each direction sums per channel, finishes the sums, then applies them: 3 + 5 tensor passes.
+"""Each direction is two launches: one sums spans of pixels, the other merges and applies the sums.
 
-A "part" is one group of one domain, and a "pixel" one position of one row. Tiles are
-[channels, pixels] in either layout. See Note [Triton conventions].
+A "part" is one group of one domain, and a "pixel" one position of one row. A program takes some
+channels of one span of one part, in tiles of [channels, pixels] in either layout. Every program of
+the second launch merges its part's spans for itself, out of L2, which spares a third launch.
+
+Forward moves the map 3 times and backward 5. A residual adds 1, and with a ReLU 2 more in backward:
+the first launch reads the output and writes the gated gradient, which the second reads alone.
+See Note [Triton conventions].
 """
 
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,14 +21,16 @@ from cdkernels.ops._triton import (
     PROGRAMS,
     TILE,
     block_size,
+    ceil_div,
+    is_finite,
     load_float,
     map_layout,
     program_id,
     relu,
 )
+from cdkernels.ops._triton_launch import Launch, planned
 
-# A part's pixels are summed in at most this many spans, which one tile then merges.
-MAX_SPANS = 256
+SIZES = ["rows", "spans", "span_tiles", "parts", "groups", "frozen"]
 
 
 @triton.jit
@@ -37,26 +46,33 @@ def _tile(
     C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
     """Offsets and mask of one tile of a part that has `rows` rows."""
-    pixels = tile * BLOCK_P + tl.arange(0, BLOCK_P)
+    pixel = tile * BLOCK_P + tl.arange(0, BLOCK_P)
     if CHANNELS_LAST:
-        within = pixels[None, :] * C + channels[:, None]
+        within = pixel[None, :] * C + channels[:, None]
     else:
-        within = (pixels // S * (C * S) + pixels % S)[None, :] + channels[:, None] * S
-    mask = (channels < C)[:, None] & (pixels < rows.to(tl.int64) * S)[None, :]
+        within = (pixel // S * (C * S) + pixel % S)[None, :] + channels[:, None] * S
+    mask = (channels < C)[:, None] & (pixel < rows.to(tl.int64) * S)[None, :]
     return part * rows * (C * S) + within, mask
 
 
 @triton.jit
-def _affine(moments, weight, bias, part, parts, groups, channels, C: tl.constexpr):
-    """Mean, scale and bias, as columns."""
-    present, row = channels < C, part // groups * C + channels
-    mean = load_float(moments + part * C + channels, present)
-    rstd = load_float(moments + (part + parts) * C + channels, present)
-    scale = load_float(weight + row, present) * rstd
-    return mean[:, None], scale[:, None], load_float(bias + row, present)[:, None]
+def _of_domain(rows, domain, channels, C: tl.constexpr):
+    """Some channels of one domain's row, from a tuple of rows."""
+    values = tl.zeros(channels.shape, tl.float32)
+    for index in tl.static_range(len(rows)):
+        own = load_float(rows[index] + channels, (channels < C) & (domain == index))
+        values = tl.where(domain == index, own, values)
+    return values
 
 
-@triton.jit(do_not_specialize=["rows", "spans", "span_tiles"])
+@triton.jit
+def _load_spans(partial, part, spans, channels, C: tl.constexpr, BLOCK_S: tl.constexpr):
+    span = tl.arange(0, BLOCK_S)[:, None]
+    at, mask = (part * spans + span) * 2 * C + channels, (span < spans) & (channels < C)[None, :]
+    return load_float(partial + at, mask), load_float(partial + at + C, mask)
+
+
+@triton.jit(do_not_specialize=SIZES)
 def _span_moments_kernel(
     x, partial, rows, spans, span_tiles,
     C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
@@ -69,6 +85,7 @@ def _span_moments_kernel(
     at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
     values = load_float(x + at, mask)
     pivot = tl.sum(values, 1) / tl.minimum(left, BLOCK_P).to(tl.float32)
+    pivot = tl.where(is_finite(pivot), pivot, 0.0)  # an infinite mean stays one
     total = tl.where(mask, values - pivot[:, None], 0.0)
     squares = total * total
     tile += 1
@@ -76,7 +93,7 @@ def _span_moments_kernel(
         at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
         deviation = tl.where(mask, load_float(x + at, mask) - pivot[:, None], 0.0)
         total += deviation
-        squares += deviation * deviation
+        squares = tl.fma(deviation, deviation, squares)
         tile += 1
     count = tl.minimum(left, span_tiles.to(tl.int64) * BLOCK_P).to(tl.float32)
     shift = tl.sum(total, 1) / count
@@ -86,223 +103,263 @@ def _span_moments_kernel(
 
 
 @triton.jit
-def _load_spans(partial, part, spans, channels, C: tl.constexpr, BLOCK_S: tl.constexpr):
-    span = tl.arange(0, BLOCK_S)[:, None]
-    at, mask = (part * spans + span) * 2 * C + channels, (span < spans) & (channels < C)[None, :]
-    return load_float(partial + at, mask), load_float(partial + at + C, mask)
-
-
-@triton.jit(do_not_specialize=["pixels", "spans", "span_pixels", "parts", "groups", "frozen"])
-def _merge_moments_kernel(
-    partial, running_mean, running_var, moments, batch_mean, batch_var,
-    pixels, spans, span_pixels, parts, groups, frozen, eps,
-    C: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_S: tl.constexpr,
-):  # fmt: skip
-    domain, _, channels = _locate(1, C, BLOCK_C)
-    present = channels < C
+def _merged_moments(
+    partial, part, channels, pixels, spans, span_pixels, C: tl.constexpr, BLOCK_S: tl.constexpr
+):
+    """A part's mean and sum of squared deviations."""
     left = pixels - tl.arange(0, BLOCK_S).to(tl.int64) * span_pixels
     counts = tl.maximum(tl.minimum(left, span_pixels), 0).to(tl.float32)[:, None]
-    count = tl.maximum(pixels.to(tl.float32), 2.0)  # fewer only where every domain is frozen
-    mean_sum, var_sum = tl.zeros((BLOCK_C,), tl.float32), tl.zeros((BLOCK_C,), tl.float32)
-    part = domain * groups
-    while part < (domain + 1) * groups:
-        means, squares = _load_spans(partial, part, spans, channels, C, BLOCK_S)
-        rough = tl.sum(means * counts, 0) / count
-        mean = rough + tl.sum((means - rough) * counts, 0) / count
-        m2 = relu(tl.sum(squares + (means - mean) * (means - mean) * counts, 0))
-        var, unbiased = m2 / count, m2 / (count - 1)
-        if running_mean is not None:
-            is_frozen = (frozen >> domain & 1) != 0
-            mean = tl.where(
-                is_frozen, load_float(running_mean + domain * C + channels, present), mean
-            )
-            var = tl.where(is_frozen, load_float(running_var + domain * C + channels, present), var)
-            unbiased = tl.where(is_frozen, var, unbiased)
-        tl.store(moments + part * C + channels, mean, mask=present)
-        tl.store(moments + (part + parts) * C + channels, 1 / tl.sqrt_rn(var + eps), mask=present)
-        mean_sum += mean
-        var_sum += unbiased
-        part += 1
-    tl.store(batch_mean + domain * C + channels, mean_sum / groups, mask=present)
-    tl.store(batch_var + domain * C + channels, var_sum / groups, mask=present)
+    means, squares = _load_spans(partial, part, spans, channels, C, BLOCK_S)
+    rough = tl.sum(means * counts, 0) / pixels
+    mean = rough + tl.where(is_finite(rough), tl.sum((means - rough) * counts, 0) / pixels, 0.0)
+    return mean, relu(tl.sum(squares + (means - mean) * (means - mean) * counts, 0))
 
 
-@triton.jit(do_not_specialize=["rows", "tiles", "parts", "groups"])
+@triton.jit(do_not_specialize=SIZES)
 def _normalize_kernel(
-    x, residual, moments, weight, bias, out, rows, tiles, parts, groups, RELU: tl.constexpr,
+    x, residual, weights, biases, running_means, running_vars, partial, out, moments, statistics,
+    rows, spans, span_tiles, parts, groups, frozen, eps, RELU: tl.constexpr,
     C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_S: tl.constexpr,
 ):  # fmt: skip
-    part, tile, channels = _locate(tiles, C, BLOCK_C)
+    """Without `partial` every domain is frozen, and without `running_means` none is."""
+    part, span, channels = _locate(spans, C, BLOCK_C)
     part = parts - 1 - part  # what was read last is likeliest to be in L2
-    at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
-    mean, scale, shift = _affine(moments, weight, bias, part, parts, groups, channels, C)
-    y = tl.fma(load_float(x + at, mask) - mean, scale, shift)
-    if residual is not None:
-        y += load_float(residual + at, mask)
-    tl.store(out + at, relu(y) if RELU else y, mask=mask)
+    domain, present = part // groups, channels < C
+    pixels, span_pixels = rows.to(tl.int64) * S, span_tiles.to(tl.int64) * BLOCK_P
+    publishes_domain = (span == 0) & (part % groups == 0)
+
+    if partial is not None:
+        mean, m2 = _merged_moments(partial, part, channels, pixels, spans, span_pixels, C, BLOCK_S)
+        mean_sum, m2_sum = mean, m2
+        other = part + 1
+        while publishes_domain & (other < part + groups):
+            other_mean, other_m2 = _merged_moments(
+                partial, other, channels, pixels, spans, span_pixels, C, BLOCK_S
+            )
+            mean_sum += other_mean
+            m2_sum += other_m2
+            other += 1
+        var, domain_mean, domain_var = (
+            m2 / pixels,
+            mean_sum / groups,
+            m2_sum / groups / (pixels - 1),
+        )
+    if running_means is not None:
+        running_mean = _of_domain(running_means, domain, channels, C)
+        running_var = _of_domain(running_vars, domain, channels, C)
+        if partial is None:
+            mean, var, domain_mean, domain_var = (
+                running_mean,
+                running_var,
+                running_mean,
+                running_var,
+            )
+        else:
+            is_frozen = (frozen >> domain & 1) != 0
+            mean = tl.where(is_frozen, running_mean, mean)
+            var = tl.where(is_frozen, running_var, var)
+            domain_mean = tl.where(is_frozen, running_mean, domain_mean)
+            domain_var = tl.where(is_frozen, running_var, domain_var)
+    rstd = 1 / tl.sqrt_rn(var + eps)
+    tl.store(moments + part * C + channels, mean, mask=present & (span == 0))
+    tl.store(moments + (part + parts) * C + channels, rstd, mask=present & (span == 0))
+    statistics += domain * C + channels
+    tl.store(statistics, domain_mean, mask=present & publishes_domain)
+    tl.store(statistics + len(weights) * C, domain_var, mask=present & publishes_domain)
+
+    scale = (_of_domain(weights, domain, channels, C) * rstd)[:, None]
+    shift = _of_domain(biases, domain, channels, C)[:, None]
+    tile = (span + 1) * span_tiles - 1
+    while tile >= span * span_tiles:
+        at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
+        y = tl.fma(load_float(x + at, mask) - mean[:, None], scale, shift)
+        if residual is not None:
+            y += load_float(residual + at, mask)
+        tl.store(out + at, relu(y) if RELU else y, mask=mask)
+        tile -= 1
 
 
 @triton.jit
-def _gated(grad_out, out, centred, scale, shift, at, mask, RELU: tl.constexpr):
-    """The gradient behind the ReLU. The fused multiply-add rounds as it did in forward."""
-    grad = load_float(grad_out + at, mask)
-    if RELU:
-        y = tl.fma(centred, scale, shift) if out is None else load_float(out + at, mask)
-        grad = tl.where(y <= 0, 0.0, grad)
-    return grad
+def _affine(moments, weights, biases, part, parts, groups, channels, C: tl.constexpr):
+    """Forward's mean, scale and bias, as columns."""
+    mean = load_float(moments + part * C + channels, channels < C)
+    rstd = load_float(moments + (part + parts) * C + channels, channels < C)
+    scale = _of_domain(weights, part // groups, channels, C) * rstd
+    return mean[:, None], scale[:, None], _of_domain(biases, part // groups, channels, C)[:, None]
 
 
-@triton.jit(do_not_specialize=["rows", "spans", "span_tiles", "parts", "groups"])
+@triton.jit(do_not_specialize=SIZES)
 def _span_gradients_kernel(
-    grad_out, x, out, moments, weight, bias, partial,
+    grad_out, x, out, moments, weights, biases, partial, gated,
     rows, spans, span_tiles, parts, groups, RELU: tl.constexpr,
     C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
     BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
-    """A span's sums of g and of g (x - mean)."""
+    """A span's sums of g and of g (x - mean), with g the gradient behind the ReLU.
+
+    After a residual, `out` tells where the ReLU was open and g goes to `gated`. Otherwise the
+    fused multiply-add tells, which rounds as it did in forward.
+    """
     part, span, channels = _locate(spans, C, BLOCK_C)
-    mean, scale, shift = _affine(moments, weight, bias, part, parts, groups, channels, C)
+    mean, scale, shift = _affine(moments, weights, biases, part, parts, groups, channels, C)
     total = tl.zeros((BLOCK_C, BLOCK_P), tl.float32)
     moment = tl.zeros((BLOCK_C, BLOCK_P), tl.float32)
     tile = span * span_tiles
     while tile < (span + 1) * span_tiles:
         at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
-        centred = load_float(x + at, mask) - mean
-        grad = _gated(grad_out, out, centred, scale, shift, at, mask, RELU)
+        centred, grad = load_float(x + at, mask) - mean, load_float(grad_out + at, mask)
+        if out is not None:
+            grad = tl.where(load_float(out + at, mask) <= 0, 0.0, grad)
+            tl.store(gated + at, grad, mask=mask)
+        elif RELU:
+            grad = tl.where(tl.fma(centred, scale, shift) <= 0, 0.0, grad)
         total += grad
-        moment += grad * centred
+        moment = tl.fma(grad, centred, moment)
         tile += 1
     at = (part * spans + span) * 2 * C + channels
     tl.store(partial + at, tl.sum(total, 1), mask=channels < C)
     tl.store(partial + at + C, tl.sum(moment, 1), mask=channels < C)
 
 
-@triton.jit(do_not_specialize=["pixels", "spans", "parts", "groups"])
-def _merge_gradients_kernel(
-    partial, moments, corrections, grad_weight, grad_bias, pixels, spans, parts, groups,
-    C: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_S: tl.constexpr,
-):  # fmt: skip
-    domain, _, channels = _locate(1, C, BLOCK_C)
-    present = channels < C
-    count = tl.maximum(pixels.to(tl.float32), 1.0)
-    weight_sum, bias_sum = tl.zeros((BLOCK_C,), tl.float32), tl.zeros((BLOCK_C,), tl.float32)
-    part = domain * groups
-    while part < (domain + 1) * groups:
-        totals, span_moments = _load_spans(partial, part, spans, channels, C, BLOCK_S)
-        rstd = load_float(moments + (part + parts) * C + channels, present)
-        total, moment = tl.sum(totals, 0), tl.sum(span_moments, 0) * rstd
-        tl.store(corrections + part * 2 * C + channels, total / count, mask=present)
-        tl.store(corrections + part * 2 * C + C + channels, moment * rstd / count, mask=present)
-        weight_sum += moment
-        bias_sum += total
-        part += 1
-    tl.store(grad_weight + domain * C + channels, weight_sum, mask=present)
-    tl.store(grad_bias + domain * C + channels, bias_sum, mask=present)
+@triton.jit
+def _merged_gradients(
+    partial, moments, part, parts, channels, spans, C: tl.constexpr, BLOCK_S: tl.constexpr
+):
+    """A part's shares of the gradients of bias and weight, and its 1 / sqrt(var + eps)."""
+    totals, span_moments = _load_spans(partial, part, spans, channels, C, BLOCK_S)
+    rstd = load_float(moments + (part + parts) * C + channels, channels < C)
+    return tl.sum(totals, 0), tl.sum(span_moments, 0) * rstd, rstd
 
 
-@triton.jit(do_not_specialize=["rows", "tiles", "parts", "groups", "frozen"])
+@triton.jit(do_not_specialize=SIZES)
 def _input_gradient_kernel(
-    grad_out, x, out, moments, weight, bias, corrections, grad_x, grad_residual,
-    rows, tiles, parts, groups, frozen, RELU: tl.constexpr,
+    grad_out, x, moments, weights, biases, partial, grad_x, grad_affine,
+    rows, spans, span_tiles, parts, groups, frozen, RELU: tl.constexpr,
     C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_S: tl.constexpr,
 ):  # fmt: skip
-    part, tile, channels = _locate(tiles, C, BLOCK_C)
+    part, span, channels = _locate(spans, C, BLOCK_C)
     part = parts - 1 - part
-    at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
-    mean, scale, shift = _affine(moments, weight, bias, part, parts, groups, channels, C)
-    centred = load_float(x + at, mask) - mean
-    grad = _gated(grad_out, out, centred, scale, shift, at, mask, RELU)
-    offset = load_float(corrections + part * 2 * C + channels, channels < C)[:, None]
-    slope = load_float(corrections + part * 2 * C + C + channels, channels < C)[:, None]
-    is_frozen = (frozen >> (part // groups) & 1) != 0
-    tl.store(grad_x + at, tl.where(is_frozen, grad, grad - offset - centred * slope) * scale, mask)
-    if grad_residual is not None:
-        tl.store(grad_residual + at, grad, mask=mask)
+    domain = part // groups
+    total, moment, rstd = _merged_gradients(
+        partial, moments, part, parts, channels, spans, C, BLOCK_S
+    )
+    if (span == 0) & (part % groups == 0):
+        grad_bias, grad_weight = total, moment
+        other = part + 1
+        while other < part + groups:
+            other_total, other_moment, _ = _merged_gradients(
+                partial, moments, other, parts, channels, spans, C, BLOCK_S
+            )
+            grad_bias += other_total
+            grad_weight += other_moment
+            other += 1
+        row = grad_affine + domain * C + channels
+        tl.store(row, grad_weight, mask=channels < C)
+        tl.store(row + len(weights) * C, grad_bias, mask=channels < C)
+
+    count, is_frozen = tl.maximum(rows.to(tl.int64) * S, 1), (frozen >> domain & 1) != 0
+    offset, slope = (total / count)[:, None], (moment * rstd / count)[:, None]
+    mean, scale, shift = _affine(moments, weights, biases, part, parts, groups, channels, C)
+    tile = (span + 1) * span_tiles - 1
+    while tile >= span * span_tiles:
+        at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
+        centred, grad = load_float(x + at, mask) - mean, load_float(grad_out + at, mask)
+        if RELU:
+            grad = tl.where(tl.fma(centred, scale, shift) <= 0, 0.0, grad)
+        grad = tl.where(is_frozen, grad, tl.fma(-centred, slope, grad - offset))
+        tl.store(grad_x + at, grad * scale, mask=mask)
+        tile -= 1
 
 
-class _Plan(NamedTuple):
-    rows: int  # of one part
-    tiles: int  # of one part's pixels
-    spans: int
-    span_tiles: int
-    columns: int  # parts times channel blocks
-    constants: tuple[int, int, bool, int, int]
+class _Grid(NamedTuple):
+    programs: int
+    partial_size: int
+    numbers: dict[str, Any]  # what all four kernels take
+    block_s: int
 
 
-def _plan(x: Tensor, parts: int) -> _Plan:
-    c, s, channels_last = map_layout(x)
-    block_c = block_size(c, 64) if channels_last else block_size(c, TILE // block_size(s, 512, 32))
-    block_p, rows = TILE // block_c, x.shape[0] // parts
-    tiles, columns = triton.cdiv(rows * s, block_p), parts * triton.cdiv(c, block_c)
-    span_tiles = max(1, triton.cdiv(tiles, min(triton.cdiv(PROGRAMS, max(columns, 1)), MAX_SPANS)))
-    constants = c, s, channels_last, block_c, block_p
-    return _Plan(rows, tiles, triton.cdiv(tiles, span_tiles), span_tiles, columns, constants)
+def _grid(shape: Sequence[int], contiguous: bool, parts: int, merges: bool = True) -> _Grid:
+    c, s, channels_last = map_layout(shape, contiguous)
+    # 32 channels are a whole 128-byte line in float32, and two of L2's sectors in 16 bits.
+    block_c = block_size(c, 32 if channels_last else TILE // block_size(s, 512, 32))
+    block_p, pixels = TILE // block_c, shape[0] // parts * s
+    tiles, columns = max(1, ceil_div(pixels, block_p)), parts * ceil_div(c, block_c)
+    block_s, spans = min(2 * TILE // block_c, 256), ceil_div(PROGRAMS, max(columns, 1))
+    if merges:
+        # A program reads two sums for every span. This keeps them to a quarter of its own pixels.
+        spans = max(1, min(spans, block_s, math.isqrt(pixels // 8)))
+    span_tiles = ceil_div(tiles, spans)
+    spans = ceil_div(tiles, span_tiles)
+    numbers = {"rows": pixels // max(s, 1), "spans": spans, "span_tiles": span_tiles}
+    numbers |= {"C": c, "S": max(s, 1), "CHANNELS_LAST": channels_last}
+    numbers |= {"BLOCK_C": block_c, "BLOCK_P": block_p}
+    return _Grid(columns * spans, parts * spans * 2 * c, numbers, block_s)
+
+
+@planned
+def _plan_forward(
+    shape: Sequence[int], contiguous: bool, domains: int, parts: int, frozen: int, eps: float,
+    relu: bool,
+) -> tuple[int, Launch | None, Launch]:  # fmt: skip
+    gathers = frozen != 2**domains - 1
+    grid = _grid(shape, contiguous, parts, merges=gathers)
+    normalize = Launch(
+        _normalize_kernel, grid.programs, **grid.numbers, BLOCK_S=grid.block_s,
+        parts=parts, groups=parts // domains, frozen=frozen, eps=float(eps), RELU=relu,
+    )  # fmt: skip
+    gather = Launch(_span_moments_kernel, grid.programs, **grid.numbers) if gathers else None
+    return grid.partial_size, gather, normalize
 
 
 def dsbn_forward(
-    x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None,
-    running_mean: Tensor | None, running_var: Tensor | None, frozen: int, eps: float, relu: bool,
-    out: Tensor, moments: Tensor, batch_mean: Tensor, batch_var: Tensor,
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], residual: Tensor | None,
+    running: Sequence[Tensor], frozen: int, eps: float, relu: bool,
+    out: Tensor, moments: Tensor, statistics: Tensor,
 ) -> None:  # fmt: skip
-    domains, parts = weight.shape[0], moments.shape[1]
-    rows, tiles, spans, span_tiles, columns, constants = _plan(x, parts)
-    c, s, _, _, block_p = constants
-    if frozen == 2**domains - 1:
-        spans = 0
-    partial = weight.new_empty(max(parts * spans * 2 * c, 1))
-    _span_moments_kernel[(columns * spans,)](x, partial, rows, spans, span_tiles, *constants)
-    _merge_moments_kernel[(domains * triton.cdiv(c, 8),)](
-        partial, running_mean, running_var, moments, batch_mean, batch_var,
-        rows * s, spans, span_tiles * block_p, parts, parts // domains, frozen, eps, c, 8, MAX_SPANS,
-    )  # fmt: skip
-    _normalize_kernel[(columns * tiles,)](
-        x,
-        residual,
-        moments,
-        weight,
-        bias,
-        out,
-        rows,
-        tiles,
-        parts,
-        parts // domains,
-        relu,
-        *constants,
+    domains, partial = len(weights), None
+    partial_size, gather, normalize = _plan_forward(
+        x.shape, x.is_contiguous(), domains, moments.shape[1], frozen, eps, relu
     )
+    if gather is not None:
+        partial = moments.new_empty(partial_size)
+        gather(x=x, partial=partial)
+    normalize(
+        x=x, residual=residual, weights=tuple(weights), biases=tuple(biases),
+        running_means=tuple(running[:domains]) or None, running_vars=tuple(running[domains:]) or None,
+        partial=partial, out=out, moments=moments, statistics=statistics,
+    )  # fmt: skip
+
+
+@planned
+def _plan_backward(
+    shape: Sequence[int], contiguous: bool, domains: int, parts: int, frozen: int, gates_by_x: bool
+) -> tuple[int, Launch, Launch]:
+    grid = _grid(shape, contiguous, parts)
+    numbers = grid.numbers | {"parts": parts, "groups": parts // domains, "RELU": gates_by_x}
+    gather = Launch(_span_gradients_kernel, grid.programs, **numbers)
+    apply = Launch(
+        _input_gradient_kernel, grid.programs, **numbers, frozen=frozen, BLOCK_S=grid.block_s
+    )
+    return grid.partial_size, gather, apply
 
 
 def dsbn_backward(
-    grad_out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, moments: Tensor,
-    out: Tensor | None, frozen: int, relu: bool,
-    grad_x: Tensor, grad_residual: Tensor | None, grad_weight: Tensor, grad_bias: Tensor,
+    grad_out: Tensor, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor],
+    moments: Tensor, out: Tensor | None, frozen: int, relu: bool,
+    grad_x: Tensor, grad_residual: Tensor | None, grad_affine: Tensor,
 ) -> None:  # fmt: skip
-    domains, parts = weight.shape[0], moments.shape[1]
-    rows, tiles, spans, span_tiles, columns, constants = _plan(x, parts)
-    c, s, groups = *constants[:2], parts // domains
-    partial, corrections = (
-        weight.new_empty(max(parts * spans * 2 * c, 1)),
-        weight.new_empty(parts, 2, c),
+    weights, biases = tuple(weights), tuple(biases)
+    partial_size, gather, apply = _plan_backward(
+        x.shape, x.is_contiguous(), len(weights), moments.shape[1], frozen, relu and out is None
     )
-    inputs = grad_out, x, out, moments, weight, bias
-    _span_gradients_kernel[(columns * spans,)](
-        *inputs, partial, rows, spans, span_tiles, parts, groups, relu, *constants
-    )
-    _merge_gradients_kernel[(domains * triton.cdiv(c, 8),)](
-        partial, moments, corrections, grad_weight, grad_bias,
-        rows * s, spans, parts, groups, c, 8, MAX_SPANS,
+    partial = moments.new_empty(partial_size)
+    gather(
+        grad_out=grad_out, x=x, out=out, moments=moments, weights=weights, biases=biases,
+        partial=partial, gated=grad_residual,
     )  # fmt: skip
-    _input_gradient_kernel[(columns * tiles,)](
-        *inputs,
-        corrections,
-        grad_x,
-        grad_residual,
-        rows,
-        tiles,
-        parts,
-        groups,
-        frozen,
-        relu,
-        *constants,
-    )
+    apply(
+        grad_out=grad_out if grad_residual is None else grad_residual, x=x, moments=moments,
+        weights=weights, biases=biases, partial=partial, grad_x=grad_x, grad_affine=grad_affine,
+    )  # fmt: skip

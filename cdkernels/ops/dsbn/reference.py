@@ -1,54 +1,64 @@
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import batch_norm
 
-from cdkernels.ops._tensors import accumulation_dtype
+from cdkernels._internals import is_transformed
+from cdkernels.ops._tensors import accumulation_dtype, memory_format
 
 
-def domain_batch_norm(
+def _batch_norm(x: Tensor, *arguments: Any) -> Tensor:
+    """torch's batch norm, kept from a fault of its CPU backward (torch 2.14).
+
+    That misreads a channels-last input or gradient whose dimension of size 1 has an unusual stride.
+    In three dimensions there is no channels-last path.
+    """
+    if x.dim() < 4 or not x.is_cpu or not torch.is_grad_enabled() or 1 not in x.shape:
+        return batch_norm(x, *arguments)
+    out = batch_norm(x.flatten(2), *arguments).view_as(x)
+    return out if is_transformed() else out.contiguous(memory_format=memory_format(x))
+
+
+def normalize_domains(
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    residual: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    running: Sequence[Tensor],
     frozen: Sequence[bool],
+    residual: Tensor | None,
+    relu: bool,
     groups: int,
     eps: float,
-    relu: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor]:
     """Domain-specific batch norm (Chang et al., CVPR 2019) of x, [N, C, ...].
 
-    The rows form D equal domains, each with its own row of `weight` and `bias`, [D, C], and each
-    domain forms `groups` equal groups. A group is normalised by its own mean and biased variance,
-    or by the running statistics where its domain is `frozen`:
+    The rows form D equal domains, each with its own weight and bias, [C], and each domain forms
+    `groups` equal groups. A group is normalised by its own mean and biased variance, or, where its
+    domain is `frozen`, by the `running` statistics: D means, then D variances.
 
         out = relu(weight (x - mean) / sqrt(var + eps) + bias + residual)
 
-    Also returns each domain's mean and unbiased variance, averaged over its groups, [D, C]. For a
-    frozen domain those are the running statistics.
+    Also returns the domains' means, then their unbiased variances, each averaged over the groups,
+    [2D, C]. For a frozen domain those are the running statistics.
     """
-    dtype = accumulation_dtype(x)
-    weights, biases = weight.to(dtype).unbind(), bias.to(dtype).unbind()
+    dtype, domains = accumulation_dtype(x), len(weights)
     outputs, means, variances = [], [], []
-    parts = len(frozen) * groups
+    parts = domains * groups
     for index, rows in enumerate(x.split([x.shape[0] // parts] * parts) if parts > 1 else [x]):
         domain = index // groups
+        weight, bias = weights[domain].to(dtype), biases[domain].to(dtype)
         if frozen[domain]:
-            assert running_mean is not None and running_var is not None
-            mean, var = running_mean[domain].to(dtype), running_var[domain].to(dtype)
+            mean, var = running[domain].to(dtype), running[domains + domain].to(dtype)
         else:
-            mean, var = torch.zeros_like(weights[domain]), torch.zeros_like(weights[domain])
+            mean, var = (x.new_zeros(weight.shape, dtype=dtype) for _ in range(2))
         # With momentum 1 the "running" statistics become those of the batch.
-        outputs.append(
-            batch_norm(rows, mean, var, weights[domain], biases[domain], not frozen[domain], 1, eps)
-        )
+        outputs.append(_batch_norm(rows, mean, var, weight, bias, not frozen[domain], 1, eps))
         means.append(mean)
         variances.append(var)
     out = torch.cat(outputs) if parts > 1 else outputs[0]
     if residual is not None:
         out = out + residual
-    mean, var = (torch.stack(s).unflatten(0, (-1, groups)).mean(1) for s in (means, variances))
-    return out.relu_() if relu else out, mean, var
+    statistics = torch.stack(means + variances).unflatten(0, (-1, groups)).mean(1)
+    return out.relu_() if relu else out, statistics.detach()

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
+from cdkernels._internals import mark_without_gradient
 from cdkernels.ops._fused import (
     Launch,
     distinct,
     fused_op,
-    mark_without_gradient,
     refuse_double_backward,
 )
 from cdkernels.ops._seeds import check_seed, draw_seed
@@ -46,8 +46,8 @@ def graph_forward(
     outputs = (
         x.new_empty(batch, nodes, widths[-1]),
         first.new_empty(batch * nodes * sum(widths[:-1])),
-        first.new_empty(first.shape),
-        first.new_empty(second.shape),
+        torch.empty_like(first),
+        torch.empty_like(second),
     )
     launch(x, first, second, mask, parameters, first_layers, relu, dropout, seed, *outputs)
     return outputs
@@ -69,8 +69,8 @@ def graph_backward(
     hidden: Tensor,
 ) -> tuple[Tensor, Tensor]:
     grads = (
-        x.new_empty(x.shape),
-        first.new_empty(sum(t.numel() for t in (*parameters, first, second))),
+        torch.empty_like(x),
+        first.new_empty(sum([t.numel() for t in (*parameters, first, second)])),
     )
     launch(
         dense(grad_out), x, first, second, parameters,
@@ -199,9 +199,13 @@ def graph_stack(
     """
     check_shape("intra_adjacency", intra_adjacency, "n", "n")
     n = intra_adjacency.shape[0]
-    check_shape("intra_adjacency", intra_adjacency, n, n)
-    check_shape("inter_adjacency", inter_adjacency, 2 * n, 2 * n)
-    check_shape("inter_mask", inter_mask, 2 * n, 2 * n)
+    for name, graph, nodes in (
+        ("intra_adjacency", intra_adjacency, n),
+        ("inter_adjacency", inter_adjacency, 2 * n),
+        ("inter_mask", inter_mask, 2 * n),
+    ):
+        if graph.shape != (nodes, nodes):
+            check_shape(name, graph, nodes, nodes)
     check_shape("x", x, "B", 2 * n, "C")
     if len(intra) not in (0, 4) or len(inter) not in (0, 2):
         raise ValueError(

@@ -1,16 +1,21 @@
 """See Note [Graph chain] and Note [Triton conventions].
 
-One program takes one face through every layer. Layers meet in global memory, which backward needs
-anyway, so any width fits; a barrier between them makes one warp's stores visible to the others.
+Each layer is one launch, in which a program takes 32 columns of one face. A batch of 64 then gives
+AGRA's layers 128 to 256 programs, where one program per face would leave half of an H100 idle.
+Layers meet in global memory, which backward needs anyway. Each buffer holds its layers one after
+another, and an `..._AT` constant counts the columns that come before a layer's own.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdkernels.ops._triton import block_size, load_float, program_id
+from cdkernels.ops._triton import block_size, ceil_div, load_float, program_id, times_transposed
+from cdkernels.ops._triton_launch import Launch, planned
 from cdkernels.ops._triton_philox import draw_uniform
 
 BLOCK = tl.constexpr(32)
@@ -47,8 +52,7 @@ def _adjacency(source, mask, N: tl.constexpr, PROJECT: tl.constexpr, ROWS: tl.co
 @triton.jit
 def _publish(used, a, N: tl.constexpr):
     nodes = tl.arange(0, a.shape[0])
-    _store_tile(used, nodes, (nodes < N) & (program_id() == 0), nodes, N, a)
-    return a
+    _store_tile(used, nodes, nodes < N, nodes, N, a)
 
 
 @triton.jit
@@ -73,58 +77,34 @@ def _drop(values, rows, first, seed, rate, scale):
     return values
 
 
-@triton.jit
-def _layer(
-    x, weight, bias, out, a, rows, present, seed, rate, scale,
-    IN: tl.constexpr, OUT: tl.constexpr, N: tl.constexpr, NODES: tl.constexpr, RELU: tl.constexpr,
-):  # fmt: skip
-    for first in range(0, OUT, BLOCK):
-        o = first + tl.arange(0, BLOCK)
-        support = (
-            tl.zeros((rows.shape[0], BLOCK), tl.float32) + load_float(bias + o, o < OUT)[None, :]
-        )
-        for start in range(0, IN, BLOCK):
-            k = start + tl.arange(0, BLOCK)
-            w = tl.trans(_load_tile(weight, o.to(tl.int64), o < OUT, k, IN))
-            support = tl.dot(
-                _load_tile(x, rows, present, k, IN), w, support, input_precision="ieee"
-            )
-        z = _mix(a, support, N, NODES)
-        y = _drop(z, rows, first, seed, rate, scale)
-        _store_tile(out, rows, present, o, OUT, tl.where(z <= 0, 0.0, y) if RELU else y)
-    tl.debug_barrier()
-
-
 @triton.jit(do_not_specialize=["batch"])
-def _forward_kernel(
-    x, first, second, mask, w1, b1, w2, b2, w3, b3, seed, out, hidden, first_used, second_used,
-    batch, rate, scale,
-    C0: tl.constexpr, C1: tl.constexpr, C2: tl.constexpr, C3: tl.constexpr,
-    N1: tl.constexpr, N2: tl.constexpr, FIRST_LAYERS: tl.constexpr,
-    NODES: tl.constexpr, ROWS: tl.constexpr, RELU: tl.constexpr,
+def _layer_kernel(
+    x, weight, bias, adjacency, mask, seed, out, used, other, other_mask, other_used,
+    batch, rate, scale, IN: tl.constexpr, OUT: tl.constexpr, X_AT: tl.constexpr, OUT_AT: tl.constexpr,
+    N: tl.constexpr, OTHER_N: tl.constexpr, NODES: tl.constexpr, ROWS: tl.constexpr,
+    PROJECT: tl.constexpr, RELU: tl.constexpr,
 ):  # fmt: skip
-    rows = program_id() * NODES + tl.arange(0, ROWS)
-    present = (tl.arange(0, ROWS) < NODES) & (program_id() < batch)
-    p = _publish(first_used, _adjacency(first, None, N1, mask is not None, ROWS), N1)
-    q = p
-    if N2 > 0:
-        q = _publish(second_used, _adjacency(second, mask, N2, True, ROWS), N2)
-    if FIRST_LAYERS == 0:
-        _layer(x, w1, b1, out, q, rows, present, seed, rate, scale, C0, C1, N2, NODES, RELU)
-    elif C2 == 0:
-        _layer(x, w1, b1, out, p, rows, present, seed, rate, scale, C0, C1, N1, NODES, RELU)
-    else:
-        _layer(x, w1, b1, hidden, p, rows, present, seed, rate, scale, C0, C1, N1, NODES, RELU)
-        if C3 == 0:
-            _layer(
-                hidden, w2, b2, out, p, rows, present, None, rate, scale, C1, C2, N1, NODES, False
-            )
-        else:
-            h2 = hidden + batch.to(tl.int64) * (NODES * C1)
-            _layer(
-                hidden, w2, b2, h2, p, rows, present, None, rate, scale, C1, C2, N1, NODES, False
-            )
-            _layer(h2, w3, b3, out, q, rows, present, None, rate, scale, C2, C3, N2, NODES, False)
+    """The first layer also writes both graphs as used: its own, and the `other`."""
+    face, first = program_id() // tl.cdiv(OUT, BLOCK), program_id() % tl.cdiv(OUT, BLOCK) * BLOCK
+    rows, count = face * NODES + tl.arange(0, ROWS), batch.to(tl.int64) * NODES
+    present = (tl.arange(0, ROWS) < NODES) & (face < batch)
+    a = _adjacency(adjacency, mask, N, PROJECT, ROWS)
+    if program_id() == 0:
+        if used is not None:
+            _publish(used, a, N)
+        if OTHER_N > 0:
+            _publish(other_used, _adjacency(other, other_mask, OTHER_N, PROJECT, ROWS), OTHER_N)
+
+    o = first + tl.arange(0, BLOCK)
+    support = tl.zeros((ROWS, BLOCK), tl.float32) + load_float(bias + o, o < OUT)[None, :]
+    for start in range(0, IN, BLOCK):
+        k = start + tl.arange(0, BLOCK)
+        inputs = _load_tile(x + count * X_AT, rows, present, k, IN)
+        support = times_transposed(inputs, _load_tile(weight, o, o < OUT, k, IN), support)
+    z = _mix(a, support, N, NODES)
+    y = _drop(z, rows, first, seed, rate, scale)
+    y = tl.where(z <= 0, 0.0, y) if RELU else y
+    _store_tile(out + count * OUT_AT, rows, present, o, OUT, y)
 
 
 @triton.jit
@@ -139,72 +119,46 @@ def _upstream(grad, gate, rows, present, first, seed, rate, scale, OUT: tl.const
     return g
 
 
-@triton.jit
-def _layer_backward(
-    grad, gate, x, weight, bias, adjacency, grad_x, mixed, shares, rows, present, seed, rate, scale,
-    IN: tl.constexpr, OUT: tl.constexpr, N: tl.constexpr, NODES: tl.constexpr,
+@triton.jit(do_not_specialize=["batch"])
+def _layer_backward_kernel(
+    grad, gate, x, weight, bias, adjacency, seed, grad_x, mixed, shares, batch, rate, scale,
+    IN: tl.constexpr, OUT: tl.constexpr, X_AT: tl.constexpr, OUT_AT: tl.constexpr,
+    MIXED_AT: tl.constexpr, SHARES_AT: tl.constexpr,
+    N: tl.constexpr, NODES: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Writes dX, Aᵀ G to `mixed`, and each row's share of dA to `shares`, [rows, N]."""
-    ROWS: tl.constexpr = rows.shape[0]
+    """Writes some columns of dX, some of Aᵀ G to `mixed`, and their share of dA to `shares`."""
+    BLOCKS: tl.constexpr = (IN + BLOCK - 1) // BLOCK
+    face, block = program_id() // BLOCKS, program_id() % BLOCKS
+    rows, count = face * NODES + tl.arange(0, ROWS), batch.to(tl.int64) * NODES
+    present, k = tl.arange(0, ROWS) < NODES, block * BLOCK + tl.arange(0, BLOCK)
     transposed = tl.trans(_adjacency(adjacency, None, N, False, ROWS))
-    grad_a = tl.zeros((ROWS, ROWS), tl.float32)
+    through_bias, t = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     for first in range(0, OUT, BLOCK):
         o = first + tl.arange(0, BLOCK)
-        g = _upstream(grad, gate, rows, present, first, seed, rate, scale, OUT)
-        grad_a += tl.sum(g * load_float(bias + o, o < OUT)[None, :], 1)[:, None]
-        _store_tile(mixed, rows, present, o, OUT, _mix(transposed, g, N, NODES))
-    for start in range(0, IN, BLOCK):
-        k = start + tl.arange(0, BLOCK)
-        t = tl.zeros((ROWS, BLOCK), tl.float32)
-        for first in range(0, OUT, BLOCK):
-            o = first + tl.arange(0, BLOCK)
-            g = _upstream(grad, gate, rows, present, first, seed, rate, scale, OUT)
-            t = tl.dot(
-                g, _load_tile(weight, o.to(tl.int64), o < OUT, k, IN), t, input_precision="ieee"
+        g = _upstream(grad + count * OUT_AT, gate, rows, present, first, seed, rate, scale, OUT)
+        t = tl.dot(g, _load_tile(weight, o.to(tl.int64), o < OUT, k, IN), t, input_precision="ieee")
+        if first // BLOCK % BLOCKS == block:  # a face's programs take turns at the output's columns
+            through_bias += tl.sum(g * load_float(bias + o, o < OUT)[None, :], 1)
+            _store_tile(
+                mixed + count * MIXED_AT, rows, present, o, OUT, _mix(transposed, g, N, NODES)
             )
-        inputs = tl.trans(_load_tile(x, rows, present, k, IN))
-        grad_a = tl.dot(t, inputs, grad_a, input_precision="ieee")
-        _store_tile(grad_x, rows, present, k, IN, _mix(transposed, t, N, NODES))
+    inputs = _load_tile(x + count * X_AT, rows, present, k, IN)
+    # An infinite G must not meet the zeros beyond the last column.
+    grad_a = tl.zeros((ROWS, ROWS), tl.float32) + through_bias[:, None]
+    grad_a = times_transposed(tl.where(k[None, :] < IN, t, 0.0), inputs, grad_a)
+    _store_tile(grad_x + count * X_AT, rows, present, k, IN, _mix(transposed, t, N, NODES))
+    grad_a += 0 * grad_a  # NaN if infinite
     i, j = tl.arange(0, ROWS)[:, None], tl.arange(0, ROWS)[None, :]
-    tl.store(shares + rows[:, None] * N + j % N, grad_a, mask=present[:, None] & (i // N == j // N))
-    tl.debug_barrier()
-
-
-@triton.jit(do_not_specialize=["batch"])
-def _backward_kernel(
-    grad_out, x, first, second, w1, b1, w2, b2, w3, b3, seed, gate, hidden,
-    grad_x, grad_hidden, mixed, shares, batch, rate, scale,
-    C0: tl.constexpr, C1: tl.constexpr, C2: tl.constexpr, C3: tl.constexpr,
-    N1: tl.constexpr, N2: tl.constexpr, NODES: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
-    """`first` is the graph of the first two layers. Each buffer holds its layers one after another."""
-    rows, count = program_id() * NODES + tl.arange(0, ROWS), batch.to(tl.int64) * NODES
-    present = tl.arange(0, ROWS) < NODES
-    grad = grad_out
-    if C3 > 0:
-        _layer_backward(
-            grad, None, hidden + count * C1, w3, b3, second, grad_hidden + count * C1,
-            mixed + count * (C1 + C2), shares + count * (2 * N1), rows, present, None, rate, scale,
-            C2, C3, N2, NODES,
-        )  # fmt: skip
-        grad = grad_hidden + count * C1
-    if C2 > 0:
-        _layer_backward(
-            grad, None, hidden, w2, b2, first, grad_hidden, mixed + count * C1, shares + count * N1,
-            rows, present, None, rate, scale, C1, C2, N1, NODES,
-        )  # fmt: skip
-        grad = grad_hidden
-    _layer_backward(
-        grad, gate, x, w1, b1, first, grad_x, mixed, shares, rows, present, seed, rate, scale,
-        C0, C1, N1, NODES,
-    )  # fmt: skip
+    at = count * (SHARES_AT + block * N) + rows[:, None] * N + j % N
+    tl.store(shares + at, grad_a, mask=present[:, None] & (i // N == j // N))
 
 
 @triton.jit
 def _sum_tile(tile, left, right, out, count, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
     """Takes tile number `tile` of leftᵀ [right, 1], if it exists. Returns the number less its tiles.
 
-    The product goes to `out`, and after it the last column: the sums of the columns of `left`.
+    The product goes to `out`, and after it the last column: the sums of the columns of `left`. With
+    `count` None the sum is empty; Triton 3.6 cannot compile a loop that it knows will never run.
     """
     ACROSS: tl.constexpr = WIDTH // SUM_BLOCK + 1
     TILES: tl.constexpr = (HEIGHT + SUM_BLOCK - 1) // SUM_BLOCK * ACROSS
@@ -212,24 +166,35 @@ def _sum_tile(tile, left, right, out, count, HEIGHT: tl.constexpr, WIDTH: tl.con
         i = tile // ACROSS * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
         j = tile % ACROSS * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
         total = tl.zeros((SUM_BLOCK, SUM_BLOCK), tl.float32)
-        start = count * 0
-        while start < count:
-            rows = start + tl.arange(0, SUM_ROWS)
-            a = tl.trans(_load_tile(left, rows, rows < count, i, HEIGHT))
-            b = tl.where(j[None, :] == WIDTH, 1.0, _load_tile(right, rows, rows < count, j, WIDTH))
-            total += tl.dot(a, b, input_precision="ieee")
-            start += SUM_ROWS
+        if count is not None:
+            start = count * 0
+            while start < count:
+                rows = start + tl.arange(0, SUM_ROWS)
+                a = tl.trans(_load_tile(left, rows, rows < count, i, HEIGHT))
+                b = _load_tile(right, rows, rows < count, j, WIDTH)
+                total += tl.dot(a, tl.where(j[None, :] == WIDTH, 1.0, b), input_precision="ieee")
+                start += SUM_ROWS
         i, j = i[:, None], j[None, :]
         at = tl.where(j == WIDTH, HEIGHT * WIDTH + i, i * WIDTH + j)
         tl.store(out + at, total, mask=(i < HEIGHT) & (j <= WIDTH))
     return tile - TILES
 
 
+@triton.jit
+def _sum_shares(tile, shares, out, count, N: tl.constexpr, BLOCKS: tl.constexpr):
+    if BLOCKS == 0:
+        tile = _sum_tile(tile, shares, shares, out, None, N * N, 0)
+    else:
+        tile = _sum_tile(tile, shares, shares, out, count // N * BLOCKS, N * N, 0)
+    return tile
+
+
 @triton.jit(do_not_specialize=["batch"])
 def _sums_kernel(
     x, hidden, mixed, shares, grads, batch,
     C0: tl.constexpr, C1: tl.constexpr, C2: tl.constexpr, C3: tl.constexpr,
-    N1: tl.constexpr, N2: tl.constexpr, FIRST_LAYERS: tl.constexpr, NODES: tl.constexpr,
+    N1: tl.constexpr, N2: tl.constexpr, BLOCKS_1: tl.constexpr, BLOCKS_2: tl.constexpr,
+    NODES: tl.constexpr,
 ):  # fmt: skip
     """Every parameter's gradient. One program owns each element, so the order of its sum is fixed."""
     count = batch.to(tl.int64) * NODES
@@ -241,21 +206,55 @@ def _sums_kernel(
     if C3 > 0:
         tile = _sum_tile(tile, mixed + count * (C1 + C2), hidden + count * C1, grads, count, C3, C2)
         grads += C3 * (C2 + 1)
-    tile = _sum_tile(tile, shares, shares, grads, count // N1 * FIRST_LAYERS, N1 * N1, 0)
+    tile = _sum_shares(tile, shares, grads, count, N1, BLOCKS_1)
     if N2 > 0:
-        shares += count * (N1 * FIRST_LAYERS)
-        USES: tl.constexpr = 1 if C3 > 0 or FIRST_LAYERS == 0 else 0
-        _sum_tile(tile, shares, shares, grads + N1 * N1, count // N2 * USES, N2 * N2, 0)
+        _sum_shares(tile, shares + count * (N1 * BLOCKS_1), grads + N1 * N1, count, N2, BLOCKS_2)
 
 
-def _unpack(x: Tensor, parameters: Sequence[Tensor]) -> tuple[list[Tensor | None], list[int]]:
-    """Three layers' parameters and four widths, with None and 0 for the absent ones."""
-    widths = [x.shape[2], *(len(bias) for bias in parameters[1::2]), 0, 0]
-    return [*parameters, *[None] * (6 - len(parameters))], widths[:4]
+def _layer_numbers(
+    shape: torch.Size, outputs: tuple[int, ...], sizes: tuple[int, int],
+    first_layers: int, dropout: float,
+) -> list[dict[str, Any]]:  # fmt: skip
+    """What both directions tell each layer's kernel."""
+    batch, nodes, width = shape
+    widths, last = (width, *outputs), len(outputs) - 1
+    return [
+        {
+            "batch": batch,
+            "rate": float(dropout),
+            "scale": 1 / (1 - dropout) if dropout < 1 else 0.0,
+            "IN": widths[layer],
+            "OUT": outputs[layer],
+            "X_AT": sum(outputs[: max(layer - 1, 0)]),
+            "OUT_AT": sum(outputs[:layer]) if layer < last else 0,
+            "N": sizes[layer >= first_layers],
+            "NODES": nodes,
+            "ROWS": block_size(nodes, 32, 16),
+        }
+        for layer in range(len(outputs))
+    ]
 
 
-def _kept_scale(dropout: float) -> float:
-    return 1 / (1 - dropout) if dropout < 1 else 0.0
+@planned
+def _plan_forward(
+    shape: torch.Size, outputs: tuple[int, ...], sizes: tuple[int, int],
+    first_layers: int, dropout: float, relu: bool, project: bool,
+) -> list[Launch]:  # fmt: skip
+    launches = []
+    for layer, numbers in enumerate(_layer_numbers(shape, outputs, sizes, first_layers, dropout)):
+        leads = layer == 0  # and so writes the graphs, even for an empty batch
+        launches.append(
+            Launch(
+                _layer_kernel, max(shape[0] * ceil_div(numbers["OUT"], BLOCK.value), int(leads)),
+                **numbers, OTHER_N=sizes[first_layers > 0] * leads,
+                PROJECT=project and leads, RELU=relu and leads,
+            )
+        )  # fmt: skip
+    return launches
+
+
+def _widths(parameters: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple([bias.shape[0] for bias in parameters[1::2]])
 
 
 def graph_forward(
@@ -263,12 +262,49 @@ def graph_forward(
     first_layers: int, relu: bool, dropout: float, seed: Tensor | None,
     out: Tensor, hidden: Tensor, first_used: Tensor, second_used: Tensor,
 ) -> None:  # fmt: skip
-    (batch, nodes, _), (layers, widths) = x.shape, _unpack(x, parameters)
-    _forward_kernel[(max(batch, 1),)](
-        x, first, second, mask, *layers, seed if dropout else None,
-        out, hidden, first_used, second_used, batch, dropout, _kept_scale(dropout),
-        *widths, len(first), len(second), first_layers, nodes, block_size(nodes, 32, 16), relu,
+    sizes = first.shape[0], second.shape[0]
+    leading, *later = _plan_forward(
+        x.shape, _widths(parameters), sizes, first_layers, dropout, relu, mask is not None
+    )
+    graphs = (first, None, first_used), (second, mask, second_used)
+    (own, own_mask, used), (other, other_mask, other_used) = graphs[:: 1 if first_layers else -1]
+    leading(
+        x=x, weight=parameters[0], bias=parameters[1], adjacency=own, mask=own_mask,
+        seed=seed if dropout else None, out=hidden if later else out,
+        used=used, other=other, other_mask=other_mask, other_used=other_used,
     )  # fmt: skip
+    for layer, launch in enumerate(later, start=1):
+        launch(
+            x=hidden, weight=parameters[2 * layer], bias=parameters[2 * layer + 1],
+            adjacency=first_used if layer < first_layers else second_used, mask=None, seed=None,
+            out=hidden if layer < len(later) else out,
+            used=None, other=None, other_mask=None, other_used=None,
+        )  # fmt: skip
+
+
+@planned
+def _plan_backward(
+    shape: torch.Size, outputs: tuple[int, ...], sizes: tuple[int, int],
+    first_layers: int, dropout: float,
+) -> tuple[int, int, list[Launch], Launch]:  # fmt: skip
+    """The sizes of `mixed` and `shares`, each layer's launch, and that of the sums."""
+    batch, nodes, width = shape
+    launches, share_columns, graph_blocks = [], 0, [0, 0]
+    for layer, numbers in enumerate(_layer_numbers(shape, outputs, sizes, first_layers, dropout)):
+        blocks = ceil_div(numbers["IN"], BLOCK.value)
+        places = {"MIXED_AT": sum(outputs[:layer]), "SHARES_AT": share_columns}
+        launches.append(Launch(_layer_backward_kernel, batch * blocks, **numbers, **places))
+        share_columns += blocks * numbers["N"]
+        graph_blocks[layer >= first_layers] += blocks
+
+    widths, side = (width, *outputs, 0, 0), SUM_BLOCK.value
+    products = [*zip(outputs, widths, strict=False), *((size * size, 0) for size in sizes)]
+    sums = Launch(
+        _sums_kernel, sum(ceil_div(rows, side) * (columns // side + 1) for rows, columns in products),
+        batch=batch, C0=widths[0], C1=widths[1], C2=widths[2], C3=widths[3], N1=sizes[0], N2=sizes[1],
+        BLOCKS_1=graph_blocks[0], BLOCKS_2=graph_blocks[1], NODES=nodes,
+    )  # fmt: skip
+    return batch * nodes * sum(outputs), batch * nodes * share_columns, launches, sums
 
 
 def graph_backward(
@@ -276,19 +312,21 @@ def graph_backward(
     first_layers: int, relu: bool, dropout: float, seed: Tensor | None,
     out: Tensor | None, hidden: Tensor, grad_x: Tensor, grads: Tensor,
 ) -> None:  # fmt: skip
-    (batch, nodes, _), (layers, widths) = x.shape, _unpack(x, parameters)
-    mixed = grads.new_empty(batch * nodes * sum(widths[1:]))
-    shares = grads.new_empty(batch * nodes * (first_layers * len(first) + len(second)))
-    gate = (hidden if out is None else out) if relu else None
-    leading = first if first_layers else second
-    _backward_kernel[(batch,)](
-        grad_out, x, leading, second, *layers, seed if dropout else None, gate, hidden,
-        grad_x, grads.new_empty(hidden.shape), mixed, shares, batch, dropout, _kept_scale(dropout),
-        *widths, len(leading), len(second), nodes, block_size(nodes, 32, 16),
-        num_warps=8, maxnreg=255,  # left to itself, ptxas stops at 128 registers and spills
+    mixed_size, shares_size, launches, sums = _plan_backward(
+        x.shape, _widths(parameters), (first.shape[0], second.shape[0]), first_layers, dropout
+    )
+    mixed, shares = grads.new_empty(mixed_size), grads.new_empty(shares_size)
+    grad, grad_hidden = grad_out, torch.empty_like(hidden)
+    for layer in range(len(launches) - 1, 0, -1):
+        launches[layer](
+            grad=grad, gate=None, x=hidden, weight=parameters[2 * layer],
+            bias=parameters[2 * layer + 1], adjacency=first if layer < first_layers else second,
+            seed=None, grad_x=grad_hidden, mixed=mixed, shares=shares,
+        )  # fmt: skip
+        grad = grad_hidden
+    launches[0](
+        grad=grad, gate=(hidden if out is None else out) if relu else None, x=x,
+        weight=parameters[0], bias=parameters[1], adjacency=first if first_layers else second,
+        seed=seed if dropout else None, grad_x=grad_x, mixed=mixed, shares=shares,
     )  # fmt: skip
-    sums = [*zip(widths[1:], widths, strict=False), (first.numel(), 0), (second.numel(), 0)]
-    side = SUM_BLOCK.value
-    tiles = sum(triton.cdiv(height, side) * (width // side + 1) for height, width in sums)
-    graphs = len(first), len(second), first_layers, nodes
-    _sums_kernel[(tiles,)](x, hidden, mixed, shares, grads, batch, *widths, *graphs)
+    sums(x=x, hidden=hidden, mixed=mixed, shares=shares, grads=grads)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
-from cdkernels.ops._fused import Launch, fused_op, refuse_double_backward
+from cdkernels.ops._fused import Launch, distinct, fused_op, refuse_double_backward
 from cdkernels.ops._tensors import (
     check_floating,
     check_same_device,
     check_shape,
+    dense_float,
     empty_map,
     memory_format,
 )
@@ -22,12 +23,13 @@ from cdkernels.ops.idm import reference
 def idm_forward(
     launch: Launch, x: Tensor, gate: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Expects a dense float32 gate."""
     rows, channels = x.shape[:2]
     out = empty_map(x, rows // 2 * 3)
     lam = gate[0].new_empty(rows // 2, 2)
     pooled, u = lam.new_empty(rows, 2 * channels), lam.new_empty(channels)
     x = x.contiguous(memory_format=memory_format(x))
-    launch(x, [p.contiguous() for p in gate], out, lam, pooled, u)
+    launch(x, gate, out, lam, pooled, u)
     return out, lam, pooled, u
 
 
@@ -45,12 +47,12 @@ def idm_backward(
 ) -> list[Tensor]:
     layout = memory_format(x)
     grad_x = empty_map(x, x.shape[0] if needs_grad_x else 0)
-    grad_gate = [p.new_empty(p.shape) for p in gate]
+    grad_gate = [torch.empty_like(p) for p in gate]
     launch(
         grad_out.contiguous(memory_format=layout),
         grad_lam.contiguous(),
         x.contiguous(memory_format=layout),
-        [p.contiguous() for p in gate],
+        gate,
         lam,
         pooled,
         u,
@@ -85,7 +87,8 @@ def idm_mix(
     """Mixes x = [source; target], [2B, C, H, W], through IDM's three linear layers.
 
     Returns [source; target; mixed] in the dtype and layout of x, and the mixing weights [B, 2] in
-    float32 (float64 for float64 input). Column 0 weights the source.
+    float32 (float64 for float64 input). Column 0 weights the source. Maps of one channel use plain
+    PyTorch on every back end.
     """
     check_floating("x", x)
     check_shape("w1", w1, "C", "2C")
@@ -102,9 +105,11 @@ def idm_mix(
     for name, parameter, shape in zip(
         ("w1", "b1", "w2", "b2", "w3", "b3"), gate, shapes, strict=True
     ):
-        check_shape(name, parameter, *shape)
+        if parameter.shape != shape:
+            check_shape(name, parameter, *shape)
     check_same_device(x, *gate)
     backend = select(x)
-    if backend == "reference":
+    # With one channel the gate has no hidden unit and ignores x, so there is nothing to fold.
+    if backend == "reference" or c == 1:
         return reference.idm_mix(x, gate)
-    return _Mix.apply(backend, x, *(parameter.float() for parameter in gate))
+    return _Mix.apply(backend, *distinct(x, *[dense_float(parameter) for parameter in gate]))

@@ -5,11 +5,13 @@ A pair does not fit on one multiprocessor, so forward reads it twice: 7 half-bat
 
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdkernels.ops._triton import TILE, block_size, load_float, map_layout, program_id
+from cdkernels.ops._triton import TILE, block_size, ceil_div, load_float, map_layout, program_id
+from cdkernels.ops._triton_launch import Launch, planned
 
 
 @triton.jit
@@ -23,11 +25,11 @@ def _load_left(left, index, mask, ROWS: tl.constexpr, DIFFERENCE: tl.constexpr):
 
 @triton.jit
 def _fold_kernel(
-    left, weight, bias, out,
+    left, weight, bias, out, offsets,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIFFERENCE: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, offset_out,
+    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    """out = left W, and offset_out = left . bias."""
+    """out = left W. left . bias goes to `offsets`, first for the DIFFERENCE and second otherwise."""
     columns = program_id() * BLOCK_C + tl.arange(0, BLOCK_C)
     total = tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
     offset = tl.zeros((BLOCK_R,), tl.float32)
@@ -39,7 +41,7 @@ def _fold_kernel(
         offset += scale * load_float(bias + rows, rows < ROWS)
     tl.store(out + columns, tl.sum(total, 0), mask=columns < COLUMNS)
     if program_id() == 0:
-        tl.store(offset_out, tl.sum(offset, 0))
+        tl.store(offsets + (0 if DIFFERENCE else 1), tl.sum(offset, 0))
 
 
 @triton.jit
@@ -95,35 +97,53 @@ def _mix_kernel(
     at = tile * BLOCK + tl.arange(0, BLOCK)
     source = load_float(x + pair * SIZE + at, at < SIZE)
     target = load_float(x + (pairs + pair) * SIZE + at, at < SIZE)
-    tl.store(out + (pair + pairs + pairs) * SIZE + at, lam_s * source + lam_t * target, at < SIZE)
+    mixed = tl.fma(lam_s, source, lam_t * target)
+    tl.store(out + (pair + pairs + pairs) * SIZE + at, mixed, at < SIZE)
+
+
+@planned
+def _plan_forward(
+    shape: torch.Size, contiguous: bool, element_size: int
+) -> tuple[int, Launch, Launch, Launch, Launch]:
+    (c, s, channels_last), pairs = map_layout(shape, contiguous), shape[0] // 2
+    fold_second, fold_first = (
+        Launch(
+            _fold_kernel, ceil_div(columns, 16), ROWS=columns // 2, COLUMNS=columns,
+            DIFFERENCE=columns == c, BLOCK_R=128, BLOCK_C=16,
+        )
+        for columns in (c, 2 * c)
+    )  # fmt: skip
+    if channels_last:
+        # 64-byte runs split even 64 channels into enough programs to fill the card.
+        block_c = block_size(c, max(64 // element_size, block_size(c // 8, 128)))
+        block_s = block_size(s, 2 * TILE // block_c)
+    else:
+        block_s = block_size(s, TILE // 2)
+        block_c = block_size(c, 2 * TILE // block_s)
+    parts = ceil_div(c, block_c)
+    pool = Launch(
+        _pool_kernel, 2 * pairs * parts, C=c, S=s, CHANNELS_LAST=channels_last,
+        BLOCK_C=block_c, BLOCK_S=block_s, num_warps=8,
+    )  # fmt: skip
+    mix = Launch(
+        _mix_kernel, pairs * ceil_div(c * s, TILE), pairs=pairs,
+        SIZE=c * s, PARTS=parts, BLOCK_P=triton.next_power_of_2(parts), BLOCK=TILE,
+    )  # fmt: skip
+    return 2 * pairs * parts, fold_second, fold_first, pool, mix
 
 
 def idm_forward(
     x: Tensor, gate: Sequence[Tensor], out: Tensor, lam: Tensor, pooled: Tensor, u: Tensor
 ) -> None:
     w1, b1, w2, b2, w3, b3 = gate
-    c, s, channels_last = map_layout(x)
-    pairs = x.shape[0] // 2
-    v, offsets = u.new_empty(2 * c), u.new_empty(2)
-    _fold_kernel[(triton.cdiv(c, 16),)](w3, w2, b2, u, c // 2, c, True, 128, 16, offsets)
-    _fold_kernel[(triton.cdiv(2 * c, 16),)](u, w1, b1, v, c, 2 * c, False, 128, 16, offsets[1:])
-
-    if channels_last:
-        # 64-byte runs split even 64 channels into enough programs to fill the card.
-        block_c = block_size(c, max(64 // x.element_size(), block_size(c // 8, 128)))
-        block_s = block_size(s, 2 * TILE // block_c)
-    else:
-        block_s = block_size(s, TILE // 2)
-        block_c = block_size(c, 2 * TILE // block_s)
-    parts = triton.cdiv(c, block_c)
-    logit_parts = u.new_empty(2 * pairs * parts)
-    _pool_kernel[(2 * pairs * parts,)](
-        x, v, out, pooled, logit_parts, c, s, channels_last, block_c, block_s, num_warps=8
+    parts, fold_second, fold_first, pool, mix = _plan_forward(
+        x.shape, x.is_contiguous(), x.element_size()
     )
-    _mix_kernel[(pairs * triton.cdiv(c * s, TILE),)](
-        x, logit_parts, offsets, b3, out, lam, pairs,
-        c * s, parts, triton.next_power_of_2(parts), TILE,
-    )  # fmt: skip
+    v, offsets, logit_parts = u.new_empty(w1.shape[1]), u.new_empty(2), u.new_empty(parts)
+    fold_second(left=w3, weight=w2, bias=b2, out=u, offsets=offsets)
+    fold_first(left=u, weight=w1, bias=b1, out=v, offsets=offsets)
+    pool(x=x, v=v, out=out, pooled=pooled, logit_parts=logit_parts)
+    mix(x=x, logit_parts=logit_parts, offsets=offsets, b3=b3, out=out, lam=lam)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -138,8 +158,8 @@ def _unmix_kernel(
     mixed = load_float(grad_out + (pair + pairs + pairs) * SIZE + at, mask)
     difference = load_float(x + source, mask) - load_float(x + target, mask)
     if grad_x is not None:
-        grad_s = load_float(grad_out + source, mask) + tl.load(lam + 2 * pair) * mixed
-        grad_t = load_float(grad_out + target, mask) + tl.load(lam + 2 * pair + 1) * mixed
+        grad_s = tl.fma(tl.load(lam + 2 * pair), mixed, load_float(grad_out + source, mask))
+        grad_t = tl.fma(tl.load(lam + 2 * pair + 1), mixed, load_float(grad_out + target, mask))
         tl.store(grad_x + source, grad_s, mask=mask)
         tl.store(grad_x + target, grad_t, mask=mask)
     tl.store(partial + program_id(), tl.sum(mixed * difference, 0))
@@ -207,6 +227,25 @@ def _layer_backward_kernel(
         tl.store(out + ROWS + rows, -result, mask=present)
 
 
+@planned
+def _plan_backward(shape: torch.Size) -> tuple[int, Launch, Launch, Launch, Launch]:
+    pairs, c, size = shape[0] // 2, shape[1], shape[1:].numel()
+    tiles = ceil_div(size, TILE)
+    unmix = Launch(_unmix_kernel, pairs * tiles, pairs=pairs, SIZE=size, BLOCK=TILE)
+    weigh = Launch(
+        _logit_gradient_kernel, ceil_div(2 * c, 32), pairs=pairs, WIDTH=2 * c, TILES=tiles,
+        BLOCK_B=64, BLOCK_T=block_size(tiles, 32), BLOCK_W=32,
+    )  # fmt: skip
+    first_layer, second_layer = (
+        Launch(
+            _layer_backward_kernel, columns // 2, ROWS=columns // 2, COLUMNS=columns,
+            SECOND=columns == c, BLOCK_R=1, BLOCK_C=block_size(2 * c, 1024),
+        )
+        for columns in (2 * c, c)
+    )  # fmt: skip
+    return pairs * tiles, unmix, weigh, first_layer, second_layer
+
+
 def idm_backward(
     grad_out: Tensor,
     grad_lam: Tensor,
@@ -220,18 +259,22 @@ def idm_backward(
 ) -> None:
     w1, b1, w2, b2, w3, _ = gate
     grad_w1, grad_b1, grad_w2, grad_b2, grad_w3, grad_b3 = grad_gate
-    c, s, _ = map_layout(x)
-    pairs, tiles = x.shape[0] // 2, triton.cdiv(c * s, TILE)
-    partial, weighted, e = u.new_empty(pairs * tiles), u.new_empty(2 * c), u.new_empty(c)
-    _unmix_kernel[(pairs * tiles,)](grad_out, x, lam, grad_x, partial, pairs, c * s, TILE)
-    _logit_gradient_kernel[(triton.cdiv(2 * c, 32),)](
-        partial, grad_lam, lam, pooled, weighted, grad_b3, pairs,
-        2 * c, tiles, 64, block_size(tiles, 32), 32,
+    tiles, unmix, weigh, first_layer, second_layer = _plan_backward(x.shape)
+    partial, weighted, e = u.new_empty(tiles), u.new_empty(w1.shape[1]), torch.empty_like(u)
+    unmix(grad_out=grad_out, x=x, lam=lam, grad_x=grad_x, partial=partial)
+    weigh(
+        partial=partial,
+        grad_lam=grad_lam,
+        lam=lam,
+        pooled=pooled,
+        weighted=weighted,
+        grad_b3=grad_b3,
+    )
+    first_layer(
+        weight=w1, bias=b1, left=u, right=weighted, grad_b3=grad_b3,
+        grad_weight=grad_w1, grad_bias=grad_b1, out=e,
     )  # fmt: skip
-    block = block_size(2 * c, 1024)
-    _layer_backward_kernel[(c,)](
-        w1, b1, u, weighted, grad_b3, grad_w1, grad_b1, e, c, 2 * c, False, 1, block
-    )
-    _layer_backward_kernel[(c // 2,)](
-        w2, b2, w3, e, grad_b3, grad_w2, grad_b2, grad_w3, c // 2, c, True, 1, block
-    )
+    second_layer(
+        weight=w2, bias=b2, left=w3, right=e, grad_b3=grad_b3,
+        grad_weight=grad_w2, grad_bias=grad_b2, out=grad_w3,
+    )  # fmt: skip

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdkernels.ops._triton import block_size, load_float, program_id
+from cdkernels.ops._triton import block_size, ceil_div, load_float, program_id, times_transposed
+from cdkernels.ops._triton_launch import Launch, planned
 
 # Stands in for -inf, which would make NaN of an empty running sum.
 LOWEST = tl.constexpr(-1e30)
@@ -18,8 +19,8 @@ def _logits_kernel(features, weight, bias, logits, n, m, D: tl.constexpr, BLOCK:
     for first in range(0, D, 16):
         k = first + tl.arange(0, 16)
         g = load_float(features + i[:, None] * D + k, (i < n)[:, None] & (k < D)[None, :])
-        w = load_float(weight + c[None, :] * D + k[:, None], (c < m)[None, :] & (k < D)[:, None])
-        total = tl.dot(g, w, total, input_precision="ieee")
+        w = load_float(weight + c[:, None] * D + k, (c < m)[:, None] & (k < D)[None, :])
+        total = times_transposed(g, w, total)
     total += load_float(bias + c, c < m)[None, :]
     tl.store(logits + i[:, None] * m + c, total, mask=(i < n)[:, None] & (c < m)[None, :])
 
@@ -39,10 +40,12 @@ def _softplus(r):
 @triton.jit
 def _expm1(a):
     """For |a| <= 2, by the series through degree 13 in Horner's form."""
-    total = tl.full(a.shape, 1 / 6227020800, tl.float32) * a + 1 / 479001600
-    total = ((total * a + 1 / 39916800) * a + 1 / 3628800) * a + 1 / 362880
-    total = (((total * a + 1 / 40320) * a + 1 / 5040) * a + 1 / 720) * a + 1 / 120
-    return ((((total * a + 1 / 24) * a + 1 / 6) * a + 1 / 2) * a + 1) * a
+    total = tl.fma(
+        tl.fma(tl.fma(a, 1 / 6227020800, 1 / 479001600), a, 1 / 39916800), a, 1 / 3628800
+    )
+    total = tl.fma(tl.fma(tl.fma(total, a, 1 / 362880), a, 1 / 40320), a, 1 / 5040)
+    total = tl.fma(tl.fma(tl.fma(total, a, 1 / 720), a, 1 / 120), a, 1 / 24)
+    return tl.fma(tl.fma(tl.fma(total, a, 1 / 6), a, 1 / 2), a, 1.0) * a
 
 
 @triton.jit
@@ -50,7 +53,7 @@ def _add_to_log_sum(top, total, terms):
     """One step of a running log-sum-exp in each lane, with a single exponential."""
     smaller = tl.exp(-tl.abs(terms - top))
     return tl.where(terms > top, terms, top), tl.where(
-        terms > top, total * smaller + 1, total + smaller
+        terms > top, tl.fma(total, smaller, 1.0), total + smaller
     )
 
 
@@ -107,7 +110,8 @@ def _impact_kernel(
             inside, (own - load_float(weight + classes[:, None] * D + k, inside)) * g, 0.0
         )
         margins = _margins(logits, classes, label, m)
-        series += tl.exp(margins - loss)[:, None] * _expm1(tl.where(small[None, :], shift, 0.0))
+        change = _expm1(tl.where(small[None, :], shift, 0.0))
+        series = tl.fma(tl.exp(margins - loss)[:, None], change, series)
         if any_large:
             tops, totals = _add_to_log_sum(tops, totals, margins[:, None] + shift)
         first += BLOCK_M
@@ -118,14 +122,29 @@ def _impact_kernel(
     tl.store(scores + sample * D + k, score, mask=k < D)
 
 
+@planned
+def _plan(n: int, width: int, classes: int) -> tuple[Launch, Launch]:
+    tiles, block = ceil_div(n, 64) * ceil_div(classes, 64), block_size(width, 64)
+    return (
+        Launch(_logits_kernel, tiles, n=n, m=classes, D=width, BLOCK=64),
+        Launch(
+            _impact_kernel,
+            n * ceil_div(width, block),
+            m=classes,
+            D=width,
+            BLOCK_M=16,
+            BLOCK_D=block,
+        ),
+    )
+
+
 def impact_exact(
     features: Tensor, weight: Tensor, bias: Tensor, spread: Tensor, labels: Tensor, scores: Tensor
 ) -> None:
-    (n, d), m = features.shape, weight.shape[0]
-    logits, block = features.new_empty(n, m), block_size(d, 64)
-    _logits_kernel[(triton.cdiv(n, 64) * triton.cdiv(m, 64),)](
-        features, weight, bias, logits, n, m, d, 64
-    )
-    _impact_kernel[(n * triton.cdiv(d, block),)](
-        features, weight, spread, logits, labels, scores, m, d, 16, block
+    (n, width), classes = features.shape, weight.shape[0]
+    classify, score = _plan(n, width, classes)
+    logits = features.new_empty(n, classes)
+    classify(features=features, weight=weight, bias=bias, logits=logits)
+    score(
+        features=features, weight=weight, spread=spread, logits=logits, labels=labels, scores=scores
     )

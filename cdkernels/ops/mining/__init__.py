@@ -1,16 +1,17 @@
 """Batch-hard triplet mining."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cdkernels._backends import select
+from cdkernels._internals import mark_without_gradient
 from cdkernels.ops._fused import (
     Launch,
     distinct,
     fused_op,
-    mark_without_gradient,
     refuse_double_backward,
 )
 from cdkernels.ops._tensors import check_floating, check_ids, check_same_device, check_shape, dense
@@ -41,6 +42,25 @@ def mining_backward(
     return grads
 
 
+@fused_op
+def mining_hinge(launch: Launch, distances: Tensor, margin: float) -> tuple[Tensor, Tensor]:
+    """The mean hinge of the distances, and its derivative in each of them."""
+    outputs = distances.new_empty(()), torch.empty_like(distances)
+    launch(distances, margin, *outputs)
+    return outputs
+
+
+def _gradients(
+    ctx: Any, grad_distances: Tensor, rows: Tensor, directions: Tensor
+) -> tuple[Any, ...]:
+    """One for each argument of either function below."""
+    wanted = ctx.needs_input_grad[3]
+    grad_anchors, grad_candidates = mining_backward(
+        ctx.backend, grad_distances, rows, directions, ctx.count if wanted else 0
+    )
+    return None, grad_anchors, None, grad_candidates.to(ctx.dtype) if wanted else None, None
+
+
 class _Mine(torch.autograd.Function):
     """Saves the unit vector along each chosen pair, so the memory may change before backward."""
 
@@ -64,12 +84,52 @@ class _Mine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_distances: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         refuse_double_backward("triplet mining")
-        rows, directions = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[3]
-        grad_anchors, grad_candidates = mining_backward(
-            ctx.backend, grad_distances, rows, directions, ctx.count if wanted else 0
+        return _gradients(ctx, grad_distances, *ctx.saved_tensors)
+
+
+class _BatchHard(torch.autograd.Function):
+    """Mining and its loss. As torch ops, the loss and its gradient would be eight more launches."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        options: tuple[str, float],
+        anchors: Tensor,
+        labels: Tensor,
+        candidates: Tensor,
+        candidate_labels: Tensor,
+    ) -> Tensor:
+        backend, margin = options
+        distances, rows, directions = mining_forward(
+            backend, anchors, labels, candidates, candidate_labels
         )
-        return None, grad_anchors, None, grad_candidates.to(ctx.dtype) if wanted else None, None
+        loss, slopes = mining_hinge(backend, distances, margin)
+        ctx.backend, ctx.count, ctx.dtype = backend, candidates.shape[0], candidates.dtype
+        ctx.save_for_backward(slopes, rows, directions)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("triplet mining")
+        slopes, rows, directions = ctx.saved_tensors
+        return _gradients(ctx, slopes * grad_loss, rows, directions)
+
+
+def _conformed(
+    anchors: Tensor, labels: Tensor, candidates: Tensor, candidate_labels: Tensor
+) -> tuple[str, Sequence[Tensor]]:
+    """Checks the arguments. Returns the back end, and them in the dtypes that it takes."""
+    check_floating("anchors", anchors)
+    check_floating("candidates", candidates)
+    check_shape("anchors", anchors, "N", "D")
+    count, width = anchors.shape
+    check_shape("candidates", candidates, "M", width)
+    check_ids("labels", labels, count)
+    check_ids("candidate_labels", candidate_labels, candidates.shape[0])
+    check_same_device(anchors, labels, candidates, candidate_labels)
+    backend = select(anchors if anchors.dtype == torch.float64 else candidates)
+    anchors = anchors if backend == "reference" else anchors.float()
+    return backend, distinct(anchors, labels.long(), candidates, candidate_labels.long())
 
 
 def hardest_pairs(
@@ -81,15 +141,21 @@ def hardest_pairs(
     in both ends. Ties go to the lowest row and non-finite candidates are ignored. A missing
     positive is row -1 at -inf, a missing negative row -1 at +inf.
     """
-    check_floating("anchors", anchors)
-    check_floating("candidates", candidates)
-    check_shape("anchors", anchors, "N", "D")
-    check_shape("candidates", candidates, "M", anchors.shape[1])
-    check_ids("labels", labels, anchors.shape[0])
-    check_ids("candidate_labels", candidate_labels, candidates.shape[0])
-    check_same_device(anchors, labels, candidates, candidate_labels)
-    labels, candidate_labels = labels.long(), candidate_labels.long()
-    backend = select(anchors if anchors.dtype == torch.float64 else candidates)
+    backend, tensors = _conformed(anchors, labels, candidates, candidate_labels)
     if backend == "reference":
-        return reference.hardest_pairs(anchors, labels, candidates, candidate_labels)
-    return _Mine.apply(backend, *distinct(anchors.float(), labels, candidates, candidate_labels))
+        return reference.hardest_pairs(*tensors)
+    return _Mine.apply(backend, *tensors)
+
+
+def batch_hard_loss(
+    anchors: Tensor, labels: Tensor, candidates: Tensor, candidate_labels: Tensor, margin: float
+) -> Tensor:
+    """The mean over anchors of max(0, farthest positive - nearest negative + margin)."""
+    if isinstance(margin, Tensor):  # it may be learned
+        return reference.mean_hinge(
+            hardest_pairs(anchors, labels, candidates, candidate_labels)[0], margin
+        )
+    backend, tensors = _conformed(anchors, labels, candidates, candidate_labels)
+    if backend == "reference":
+        return reference.mean_hinge(reference.hardest_pairs(*tensors)[0], margin)
+    return _BatchHard.apply((backend, float(margin)), *tensors)

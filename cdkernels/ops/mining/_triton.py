@@ -5,13 +5,13 @@ upper bound, and one bit per candidate that could win the tile. Side 0 negates i
 both sides look for a minimum. See Note [Triton conventions].
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdkernels.ops._triton import block_size, load_float, program_id
+from cdkernels.ops._triton import block_size, ceil_div, load_float, program_id, relu
 from cdkernels.ops._triton_distance import distance_tile, screening_slack
+from cdkernels.ops._triton_launch import Launch, planned
 
 CANDIDATES_PER_TILE = tl.constexpr(64)
 INF = tl.constexpr(float("inf"))
@@ -105,7 +105,7 @@ def _decide_kernel(
                 squares = tl.zeros((BLOCK_D,), tl.float32)
                 for start in range(0, D, BLOCK_D):
                     gap = _difference(anchor, candidates + row * D, start, D, BLOCK_D)
-                    squares += gap * gap
+                    squares = tl.fma(gap, gap, squares)
                 key = sign * tl.sum(squares, 0)
                 best_row = tl.where(key < best, row, best_row)
                 best = tl.minimum(key, best)
@@ -128,24 +128,65 @@ def _decide_kernel(
         tl.store(directions + slot * D + k, gap / distance + nan_if_not_finite, mask=k < D)
 
 
+@planned
+def _plan_forward(n: int, m: int, width: int) -> tuple[int, Launch, Launch, Launch]:
+    tiles = ceil_div(m, CANDIDATES_PER_TILE.value)
+    find_centre = Launch(_centre_kernel, ceil_div(width, 16), n=n, D=width, BLOCK_N=128, BLOCK_D=16)
+    screen = Launch(
+        _screen_kernel, tiles * ceil_div(n, 64), n=n, m=m,
+        SLACK=screening_slack(width), D=width, BLOCK_N=64, BLOCK_D=32,
+    )  # fmt: skip
+    decide = Launch(
+        _decide_kernel, 2 * n, tiles=tiles, D=width, BLOCK_T=512, BLOCK_D=block_size(width, 2048),
+        num_warps=8,
+        maxnreg=64,  # left to itself, the ptxas of Triton 3.6 stops at 40 registers and spills
+    )  # fmt: skip
+    return tiles, find_centre, screen, decide
+
+
 def mining_forward(
     anchors: Tensor, labels: Tensor, candidates: Tensor, candidate_labels: Tensor,
     distances: Tensor, rows: Tensor, directions: Tensor,
 ) -> None:  # fmt: skip
-    (n, d), m = anchors.shape, candidates.shape[0]
-    tiles = triton.cdiv(m, CANDIDATES_PER_TILE.value)
-    centre, bounds = anchors.new_empty(d), anchors.new_empty(n, 2, tiles, 2)
-    survivors = anchors.new_empty(n, 2, tiles, dtype=torch.int64)
-    _centre_kernel[(triton.cdiv(d, 16),)](anchors, centre, n, d, 128, 16)
-    _screen_kernel[(tiles * triton.cdiv(n, 64),)](
-        anchors, labels, candidates, candidate_labels, centre, bounds, survivors, n, m,
-        screening_slack(d), d, 64, 32,
+    n, width = anchors.shape
+    tiles, find_centre, screen, decide = _plan_forward(n, candidates.shape[0], width)
+    centre, bounds = anchors.new_empty(width), anchors.new_empty(n, 2, tiles, 2)
+    survivors = rows.new_empty(n, 2, tiles)
+    find_centre(anchors=anchors, centre=centre)
+    screen(
+        anchors=anchors, labels=labels, candidates=candidates, candidate_labels=candidate_labels,
+        centre=centre, bounds=bounds, survivors=survivors,
     )  # fmt: skip
-    _decide_kernel[(2 * n,)](
-        anchors, candidates, bounds, survivors, distances, rows, directions, tiles,
-        d, 512, block_size(d, 2048), num_warps=8,
-        maxnreg=64,  # left to itself, the ptxas of Triton 3.6 stops at 40 registers and spills
+    decide(
+        anchors=anchors, candidates=candidates, bounds=bounds, survivors=survivors,
+        distances=distances, rows=rows, directions=directions,
     )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["n"])
+def _hinge_kernel(distances, loss, slopes, n, margin, BLOCK: tl.constexpr):
+    total = tl.zeros((BLOCK,), tl.float32)
+    first = 0
+    while first < n:
+        i = first + tl.arange(0, BLOCK).to(tl.int64)
+        gap = (
+            load_float(distances + 2 * i, i < n) - load_float(distances + 2 * i + 1, i < n) + margin
+        )
+        total += tl.where(i < n, relu(gap), 0.0)
+        slope = tl.where(gap <= 0, 0.0, 1.0) / n
+        tl.store(slopes + 2 * i, slope, mask=i < n)
+        tl.store(slopes + 2 * i + 1, -slope, mask=i < n)
+        first += BLOCK
+    tl.store(loss, tl.sum(total, 0) / n)
+
+
+@planned
+def _plan_hinge(n: int, margin: float) -> Launch:
+    return Launch(_hinge_kernel, 1, n=n, margin=float(margin), BLOCK=256)
+
+
+def mining_hinge(distances: Tensor, margin: float, loss: Tensor, slopes: Tensor) -> None:
+    _plan_hinge(distances.shape[0], margin)(distances=distances, loss=loss, slopes=slopes)
 
 
 @triton.jit(do_not_specialize=["slots", "m"])
@@ -178,6 +219,13 @@ def _gradient_kernel(
         tl.store(grad_candidates + row * D + k, tl.sum(total, 0), mask=(k < D) & (owner == slot))
 
 
+@planned
+def _plan_backward(n: int, m: int, width: int) -> Launch:
+    block = block_size(width, 256)
+    programs = 2 * n * ceil_div(width, block)
+    return Launch(_gradient_kernel, programs, slots=2 * n, m=m, D=width, BLOCK_S=16, BLOCK_D=block)
+
+
 def mining_backward(
     grad_distances: Tensor,
     rows: Tensor,
@@ -185,9 +233,8 @@ def mining_backward(
     grad_anchors: Tensor,
     grad_candidates: Tensor,
 ) -> None:
-    n, _, d = directions.shape
-    block = block_size(d, 256)
-    _gradient_kernel[(2 * n * triton.cdiv(d, block),)](
-        grad_distances, rows, directions, grad_anchors, grad_candidates,
-        2 * n, grad_candidates.shape[0], d, 16, block,
+    n, _, width = directions.shape
+    _plan_backward(n, grad_candidates.shape[0], width)(
+        grad_distances=grad_distances, rows=rows, directions=directions,
+        grad_anchors=grad_anchors, grad_candidates=grad_candidates,
     )  # fmt: skip

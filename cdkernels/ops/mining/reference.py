@@ -48,3 +48,9 @@ def hardest_pairs(
     difference = (anchors[:, None] - chosen) * torch.where(finite, 1, torch.nan)[..., None]
     absent = torch.where(torch.arange(2, device=anchors.device) == 0, -torch.inf, torch.inf)
     return root(difference.square().sum(2)).where((rows >= 0) | ~finite, absent), rows
+
+
+def mean_hinge(distances: Tensor, margin: float | Tensor) -> Tensor:
+    """A missing positive is at -inf and a missing negative at +inf, so such an anchor adds 0."""
+    positive, negative = distances.unbind(1)
+    return (positive - negative + margin).relu().mean()

@@ -1,7 +1,7 @@
 import torch
 
 from cdkernels.ops._samples import Arguments, Sample
-from cdkernels.ops.mining import hardest_pairs
+from cdkernels.ops.mining import batch_hard_loss, hardest_pairs
 
 BOTH = ("anchors", "candidates")
 
@@ -15,6 +15,7 @@ def _sample(
     label_step: int = 1,
     differentiable: tuple[str, ...] = BOTH,
     model_sized: bool = False,
+    **loss: float,
 ) -> Sample:
     def build() -> Arguments:
         return {
@@ -22,16 +23,16 @@ def _sample(
             "labels": torch.randint(classes, (n,)) * label_step,
             "candidates": torch.randn(m, width),
             "candidate_labels": torch.randint(classes, (m,)) * label_step,
-        }
+        } | loss
 
-    return Sample(
-        f"mining-{name}", hardest_pairs, build, BOTH, differentiable, model_sized=model_sized
-    )
+    op = batch_hard_loss if loss else hardest_pairs
+    return Sample(f"mining-{name}", op, build, BOTH, differentiable, model_sized=model_sized)
 
 
 SAMPLES = [
     _sample("odd", 7, 139, 37),
     _sample("several-panels", 70, 67, 16, differentiable=("anchors",)),
+    _sample("narrower-than-a-block", 40, 200, 32),
     _sample("one-wide", 3, 9, 1),
     _sample("missing-positives", 9, 6, 8, classes=12),
     _sample("no-negatives", 4, 10, 8, classes=1),
@@ -39,4 +40,6 @@ SAMPLES = [
     _sample("empty-memory", 3, 0, 8),
     _sample("no-anchors", 0, 5, 8),
     _sample("memory", 128, 2000, 2048, classes=100, model_sized=True),
+    _sample("loss", 9, 14, 8, classes=6, margin=0.25),
+    _sample("loss-of-a-batch", 300, 300, 32, classes=30, model_sized=True, margin=-2.0),
 ]

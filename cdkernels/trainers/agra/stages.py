@@ -117,7 +117,7 @@ class _AgraStage(Stage):
     def _sweep(self, rng: np.random.Generator) -> None:
         """Sets both banks from one augmented pass over each training set."""
         network, s, place = self.network.eval(), self.settings, self.task.run.place
-        gather = cdkernels.GatherRows(processes.count() > 1)
+        gather = cdkernels.GatherRows(processes.are_joined())
         for feed, bank, domain in (
             (self.task.source, network.SourceMean, "source"),
             (self.task.target, network.TargetMean, "target" if self.adapts else "source"),
