@@ -4,17 +4,19 @@ NATIVE := $(shell find csrc -type f)
 # faiss-cpu and faiss-gpu install into the same folder, so the environment gets exactly one.
 FAISS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo faiss-gpu || echo faiss)
 INSTALLS := wheel sdist git uv no-compiler compile-error old-torch other-torches
-GPU_PARTS := build check ops device layers trainers sanitizer bench-idm bench-dsbn bench-ops bench-step
+GPU_PARTS := kernels trainers bench-ops bench-step
+OLDEST_TRITON := .venv/oldest-triton
 
 .PHONY: setup demo test test-slow lint bench sanitize faults aarch64 install-all gpu
 
 setup: .venv/built
 
-# With torch installed first, the build reads its headers and needs no second copy.
+# With torch installed first, the build reads its headers and needs no second copy. Without
+# isolation it sees the same headers as the next rule, which then has nothing to compile.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install "torch>=2.11" torchvision
-	$(BIN)/pip install -e ".[train,dev,$(FAISS)]"
+	$(BIN)/pip install "torch>=2.11" torchvision "setuptools>=77" ninja pybind11
+	$(BIN)/pip install --no-build-isolation -e ".[train,dev,$(FAISS)]"
 	touch $@
 
 .venv/built: setup.py $(NATIVE) | .venv/installed
@@ -25,10 +27,13 @@ demo: setup
 	$(BIN)/cdkernels demo
 
 test: setup
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
-test-slow: setup
-	$(BIN)/pytest -q -m slow
+$(OLDEST_TRITON): | setup
+	$(BIN)/pip install --no-deps --target $@ triton==3.6.0
+
+test-slow: setup $(OLDEST_TRITON)
+	CDKERNELS_OLDEST_TRITON=$(OLDEST_TRITON) $(BIN)/pytest -q -m slow
 
 lint: setup
 	$(BIN)/ruff check .
@@ -52,4 +57,4 @@ gpu:
 	$(MAKE) --keep-going --jobs=1 $(GPU_PARTS:%=gpu-%)
 
 gpu-%:
-	PYTHON=$(PYTHON) timeout 590 tools/gpu.sh $*
+	PYTHON=$(PYTHON) timeout 470 tools/gpu.sh $*

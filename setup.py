@@ -16,6 +16,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 CSRC = Path("csrc")
+IN_PLACE_BUILDS = Path("build", f"in-place-{sys.implementation.cache_tag}")
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 NVCC = os.environ.get("NVCC", "nvcc")
 COMMON_FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-Wall"]
@@ -148,6 +149,9 @@ class NinjaBuild(build_ext):
         for name, why in skipped.items():
             self.warn(f"not building {name}: {why}")
             Path(self.get_ext_fullpath(f"cdkernels.{name}")).unlink(missing_ok=True)
+        self.in_place = (
+            self.inplace or self.editable_mode
+        )  # setuptools clears `inplace` as it builds
         self.extensions = [e for e in self.extensions if e.name.split(".")[1] not in skipped]
         super().run()
 
@@ -156,7 +160,8 @@ class NinjaBuild(build_ext):
 
         name = ext.name.split(".")[1]
         objects, link = LIBRARIES[name][0]()
-        folder = Path(self.build_temp, name)
+        # pip gives an editable install a temporary folder, and the next build would start anew.
+        folder = Path(IN_PLACE_BUILDS if self.in_place else self.build_temp, name)
         folder.mkdir(parents=True, exist_ok=True)
         cxxflags, ldflags = (
             shlex.split(os.environ.get(key, "")) for key in ("CXXFLAGS", "LDFLAGS")

@@ -8,7 +8,11 @@ import pytest
 import torch
 
 # Triton reads this when it is first imported.
-if not torch.cuda.is_available():
+if os.environ.get("CDKERNELS_TEST_SHADOW"):
+    import recording_driver
+
+    recording_driver.shadow(recording_driver.install())
+elif not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 torch.backends.cudnn.allow_tf32 = False
 

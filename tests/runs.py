@@ -125,7 +125,7 @@ def quick_command(method, folder):
 
 
 def checkpoint(folder):
-    return torch.load(folder / "checkpoint.pt", weights_only=True)
+    return torch.load(folder / "checkpoint.pt", "cpu", weights_only=True)
 
 
 def read_rows(file):

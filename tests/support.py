@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -114,6 +115,13 @@ def real_data(name):
     return path
 
 
+def unpack_ward(folder, every=1):
+    """WARD's pedestrians in Market-1501's layout, or one image in `every`."""
+    with zipfile.ZipFile(real_data("identity/ward.zip")) as archive:
+        archive.extractall(folder, [n for n in archive.namelist() if n.endswith(".jpg")][::every])
+    return folder / "ward"
+
+
 def saved_bytes(function):
     """The bytes of distinct storages that autograd keeps for the backward of function()."""
     storages = {}
@@ -129,3 +137,14 @@ def saved_bytes(function):
 
 def assert_identical(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+def compiling_environment():
+    """For a process in which Triton compiles its kernels instead of interpreting them."""
+    kept = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    return kept | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+
+
+def sweep(*values, **options):
+    """A case of a parametrised test that is left to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)

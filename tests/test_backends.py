@@ -1,13 +1,15 @@
 import os
 import subprocess
 import sys
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import cdkernels
-from cdkernels import _backends, _native
+from cdkernels import _backends, _internals, _native
 
 
 def python(code, **environment):
@@ -98,3 +100,65 @@ def test_each_instruction_set_runs_its_own_code():
     assert len(results) == len(_backends.supported_instruction_sets())
     with pytest.raises(ValueError, match="got 'neon'"), cdkernels.instruction_set("neon"):
         pass
+
+
+@pytest.mark.parametrize("setting", ["backend", "instruction_set"])
+def test_blocks_that_overlap_in_two_threads_leave_nothing_forced(setting):
+    x, both_open, first_closed = torch.ones(1), threading.Barrier(2, timeout=30), threading.Event()
+    block, values = (
+        getattr(cdkernels, setting),
+        {"backend": ("reference", "cpu")}.get(setting, ("portable",) * 2),
+    )
+
+    def second():
+        with block(values[1]):
+            both_open.wait()
+            assert first_closed.wait(30)
+
+    best = _backends.active_instruction_set()
+    with ThreadPoolExecutor(1) as pool:
+        with block(values[0]):
+            other = pool.submit(second)
+            both_open.wait()
+            assert cdkernels.active_backend(x) == ("reference" if setting == "backend" else "cpu")
+        first_closed.set()
+        other.result()
+    assert cdkernels.active_backend(x.double()) == "reference"
+    assert (cdkernels.active_backend(x), _backends.active_instruction_set()) == ("cpu", best)
+
+
+def test_a_thread_with_no_block_follows_the_open_one():
+    with cdkernels.backend("reference"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(cdkernels.active_backend, torch.ones(1)).result() == "reference"
+
+
+def test_without_a_c_compiler_a_gpu_warns_once_and_uses_the_next_back_end():
+    code = """
+import torch, warnings
+from cdkernels import _backends
+warnings.simplefilter("always")
+for has_cuda in (False, True, False):
+    print(_backends._resolve(None, "cuda", torch.float32, has_cuda))
+"""
+    result = python(code, CC="absent-compiler")
+    second = "reference" if _backends.why_unavailable("cuda") else "cuda"
+    assert result.stdout.split() == ["reference", second, "reference"]
+    assert result.stderr.count("Triton needs a C compiler, and absent-compiler was not found") == 1
+
+
+def test_the_private_names_that_we_use_still_exist():
+    """Each has a slower stand-in, so only this test would show that one has gone."""
+    from cdkernels.ops._triton_launch import HAS_SHORTCUT
+
+    assert HAS_SHORTCUT
+    assert not _internals.is_observed()
+    assert _internals.lerp_each is torch._foreach_lerp_
+    assert torch.func.grad(lambda x: x * _internals.is_transformed())(torch.ones(())) == 1
+    with torch.autograd.forward_ad.dual_level():
+        assert _internals.is_transformed()
+
+
+def test_the_stand_in_for_foreach_ops():
+    targets = [torch.zeros(2), torch.ones(2)]
+    _internals._one_by_one(torch.Tensor.lerp_)(targets, (torch.full((2,), 4.0),) * 2, 0.5)
+    assert [target[0] for target in targets] == [2, 2.5]

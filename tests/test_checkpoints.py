@@ -20,6 +20,7 @@ from runs import (
     write_digit_files,
     write_digits,
 )
+from support import sweep
 
 import cdkernels
 from cdkernels.data import read_domain
@@ -38,10 +39,10 @@ def as_the_authors_save(network, file):
 @pytest.mark.parametrize(
     ("arch", "mix_at", "options"),
     [
-        ("resnet50", 0, {}),
+        sweep("resnet50", 0, {}),
         ("resnet_ibn50a", 2, {"num_features": 32}),
         ("resnet18", 4, {}),
-        ("resnet34", None, {"idm": False}),
+        sweep("resnet34", None, {"idm": False}),
     ],
 )
 def test_idms_layout_is_inferred_from_the_keys(arch, mix_at, options, tmp_path):
@@ -155,7 +156,7 @@ def test_a_timm_backbone_mixes_at_a_named_layer(paper, tmp_path):
     )
 
 
-@pytest.mark.parametrize("method", ["idm", "dgd", "agra"])
+@pytest.mark.parametrize("method", [sweep("idm"), sweep("dgd"), "agra"])
 def test_exported_models_give_the_embedded_features(method, tmp_path):
     result(*quick_command(method, tmp_path))
     run, data = tmp_path / "run", tmp_path / "target.npz"

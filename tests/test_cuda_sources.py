@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, sweep
 
 from cdkernels import _backends
 
@@ -36,7 +36,7 @@ def test_the_install_builds_a_library_that_loads():
 
 
 @pytest.mark.parametrize(
-    ("sanitizer", "runtime"), [("address,undefined", "asan"), ("thread", "tsan")]
+    ("sanitizer", "runtime"), [("address,undefined", "asan"), sweep("thread", "tsan")]
 )
 def test_kernels_match_the_reference_on_host_threads(sanitizer, runtime, tmp_path):
     library, here = tmp_path / "emulated.so", ROOT / "tests" / "cuda_host"

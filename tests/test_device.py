@@ -133,3 +133,18 @@ def test_rows_past_2_to_the_31_elements(op, where):
             del x, out
     assert_near(results[1][0], results[0][0], 2**-7)
     assert (results[1][1] - results[0][1]).abs().max() <= 2**-6 * image.abs().max()
+
+
+def test_ids_may_live_on_either_device(on_gpu):
+    """A copy to the host must be waited for, and a pinned source may be overwritten at once."""
+    scores, x = torch.tensor([[1.0], [-1.0]]), torch.ones(4, 1)
+    ids = torch.zeros(4, dtype=torch.int64, device="cuda")
+    torch.cuda._sleep(100_000_000)
+    ids.add_(1)
+    with cdkernels.backend(None):
+        assert not cdkernels.DomainGuidedDropout(scores)(x, ids).any()
+    layer, x, ids = cdkernels.DomainGuidedDropout(scores).cuda(), x.cuda(), ids.cpu().pin_memory()
+    torch.cuda._sleep(100_000_000)
+    out = layer(x, ids)
+    ids.zero_()
+    assert not out.any()

@@ -1,8 +1,9 @@
 import copy
+import itertools
 
 import pytest
 import torch
-from support import assert_all_near, assert_near, golden, gradients, saved_bytes, under
+from support import assert_all_near, assert_near, golden, gradients, saved_bytes, sweep, under
 from torch import nn
 
 import cdkernels
@@ -163,7 +164,7 @@ def test_groups_of_16_equal_four_separate_forwards(layout, each_backend):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-@pytest.mark.parametrize("kind", ["large mean", "first value far out", "drift"])
+@pytest.mark.parametrize("kind", ["large mean", sweep("first value far out"), sweep("drift")])
 def test_variance_is_stable(kind, layout, target):
     x = torch.randn(16, 3, 64, 72)
     if kind == "first value far out":
@@ -194,3 +195,34 @@ def test_a_large_output_is_streamed_correctly():
             with cdkernels.backend("reference"):
                 want = copy.deepcopy(layer).double()(x.double())
             assert_near(layer(x), want, 1e-5 if dtype == torch.float32 else 2**-8)
+
+
+@pytest.mark.parametrize(
+    "shape", [(8, 5, 1, 16), (8, 1, 4, 3), (1, 5, 4, 8), (4, 3, 1, 2, 5)], ids=str
+)
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_unusual_strides_of_a_size_one_dimension(shape, frozen, backend):
+    def gradient(x, upstream):
+        ones = torch.ones(1, x.shape[1])
+        statistics = {"running_mean": ones, "running_var": ones, "frozen": [frozen]}
+        with cdkernels.backend(backend):
+            out = cdkernels.functional.domain_batch_norm(
+                x.requires_grad_(), ones, ones, **statistics
+            )
+        return torch.autograd.grad(out[0], x, upstream)[0]
+
+    for order in itertools.permutations(range(len(shape))):
+        odd = [torch.randn(shape).permute(order) for _ in range(2)]
+        usual = [tensor.clone(memory_format=torch.contiguous_format) for tensor in odd]
+        for x, upstream in itertools.product(*zip(odd, usual, strict=True)):
+            assert_near(gradient(x, upstream), gradient(*usual), 1e-4)
+
+
+def test_each_branch_keeps_its_own_momentum(each_backend):
+    layer = DSBN1d(3).to(each_backend.device)
+    layer.BN_S.momentum, layer.BN_T.momentum = 1.0, 0.5
+    x = torch.randn(8, 3, device=each_backend.device)
+    layer(x)
+    assert_near(layer.BN_S.running_mean, x[:4].mean(0))
+    assert_near(layer.BN_T.running_mean, x[4:].mean(0) / 2)

@@ -60,3 +60,10 @@ def test_a_large_output_is_streamed_correctly(layout):
     assert torch.equal(out[:2], x)
     assert_near(out[2], lam[0, 0] * x[0] + lam[0, 1] * x[1])
     assert_near(x.grad, x + lam.view(2, 1, 1, 1) * out[2])
+
+
+def test_with_one_channel_a_nan_stays_in_its_own_pixel(each_backend):
+    x = torch.randn(4, 1, 2, 2, device=each_backend.device)
+    x[0, 0, 0, 0] = torch.nan
+    out, lam = IDM(1).to(x.device)(x)
+    assert (out.isnan().nonzero()[:, 0].tolist(), lam.isfinite().all()) == ([0, 4], True)

@@ -7,7 +7,7 @@ from collections import namedtuple
 
 import pytest
 import torch
-from support import GPU, assert_identical, assert_near
+from support import GPU, assert_identical, assert_near, sweep
 from torch import distributed, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
@@ -191,12 +191,7 @@ def test_the_memory_survives_copies_and_conversion():
         assert_near(twin.get()[0], torch.cat([x, x[:1]]), 1e-3)
 
 
-FUSED = "IDM", "DSBN2d", "DomainGuidedDropout", "TripletLossXBM", "GraphStack"
-
-
-@pytest.mark.parametrize(
-    "name", [n if n in FUSED else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
-)
+@pytest.mark.parametrize("name", [n if n == "DSBN2d" else sweep(n) for n in CASES])
 def test_inductor_gives_eagers_values_at_any_batch_size(name):
     torch.compiler.reset()
     device = "cuda" if GPU else "cpu"

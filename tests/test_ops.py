@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import FIRST_SAMPLES as FIRST
-from support import TARGETS, assert_identical
+from support import TARGETS, assert_identical, sweep
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
@@ -27,6 +27,17 @@ def over(samples):
     return pytest.mark.parametrize("sample", samples, ids=lambda sample: sample.name)
 
 
+def is_quick(sample, target, dtype):
+    """Every op meets every back end in every dtype. The long cross products wait for the slow suite."""
+    if target.interpreted:
+        return sample in FIRST or dtype == torch.float32
+    return (
+        not sample.model_sized
+        or target.device == "cuda"
+        or (target.is_default and dtype == torch.float32)
+    )
+
+
 def value_cases():
     for sample in SAMPLES:
         for target in TARGETS:
@@ -39,7 +50,8 @@ def value_cases():
             dtypes = 1 if target.backend == "reference" else 2 if sample.model_sized else 3
             for dtype in FUSED_DTYPES[:dtypes]:
                 name = f"{sample.name}-{target}-{str(dtype).removeprefix('torch.')}"
-                yield pytest.param(sample, target, dtype, id=name)
+                case = pytest.param if is_quick(sample, target, dtype) else sweep
+                yield case(sample, target, dtype, id=name)
 
 
 @pytest.mark.parametrize(("sample", "where", "dtype"), list(value_cases()))
@@ -71,7 +83,7 @@ class FusedCalls(TorchDispatchMode):
 
 
 @over(FIRST)
-@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("layout", [sweep("contiguous"), "channels_last"])
 def test_opcheck(sample, fused, layout):
     arguments = sample.arguments(fused.device, torch.float32, layout)
     with FusedCalls() as record:
@@ -171,3 +183,37 @@ def test_non_finite_input_spreads_as_in_the_reference(sample, fused, value):
     x.view(-1)[x.numel() // 3] = value
     got = evaluate(sample.op, arguments, sample.differentiable)
     assert mismatches(got, expected_results(sample, arguments)) == []
+
+
+@pytest.mark.parametrize(
+    ("got", "want"),
+    [(torch.nan, torch.inf), (torch.inf, torch.nan), (torch.inf, -torch.inf), (1, torch.nan)],
+)
+def test_the_comparison_tells_non_finite_values_apart(got, want):
+    got, want = ({"out": torch.tensor([1.0, value])} for value in (got, want))
+    assert (len(mismatches(got, want)), mismatches(want, want)) == (1, [])
+
+
+@over(DIFFERENTIABLE)
+def test_torch_func_gets_the_reference_unless_a_back_end_is_forced(sample):
+    arguments, name = sample.arguments("cpu", torch.float32), sample.differentiable[0]
+
+    def total(x):
+        torch.manual_seed(0)
+        outputs = sample.op(**arguments | {name: x})
+        return (
+            (outputs[0] if isinstance(outputs, tuple) else outputs).nan_to_num(0, 0, 0).sin().sum()
+        )
+
+    x = arguments[name]
+    with cdkernels.backend("reference"):
+        want = torch.autograd.functional.vjp(total, x)[1]
+    torch.testing.assert_close(torch.func.grad(total)(x), want)
+    torch.testing.assert_close(
+        torch.func.jvp(total, (x,), (want,))[1], want.square().sum(), rtol=1e-4, atol=1e-6
+    )
+    with (
+        cdkernels.backend("cpu"),
+        pytest.raises(RuntimeError, match=r"only the reference.*torch\.func"),
+    ):
+        torch.func.grad(total)(x)

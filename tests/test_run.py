@@ -10,6 +10,7 @@ import time
 import pytest
 import torch
 from runs import checkpoint, failure, history, quick_command, result
+from support import GPU, sweep
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 METHODS = ["idm", "dgd", "agra"]
@@ -31,10 +32,10 @@ def state(folder):
 @pytest.mark.parametrize(
     ("method", "sign"),
     [
-        ("idm", "settings.json"),
+        sweep("idm", "settings.json"),
         ("idm", "checkpoint.pt"),
-        ("dgd", "stages/jstl.pt"),
-        ("agra", "checkpoint.pt"),
+        sweep("dgd", "stages/jstl.pt"),
+        sweep("agra", "checkpoint.pt"),
     ],
 )
 def test_a_killed_run_resumes_to_the_same_weights(method, sign, tmp_path):
@@ -85,7 +86,25 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
     assert (file.read_bytes(), list(file.parent.glob("*.partial"))) == (before, [])
 
 
-@pytest.mark.parametrize("method", METHODS)
+def under_torchrun(processes, *command):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={processes}", "--no-python", "--"]
+    launcher += [sys.executable, "-c", RUN_AND_LEAVE_NO_THREAD, *map(str, command), "--json"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return json.loads(subprocess.check_output(launcher, env=os.environ | loopback, text=True))
+
+
+@pytest.mark.parametrize("method", [name if GPU else sweep(name) for name in METHODS])
+def test_one_process_under_torchrun_matches_a_plain_run(method, tmp_path):
+    """On a GPU, every collective of the trainers then goes through NCCL."""
+    command = quick_command(method, tmp_path)
+    result(*command, "--out", tmp_path / "plain")
+    under_torchrun(1, *command)
+    joined, plain = ([r["loss"] for r in history(tmp_path / name)] for name in ("run", "plain"))
+    assert joined == pytest.approx(plain, rel=1e-2)
+
+
+@pytest.mark.parametrize("method", ["idm", sweep("dgd"), sweep("agra")])
 def test_two_processes_match_one_with_the_same_groups(method, tmp_path):
     # Adam turns rounding in a near-zero gradient into a whole step, so the rates are small.
     own = {
@@ -105,25 +124,21 @@ def test_two_processes_match_one_with_the_same_groups(method, tmp_path):
     )
     command = *command, "--group-size", 8, "--device", "cpu"
     scores = result(*command, "--out", tmp_path / "one")
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
-    launcher += ["--nproc-per-node=2", "--no-python", "--", sys.executable]
-    launcher += ["-c", RUN_AND_LEAVE_NO_THREAD, *map(str, command), "--json"]
-    output = subprocess.check_output(
-        launcher, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=True
-    )
-    assert json.loads(output).keys() == scores.keys()
+    main_score = "accuracy" if method == "agra" else "mAP"
+    assert under_torchrun(2, *command)[main_score] == pytest.approx(scores[main_score], abs=2e-3)
     for two, one in zip(history(tmp_path / "run"), history(tmp_path / "one"), strict=True):
         assert two["loss"] == pytest.approx(one["loss"], rel=2e-4)
     two, one = checkpoint(tmp_path / "run"), checkpoint(tmp_path / "one")
     torch.testing.assert_close(
         state(tmp_path / "run"), state(tmp_path / "one"), rtol=2e-3, atol=2e-3
     )
+    # That holds the buffers. A weight moves only by about the rate in each step, so it is held to
+    # a fraction of one step, but for the few whose gradient is all rounding.
+    weights = [
+        torch.cat([w.flatten() for key, w in c["state_dict"].items() if key.endswith("weight")])
+        for c in (two, one)
+    ]
+    assert ((weights[0] - weights[1]).abs() > one["settings"]["lr"] / 4).float().mean() < 0.02
     # Adam's first moments show the gradients' scale, to which its steps are blind.
     moments = [
         torch.cat([s["exp_avg"].flatten() for s in c["optimizer"]["state"].values()])
@@ -133,7 +148,8 @@ def test_two_processes_match_one_with_the_same_groups(method, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("method", "precision"), [("idm", "bfloat16"), ("agra", "float16"), ("dgd", "bfloat16")]
+    ("method", "precision"),
+    [("idm", "bfloat16"), sweep("agra", "float16"), sweep("dgd", "bfloat16")],
 )
 def test_mixed_precision_stays_near_float32(method, precision, tmp_path):
     command = *quick_command(method, tmp_path), "--epochs", 1

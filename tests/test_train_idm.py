@@ -84,6 +84,7 @@ def test_files_that_are_not_what_they_claim_give_one_line(train, tmp_path):
     assert "no such checkpoint" in failure("evaluate", tmp_path, "--data", "unused")
 
 
+@pytest.mark.slow
 def test_the_demo_adapts_through_the_compiled_kernel(tmp_path):
     pytest.importorskip("mlxtend")
     status, out, _ = call("demo", "--out", tmp_path)

@@ -1,43 +1,62 @@
 #!/usr/bin/env bash
-# One part of `make gpu`. Logs and tables go to $OUT. With REHEARSE=1 it runs without a GPU.
-set -euo pipefail
+# One part of `make gpu`. It builds what is missing and needs no network. Logs and tables go to $OUT,
+# and all that is there so far into one archive. With REHEARSE=1 it runs without a GPU.
+set -uo pipefail
 cd "$(dirname "$0")/.."
-python=${PYTHON:-python3} out=${OUT:-runs/gpu} part=$1
-mkdir -p "$out"
-exec > >(tee "$out/$part.log") 2>&1
+python=${PYTHON:-python3} out=${OUT:-runs/gpu} part=$1 failed=0
+mkdir -p "$out/results"
+trap 'tar -czf "$out/results.tar.gz" -C "$out" results' EXIT
+trap 'exit 124' TERM
 
 if [[ -n ${REHEARSE:-} ]]; then
-  device=cpu workers=2 architecture=9.0
+  device=cpu workers=2 architecture=9.0 sanitizer=()
 else
-  device=cuda workers=8
-  architecture=$("$python" -c "import torch; print(*torch.cuda.get_device_capability(), sep='.')")
+  device=cuda workers=$(nproc) sanitizer=(compute-sanitizer --error-exitcode 1)
+  architecture=$("$python" -c "import torch; print(*torch.cuda.get_device_capability(), sep='.')") || exit
+  nvidia-smi >"$out/results/card.log"
 fi
 
-tests() { OMP_NUM_THREADS=2 "$python" -m pytest -q -n $workers "$@"; }
-bench() { THP_MEM_ALLOC_ENABLE=1 "$python" -m pytest -q --benchmark-only --table "$out/$part.md" "$@"; }
-kernels=(tests/test_{ops,properties}.py)
-trainers=(tests/test_{train_idm,train_dgd,train_agra,run,checkpoints,examples,release}.py)
+# step NAME COMMAND...: logs the command and prints its end. A failure does not stop later steps.
+step() {
+  local name=$1 status=0 start=$SECONDS
+  "${@:2}" >"$out/results/$name.log" 2>&1 || status=1
+  tail -n 12 "$out/results/$name.log"
+  echo "$name: status $status after $((SECONDS - start)) s" | tee -a "$out/results/summary.log"
+  failed=$((failed | status))
+  return $status
+}
+# Steps that were started in the background.
+finish() { for job in $(jobs -p); do wait "$job" || failed=1; done; }
+tests() { OMP_NUM_THREADS=1 "$python" -m pytest -q --dist worksteal -n "$workers" "$@"; }
+bench() { THP_MEM_ALLOC_ENABLE=1 "$python" -m pytest -q --benchmark-only -k "$device and not scale and not msmt17" "$@"; }
+# Compiling takes longer than timing. Several processes fill Triton's and Inductor's caches first.
+warm_then_bench() {
+  [[ $device == cpu ]] || step "$part-warm-up" tests -n "$1" --warm-up-only -k "cuda and not scale and not msmt17" "${@:2}"
+  step "$part" bench --table "$out/results/$part.md" "${@:2}"
+}
+# Without torch's caching allocator, a stray access leaves the tensor's own allocation.
+sanitize() {
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" ${sanitizer:+--tool "$1"} "$python" -m cdkernels check
+}
+
+step build env TORCH_CUDA_ARCH_LIST="$architecture" "$python" setup.py -q build_ext --inplace || exit
+trainers=(tests/test_{train_*,run*,checkpoints,examples,release,real_steps}.py)
+without_gpu=(tests/test_{cuda_sources,triton_compile,raw_ops,data,samplers}.py)
 
 case $part in
-build) TORCH_CUDA_ARCH_LIST=$architecture "$python" setup.py -q build_ext --inplace ;;
-check) "$python" -m cdkernels check ;;
-ops) tests "${kernels[@]}" -k "triton or cuda" ;;
-device) tests -n 0 -m "" tests/test_device.py -k "not cpu-" ;;
-layers)
-  others=("${kernels[@]}" "${trainers[@]}" tests/test_{device,cuda_sources}.py)
-  tests "${others[@]/#/--ignore=}"
+kernels)
+  step check "$python" -m cdkernels check &
+  others=("${trainers[@]}" "${without_gpu[@]}")
+  step kernels tests "${others[@]/#/--ignore=}" -k "not cpu-"
   ;;
-trainers) tests "${trainers[@]}" ;;
-sanitizer)
-  # Without torch's caching allocator, a stray access leaves the tensor's own allocation.
-  for tool in memcheck racecheck; do
-    wrapper=(compute-sanitizer --tool "$tool" --error-exitcode 1)
-    [[ $device == cuda ]] || wrapper=()
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${wrapper[@]}" "$python" -m cdkernels check
-  done
+trainers)
+  step memcheck sanitize memcheck &
+  step racecheck sanitize racecheck &
+  step trainers tests "${trainers[@]}"
   ;;
-bench-idm | bench-dsbn) bench "benchmarks/test_${part#bench-}.py" -k "$device" ;;
-bench-ops) bench benchmarks/test_{mining,dropout,impact,agra}.py -k "$device" ;;
-bench-step) bench benchmarks/test_{resnet_step,retrieval}.py -k "$device and not scale and not msmt17" ;;
+bench-ops) warm_then_bench 8 benchmarks/test_{dsbn,idm,mining,dropout,impact,agra}.py ;;
+bench-step) warm_then_bench 2 benchmarks/test_resnet_step.py ;;
 *) echo "unknown part: $part" && exit 2 ;;
 esac
+finish
+exit $failed
