@@ -15,6 +15,7 @@ ROWS = []
 
 def pytest_addoption(parser):
     parser.addoption("--table", type=Path, help="also write the table of ratios to this file")
+    parser.addoption("--warm-up-only", action="store_true", help="compile and check; time nothing")
 
 
 @pytest.fixture(params=DEVICES)
@@ -28,6 +29,9 @@ def compare(benchmark, request):
     """Times {"ours": ..., "floor": ..., other rivals} in turns and adds a row to the table."""
 
     def run(contenders, device="cpu", rounds=9, warm_up=2, note=""):
+        if request.config.getoption("--warm-up-only"):
+            benchmark.pedantic(lambda: [contender() for contender in contenders.values()])
+            return
         peaks = {}
 
         def measure_memory(name):
@@ -41,6 +45,17 @@ def compare(benchmark, request):
         ROWS.append((request.node.name.removeprefix("test_"), seconds, peaks, note))
 
     return run
+
+
+@pytest.fixture
+def report(benchmark, request):
+    """Adds a row for seconds that a benchmark has measured by itself."""
+
+    def add(seconds, note=""):
+        benchmark.pedantic(benchmark.extra_info.update, kwargs={"seconds": seconds, "note": note})
+        ROWS.append((request.node.name.removeprefix("test_"), seconds, {}, note))
+
+    return add
 
 
 @pytest.fixture
@@ -78,7 +93,7 @@ def table():
         }
         floor = f"{ours / seconds['floor']:.2f}" if ratios.pop("floor", None) else ""
         eager, compiled = ratios.pop("eager", ""), ratios.pop("compiled", "")
-        memory = f"{peaks['ours'] / 2**20:.0f}"
+        memory = f"{peaks['ours'] / 2**20:.0f}" if peaks else ""
         memory += f" ({peaks['eager'] / 2**20:.0f})" if "eager" in peaks else ""
         also = "; ".join(filter(None, [*(f"{r} vs {rival}" for rival, r in ratios.items()), note]))
         yield f"| {name} | {duration(ours)} | {eager} | {compiled} | {floor} | {memory} | {also} |"

@@ -46,6 +46,14 @@ def rivals(function, leaves, upstream=None, baseline=None):
     }
 
 
+def split_and_concatenate(layer, x, residual):
+    """The authors' steps, on the layer's own BatchNorm children."""
+    branches = list(layer.children())
+    parts = x.split(layer.group_size or len(x) // 3)
+    out = torch.cat([branches[3 * i // len(parts)](rows) for i, rows in enumerate(parts)])
+    return torch.nn.functional.relu(out if residual is None else out + residual, inplace=True)
+
+
 def copy_of(nbytes, device):
     """The floor of a streaming kernel: a clone that reads and writes `nbytes` in all."""
     source = torch.rand(max(nbytes // 8, 1), device=device)
@@ -56,6 +64,19 @@ def assert_same_results(contenders, tolerance=1e-4, against="eager"):
     for got, want in zip(contenders["ours"](), contenders[against](), strict=True):
         error = (got.float() - want.float()).norm() / want.float().norm().clamp(min=1e-20)
         assert error <= tolerance
+
+
+def busy_seconds(function, calls=5):
+    """The time per call in which the GPU runs a kernel or a copy. The rest is the host's."""
+    for _ in range(3):
+        function()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            function()
+        torch.cuda.synchronize()
+    on_device = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    return sum(event.time_range.elapsed_us() for event in on_device) / calls / 1e6
 
 
 def _status_bytes(field):

@@ -1,7 +1,6 @@
 import pytest
 import torch
-from harness import LAYOUTS, assert_same_results, copy_of, rivals
-from torch import nn
+from harness import LAYOUTS, assert_same_results, copy_of, rivals, split_and_concatenate
 
 from cdkernels import DSBN1d_idm, DSBN2d_idm
 
@@ -18,14 +17,6 @@ CASES = {
     "2048x16x8-residual": ((192, 2048, 16, 8), True, None),
     "neck": ((192, 2048), False, None),
 }
-
-
-def split_and_concatenate(layer, x, residual):
-    """The authors' steps, on the layer's own BatchNorm children."""
-    branches = list(layer.children())
-    parts = x.split(layer.group_size or len(x) // 3)
-    out = torch.cat([branches[3 * i // len(parts)](rows) for i, rows in enumerate(parts)])
-    return nn.functional.relu(out if residual is None else out + residual, inplace=True)
 
 
 @pytest.mark.parametrize(

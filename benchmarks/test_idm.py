@@ -1,6 +1,7 @@
 import pytest
 import torch
 from harness import LAYOUTS, assert_same_results, copy_of, rivals
+from plain_idm import mix
 
 from cdkernels import IDM
 from cdkernels.ops.idm.samples import RESNET_STAGES
@@ -18,7 +19,9 @@ def test_idm(compare, device, stage, dtype, layout):
         for rows in (128, 192)
     )
     leaves = [x.requires_grad_(), *module.parameters()]
-    contenders = rivals(lambda: module(x), leaves, [grad, torch.randn(64, 2, device=device)])
-    assert_same_results(contenders, 1e-4 if dtype == torch.float32 else 1e-2)
+    upstream = [grad, torch.randn(64, 2, device=device)]
+    contenders = rivals(lambda: module(x), leaves, upstream, baseline=lambda: mix(module, x))
+    # In bfloat16 the baseline rounds its pooled maps, mixing weights and products; we round once.
+    assert_same_results(contenders, 1e-4 if dtype == torch.float32 else 5e-2)
     half_batches = 12 if device == "cpu" else 14
     compare(contenders | {"floor": copy_of(half_batches * x.nbytes // 2, device)}, device)

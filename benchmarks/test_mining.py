@@ -3,6 +3,7 @@ import importlib.util
 import pytest
 import torch
 from harness import assert_same_results, copy_of, forward_backward, rivals
+from plain_idm import batch_hard
 
 from cdkernels import TripletLossXBM
 
@@ -12,12 +13,6 @@ MARGIN = 0.3
 def distance_matrix(anchors, memory):
     norms = anchors.square().sum(1, keepdim=True) + memory.square().sum(1)
     return torch.addmm(norms, anchors, memory.T, alpha=-2).clamp(min=1e-12).sqrt()
-
-
-def vectorised(anchors, labels, memory, memory_labels):
-    distances, same = distance_matrix(anchors, memory), labels[:, None] == memory_labels
-    gap = distances.where(same, -torch.inf).amax(1) - distances.where(~same, torch.inf).amin(1)
-    return (gap + MARGIN).relu().mean()
 
 
 def per_anchor_loop(anchors, labels, memory, memory_labels):
@@ -53,12 +48,12 @@ def test_mining(compare, device, case):
     contenders = rivals(
         lambda: criterion(*batch[:2], stored, batch[3]),
         [anchors],
-        baseline=lambda: vectorised(*batch),
+        baseline=lambda: batch_hard(*batch),
     )
     contenders["floor"] = copy_of(stored.nbytes, device)
     # The rivals' float32 expansion can settle a near tie the other way.
     contenders["float64"] = forward_backward(
-        lambda: vectorised(anchors.double(), batch[1], stored.double(), batch[3]), [anchors]
+        lambda: batch_hard(anchors.double(), batch[1], stored.double(), batch[3]), [anchors]
     )
     assert_same_results(contenders, against="float64")
     del contenders["float64"]

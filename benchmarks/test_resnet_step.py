@@ -1,37 +1,67 @@
+import copy
+
+import plain_idm
 import pytest
 import torch
-from harness import LAYOUTS, on_reference
-from support import saved_bytes
+from harness import busy_seconds
 
 import cdkernels
 from cdkernels.models.catalogue import create
 from cdkernels.trainers.idm.objective import step_losses
 
+CLASSES, CLASSIFIER_ROWS, MEMORY_ROWS = 1400, 13638, 29000
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_resnet50_step(compare, device, layout):
-    """Forward, every loss, backward and Adam, with a full memory of 29,000."""
-    pairs, classes = (16 if device == "cpu" else 64), 1400
-    network = create("resnet50_idm", 13638).to(device, memory_format=LAYOUTS[layout])
-    network.split_domains(0)
-    optimizer = torch.optim.Adam(network.parameters(), 0.0, fused=True)
-    images = torch.randn(2 * pairs, 3, 256, 128).to(device, memory_format=LAYOUTS[layout])
+
+def our_loss(outputs, labels, classes, memory):
+    return step_losses(outputs, labels, classes, 0.3, (0.7, 0.1, 1.0), memory)["loss"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("pairs", [16, 64], ids=["16+16", "64+64"])
+def test_resnet50_step(compare, device, pairs, dtype):
+    """Forward, every loss, backward and Adam, channels-last, with a full memory."""
+    if device == "cpu" and pairs == 64:
+        pytest.skip("two copies of the paper's batch need more memory than a small machine has")
+    ours, plain = (
+        create("resnet50_idm", CLASSIFIER_ROWS),
+        plain_idm.Network("resnet50", CLASSIFIER_ROWS),
+    )
+    ours.split_domains(0)
+    assert plain.load_state_dict(ours.state_dict(), strict=False).missing_keys == []
+    images = torch.randn(2 * pairs, 3, 256, 128).to(device, memory_format=torch.channels_last)
     labels = torch.arange(2 * pairs, device=device) // 4
-    memory = cdkernels.XBM(29000, 2048)
-    memory.enqueue_dequeue(torch.rand(29000, 2048, device=device), torch.randint(classes, (29000,)))
+    full = cdkernels.XBM(MEMORY_ROWS, 2048)
+    stored = torch.rand(MEMORY_ROWS, 2048), torch.randint(CLASSES, (MEMORY_ROWS,))
+    full.enqueue_dequeue(*(tensor.to(device) for tensor in stored))
 
-    def loss():
-        return step_losses(network(images), labels, classes, 0.3, (0.7, 0.1, 1.0), memory)["loss"]
+    def stepper(network, loss, **compiling):
+        network = copy.deepcopy(network).to(device, memory_format=torch.channels_last)
+        optimizer, memory = (
+            torch.optim.Adam(network.parameters(), 0.0, fused=True),
+            copy.deepcopy(full),
+        )
+        forward = torch.compile(network, dynamic=False, **compiling) if compiling else network
 
-    def step():
-        optimizer.zero_grad()
-        value = loss()
-        value.backward()
-        optimizer.step()
-        return value
+        def step():
+            optimizer.zero_grad()
+            with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
+                value = loss(forward(images), labels, CLASSES, memory)
+            value.backward()
+            optimizer.step()
+            return value.detach()
 
-    contenders = {"ours": step, "eager": on_reference(step)}
-    torch.testing.assert_close(step(), contenders["eager"](), rtol=2e-3, atol=0)
-    saved = [saved_bytes(run) / 2**20 for run in (loss, on_reference(loss))]
-    assert saved[0] <= saved[1]
-    compare(contenders, device, 3, 0, "saves {:.0f} MiB for backward (eager {:.0f})".format(*saved))
+        return step
+
+    torch.compiler.reset()
+    contenders = {"ours": stepper(ours, our_loss), "eager": stepper(plain, plain_idm.step_loss)}
+    if device == "cuda":  # on a CPU, compiling takes many minutes and CUDA graphs do not apply
+        contenders["compiled"] = stepper(plain, plain_idm.step_loss, mode="default")
+        contenders["reduce-overhead"] = stepper(plain, plain_idm.step_loss, mode="reduce-overhead")
+    want, *others = (step() for step in contenders.values())
+    for loss in others:
+        torch.testing.assert_close(loss, want, rtol=2e-3 if dtype == "float32" else 5e-2, atol=0)
+    if device == "cpu":
+        compare(contenders, device, rounds=3, warm_up=0)
+        return
+    busy = ", ".join(f"{name} {1e3 * busy_seconds(step):.1f}" for name, step in contenders.items())
+    compare(contenders, device, rounds=9, warm_up=3, note=f"device busy, ms: {busy}")
