@@ -8,6 +8,7 @@ import torch
 from support import real_data
 
 import cdkernels
+from cdkernels.retrieval.search import most_similar
 
 
 def identity_features(ids, width, noise=2.0):
@@ -82,3 +83,14 @@ def test_msmt17_evaluation(measure_once, device, rerank):
         lambda: cdkernels.evaluate_retrieval(query, gallery, *ids, *cameras, rerank=rerank), device
     )
     assert 0.05 < mean_ap < 1
+
+
+def test_msmt17_search(measure_once, device):
+    ids = torch.randint(3060, (11659 + 82161,))
+    queries, gallery = identity_features(ids, 2048, 3).split([11659, 82161])
+    rows, _ = measure_once(lambda: most_similar(queries, gallery, 10, torch.device(device)), device)
+    some = torch.nn.functional.normalize(queries[:32].double())
+    blocks = (torch.nn.functional.normalize(block.double()) for block in gallery.split(8192))
+    assert np.array_equal(
+        rows[:32], torch.cat([some @ block.T for block in blocks], 1).topk(10).indices
+    )

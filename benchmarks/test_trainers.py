@@ -35,8 +35,9 @@ OVERHEAD = {
     ("samplers.py", "augmentation_seeds"),
     ("loaders.py", "batches"),
     ("run.py", "place"),
-    ("run.py", "save"),
-    ("folder.py", "write"),
+    ("run.py", "_save"),
+    ("run.py", "draw"),
+    ("log.py", "write"),
 }
 
 

@@ -5,7 +5,9 @@ The public API is the names below, `cdkernels.functional` and `cdkernels.compat`
 
 from cdkernels import _native as _native  # first: it checks torch's version
 from cdkernels import functional
+from cdkernels._api import Model, Result, load, train
 from cdkernels._backends import active_backend, backend, instruction_set
+from cdkernels._errors import InputError
 from cdkernels.nn.adversarial import (
     DomainDiscriminator,
     RandomProjection,
@@ -62,8 +64,11 @@ __all__ = [
     "GraphConvolution",
     "GraphStack",
     "ImpactAccumulator",
+    "InputError",
     "MeanBank",
+    "Model",
     "RandomProjection",
+    "Result",
     "TripletLoss",
     "TripletLossXBM",
     "active_backend",
@@ -84,6 +89,7 @@ __all__ = [
     "initialize_bank",
     "instruction_set",
     "jaccard_graph",
+    "load",
     "prediction_entropy",
     "pseudo_labels",
     "re_ranking",
@@ -91,6 +97,7 @@ __all__ = [
     "reverse_gradient",
     "safn_loss",
     "single_shot_cmc",
+    "train",
 ]
 
 __version__ = "0.1.0"

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+import numpy as np
+
 from cdkernels._errors import InputError
 
 
@@ -39,9 +41,28 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error
 
 
+def open_matrix(path: Path) -> np.ndarray:
+    """A .npy file, mapped instead of read."""
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        raise InputError(f"{path}: not a .npy file of numbers ({error})") from error
+    if array.ndim != 2:
+        raise InputError(f"{path}: expected a matrix, got shape {list(array.shape)}")
+    return array
+
+
+def _looks_like_a_formula(text: str) -> bool:
+    return text.lstrip("'").lstrip().startswith(("=", "+", "-", "@"))
+
+
 def as_text_cell(text: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return "'" + text if _looks_like_a_formula(text) else text
+
+
+def from_text_cell(cell: str) -> str:
+    return cell.removeprefix("'") if _looks_like_a_formula(cell) else cell
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

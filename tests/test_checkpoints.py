@@ -26,8 +26,8 @@ import cdkernels
 from cdkernels.data import read_domain
 from cdkernels.models.agra import AgraNetwork
 from cdkernels.models.catalogue import create
+from cdkernels.trainers.deployed import open_model
 from cdkernels.trainers.features import Feed
-from cdkernels.trainers.trained import open_model
 
 
 def as_the_authors_save(network, file):

@@ -6,6 +6,7 @@ from support import assert_near, golden
 import cdkernels
 from cdkernels.data import faces
 from cdkernels.data.image_set import ImageSet
+from cdkernels.data.levels import Levels
 
 
 @pytest.mark.parametrize("number", range(4))
@@ -36,7 +37,9 @@ def test_boxes_and_cells_match_the_authors():
 def test_pixels_match_the_authors():
     case = golden("agra_crop", "image")
     images = ImageSet(case["rgb"].numpy()[None], boxes=case["bbox"].numpy()[None])
-    assert (faces.FaceTransform(112, 28)(images, 0, False)[0] - case["out"]).abs().max() <= 0.02
+    assert (
+        faces.FaceTransform(112, 28, Levels())(images, 0, False)[0] - case["out"]
+    ).abs().max() <= 0.02
 
 
 @pytest.mark.parametrize("small", [False, True])
@@ -51,10 +54,12 @@ def test_landmarks_follow_the_augmentation(small):
             x, cells = (
                 t[0]
                 for t in next(
-                    faces.SmallFaceLoader(images, 112, 28).batches(np.zeros((1, 1), int), seed)
+                    faces.SmallFaceLoader(images, 112, 28, Levels("per-image")).batches(
+                        np.zeros((1, 1), int), seed
+                    )
                 )
             )
         else:
-            x, cells = faces.FaceTransform(112, 28)(images, 0, True)
+            x, cells = faces.FaceTransform(112, 28, Levels())(images, 0, True)
         centre = (x[0] > x[0].max() / 2).nonzero().float().mean(0).flip(0) / 4
         assert (centre - cells[0] - 0.5).abs().max() < 0.8

@@ -30,7 +30,8 @@ def test_the_readmes_code():
     assert (names["out"].shape[0], names["x"].grad.shape) == (12, names["x"].shape)
 
 
-def test_the_walk_through(tmp_path, monkeypatch):
+@pytest.fixture
+def folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_digit_files(tmp_path, ["labelled/person {digit}/{row}.jpg"] * 200)
     write_digit_files(tmp_path, ["site/train/{row}.jpg"] * 200, first=900)
@@ -39,6 +40,21 @@ def test_the_walk_through(tmp_path, monkeypatch):
         ["site/query/{digit}/{row}.jpg"] * 20 + ["site/gallery/{digit}/{row}.jpg"] * 60,
         first=1200,
     )
+
+
+def test_training_loading_and_searching_from_python(folders, monkeypatch, capsys):
+    script = ROOT / "examples" / "train_and_search.py"
+    assert len(script.read_text().splitlines()) <= 15
+    monkeypatch.setattr("sys.argv", [script.name, "labelled", "site"])
+    runpy.run_path(str(script))
+    matches = [line.split("\t") for line in capsys.readouterr().out.splitlines()]
+    assert len(matches) == 20
+    assert (
+        sum(query[0] == match[0] for query, match, _ in matches) >= 14
+    )  # each starts with its digit
+
+
+def test_the_walk_through(folders):
     for line in "".join(blocks("docs/walkthrough.md", "sh")).splitlines():
         words = shlex.split(line)[1:]
         shorter = ["--warmup-iters", 30, "--epochs", 1, "--iters", 3] * (words[0] == "train")

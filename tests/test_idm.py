@@ -67,3 +67,21 @@ def test_with_one_channel_a_nan_stays_in_its_own_pixel(each_backend):
     x[0, 0, 0, 0] = torch.nan
     out, lam = IDM(1).to(x.device)(x)
     assert (out.isnan().nonzero()[:, 0].tolist(), lam.isfinite().all()) == ([0, 4], True)
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 5, 8), (4, 7, 8), (4, 1, 8), (4, 8, 8, 8)], ids=str)
+def test_trailing_channels_mix_as_the_same_map_with_leading_ones(shape, each_backend):
+    trailing, leading = (
+        IDM(8, channel_dim=-1).to(each_backend.device),
+        IDM(8).to(each_backend.device),
+    )
+    leading.load_state_dict(trailing.state_dict())
+    x = torch.randn(shape, device=each_backend.device, requires_grad=True)
+    out, lam = trailing(x)
+    want, want_lam = leading(x.movedim(-1, 1).reshape(4, 8, -1, 1).contiguous())
+    assert (out.shape, out.is_contiguous()) == ((6, *shape[1:]), True)
+    assert_near(out.reshape(6, -1, 8), want[..., 0].mT)
+    assert_near(lam, want_lam)
+    assert_near(*(torch.autograd.grad(y.sin().sum(), x)[0] for y in (out, want)))
+    with pytest.raises(ValueError, match=r"\[2B, tokens, 8\], got \[4, 8, 3\]"):
+        trailing(torch.zeros(4, 8, 3))

@@ -6,14 +6,15 @@ import re
 import shutil
 from dataclasses import fields
 
+import numpy as np
 import pytest
 import torch
-from runs import call, history, result, write_classes, write_digits
-from support import ROOT
+from runs import call, checkpoint, history, result, write_classes, write_digits
+from support import ROOT, assert_near
 
 import cdkernels
 from cdkernels.compat import agra
-from cdkernels.trainers.methods import METHODS
+from cdkernels.trainers.methods import METHODS, method_named
 from cdkernels.trainers.storage import FORMAT_VERSION
 
 RELEASED = ROOT / "tests" / "released"
@@ -38,7 +39,9 @@ def public_surface():
         (agra, compat),
     ):
         for name in sorted(names):
-            if callable(value := getattr(module, name)):
+            if (value := getattr(module, name)) is cdkernels.InputError:
+                yield f"{module.__name__}.{name}"
+            elif callable(value):
                 yield f"{module.__name__}.{name}{signature(value)}"
             for method, function in (
                 inspect.getmembers(value, inspect.isfunction) if isinstance(value, type) else ()
@@ -50,12 +53,24 @@ def public_surface():
                     and method != "extra_repr"
                 ):
                     yield f"{module.__name__}.{name}.{method}{signature(function)}"
-    for name, method in METHODS.items():
+    for name in METHODS:
+        method = method_named(name)
         yield from (f"train {name}: {entry.name}" for entry in fields(method.settings))
 
 
-def test_the_public_signatures_are_those_released():
-    assert list(public_surface()) == (RELEASED / "signatures.txt").read_text().splitlines()
+def test_every_released_signature_still_holds():
+    """A line may gain keyword-only arguments with defaults, and nothing else may change."""
+
+    def extends(now, released):
+        added = now.removeprefix(released[:-1])
+        starts_keywords = "*" in released or added.startswith(", *, ")
+        return now == released or (
+            added != now and starts_keywords and added.startswith(", ") and "=" in added
+        )
+
+    surface, listed = list(public_surface()), (RELEASED / "signatures.txt").read_text().splitlines()
+    assert [line for line in listed if not any(extends(now, line) for now in surface)] == []
+    assert [now for now in surface if now not in listed] == [], "add new lines to signatures.txt"
 
 
 def test_the_api_page_names_everything_public():
@@ -63,21 +78,63 @@ def test_the_api_page_names_everything_public():
     assert {*cdkernels.__all__, *cdkernels.functional.__all__} - words == set()
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_stored_runs_still_score_and_resume(version, method, tmp_path, monkeypatch):
-    shutil.unpack_archive(RELEASED / f"format{version}-{method}.tar.xz", tmp_path, filter="data")
+ARCHIVES = sorted(file.name.removesuffix(".tar.xz") for file in RELEASED.glob("*.tar.xz"))
+
+
+def test_every_format_has_a_stored_run_of_every_method():
+    versions = range(1, FORMAT_VERSION + 1)
+    assert {f"format{v}-{method}" for v in versions for method in ("idm", "dgd", "agra")} <= set(
+        ARCHIVES
+    )
+
+
+@pytest.fixture
+def stored(request, tmp_path, monkeypatch):
+    """Unpacks a run beside its data, and gives its method."""
+    shutil.unpack_archive(RELEASED / f"{request.param}.tar.xz", tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
+    method = request.param.split("-")[1]
     write = write_classes if method == "agra" else write_digits
     write(tmp_path / "source.npz")
     write(tmp_path / "target.npz", 300)
+    return method
+
+
+def resume(method):
+    more = ("--pipeline", "jstl+dropout") if method == "dgd" else ("--epochs", 2)
+    result("train", method, "--out", "run", "--resume", *more)
+
+
+@pytest.mark.parametrize("stored", ARCHIVES, indirect=True)
+def test_stored_runs_still_score_and_resume(stored, tmp_path):
     want, before = json.loads((tmp_path / "scores.json").read_text()), history(tmp_path / "run")
     got = result("evaluate", "run", "--data", "target.npz")
     assert {key: got[key] for key in want} == pytest.approx(want, abs=2e-3)
-    more = ("--pipeline", "jstl+dropout") if method == "dgd" else ("--epochs", 2)
-    assert call("train", method, "--out", "run", "--resume", *more)[0] == 0
+    if (tmp_path / "pins.json").exists():  # they show that the preprocessing is the run's own
+        features = cdkernels.load("run").embed("target.npz", split="train")[1]
+        assert_near(features[:4, :16], np.array(pins(tmp_path)["features"]), 1e-4)
+    for _ in range(2):  # the second time, the folder holds files of both formats
+        resume(stored)
     assert history(tmp_path / "run")[0] == before[0]
     assert history(tmp_path / "run")[-1] != before[-1]
+
+
+def pins(folder):
+    return json.loads((folder / "pins.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "stored", [name for name in ARCHIVES if name.count("-") == 2], indirect=True
+)
+def test_training_and_resuming_give_the_first_releases_losses(stored, tmp_path):
+    want = pins(tmp_path)
+    result("train", *want["command"].split(), "--out", "fresh")
+    resume(stored)
+    for folder, key in (("fresh", "losses"), ("run", "resumed_losses")):
+        assert [r["loss"] for r in history(tmp_path / folder)] == pytest.approx(want[key], rel=1e-3)
+    weights = checkpoint(tmp_path / "run")["state_dict"]
+    sums = {key: float(weights[key].double().abs().sum()) for key in want["resumed_weight_sums"]}
+    assert sums == pytest.approx(want["resumed_weight_sums"], rel=1e-4)
 
 
 def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch):

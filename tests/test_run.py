@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -56,7 +57,9 @@ def test_a_killed_run_resumes_to_the_same_weights(method, sign, tmp_path):
             assert process.poll() is None
             time.sleep(0.002)
         process.kill()
-    assert not (tmp_path / "run" / "history.png").exists()
+    if sign != "settings.json":
+        assert (tmp_path / "run" / "history.png").exists()
+    assert process.returncode == -signal.SIGKILL
     (tmp_path / "run" / "checkpoint.pt.partial").write_text("cut off")
     result("train", method, "--out", tmp_path / "run", "--resume")
     torch.testing.assert_close(state(tmp_path / "run"), state(tmp_path / "whole"), rtol=0, atol=0)

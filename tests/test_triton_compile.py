@@ -90,7 +90,8 @@ def test_every_kernel_compiles_without_spills(file, architecture, each_triton):
 @pytest.mark.slow
 def test_every_launch_of_the_op_tests_compiles(each_triton):
     """The suite's Triton cases again, compiled for sm_90, with values from the C++ kernels."""
-    command = [sys.executable, "-m", "pytest", "-q", "-n", "2", "-m", "", "-k", "triton"]
+    command = [sys.executable, "-m", "pytest", "-q", "-n", "2", "-m", ""]
+    command += ["-k", "triton and not only_the_kernel_sees"]  # the C++ refuses that test's bad ids
     command += [
         f"--ignore={ROOT}/tests/test_{name}.py" for name in ("triton_compile", "real_steps")
     ]

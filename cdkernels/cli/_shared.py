@@ -1,16 +1,32 @@
 """Flags and output that several commands have."""
 
 import argparse
-import contextlib
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-import cdkernels
 from cdkernels._errors import InputError
+
+if TYPE_CHECKING:
+    from cdkernels.trainers.deployed import Deployed
+    from cdkernels.trainers.method import Method
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def as_flags(message: str, settings: Collection[str] | None = None) -> str:
+    """Spells the settings that a message names in backticks. Others' backticks are users' text."""
+
+    def respelled(found: re.Match[str]) -> str:
+        if settings is not None and found[1] not in settings:
+            return found[0]
+        return flag(f"no_{found[1]}" if found[2] else found[1])
+
+    return re.sub(r"`(\w+)(=False)?`", respelled, message)
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
@@ -29,11 +45,21 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_image_arguments(parser: argparse.ArgumentParser) -> None:
+def add_inference_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    parser.add_argument("--device", default="auto")
+
+
+def add_image_arguments(parser: argparse.ArgumentParser) -> None:
+    add_inference_arguments(parser)
     parser.add_argument("images", type=Path, help="an image, a folder of them or any data set")
     parser.add_argument("--split", help="only this split of a data set")
-    parser.add_argument("--device", default="auto")
+
+
+def opened_model(arguments: argparse.Namespace) -> "Deployed":
+    from cdkernels.trainers.deployed import open_model
+
+    return open_model(arguments.run, arguments.device, arguments.domain)
 
 
 def keep_inputs(out: Path, *inputs: Path) -> None:
@@ -41,26 +67,11 @@ def keep_inputs(out: Path, *inputs: Path) -> None:
     for path in inputs:
         own = [path / name for name in ("checkpoint.pt", "settings.json", "metrics.jsonl")]
         if out.resolve() in {file.resolve() for file in (path, *own, *path.glob("stages/*"))}:
-            raise InputError(f"--out {out} would overwrite an input")
+            raise InputError(f"{out} would overwrite an input")
 
 
-def print_scores(scores: Mapping[str, Any], as_json: bool) -> None:
-    """A "report" among the scores is their form for people."""
+def print_scores(method: "Method[Any]", scores: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps({name: value for name, value in scores.items() if name != "report"}))
+        print(json.dumps(scores))
     elif scores:
-        plain = "  ".join(f"{k} {v:.1%}" for k, v in scores.items() if isinstance(v, float))
-        print(scores.get("report", plain))
-
-
-@contextlib.contextmanager
-def forced_backend(name: str, device: torch.device) -> Iterator[None]:
-    """Forces a back end unless it is "auto", and fails at once if it cannot serve the device."""
-    with contextlib.ExitStack() as stack:
-        try:
-            if name != "auto":
-                stack.enter_context(cdkernels.backend(name))
-            cdkernels.active_backend(torch.empty(0, device=device))
-        except RuntimeError as error:
-            raise InputError(str(error)) from error
-        yield
+        print(method.report(scores))

@@ -5,13 +5,12 @@ from pathlib import Path
 import numpy as np
 
 import cdkernels
-from cdkernels._errors import InputError
-from cdkernels._files import write_csv
+from cdkernels._files import open_matrix, write_csv
 from cdkernels.cli._shared import keep_inputs
 from cdkernels.retrieval._inputs import as_matrix, check_counts
 from cdkernels.retrieval.jaccard import check_radius, cluster_graph
 from cdkernels.retrieval.neighbours import ENGINES
-from cdkernels.trainers.settings import resolve_device
+from cdkernels.trainers.devices import resolve_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,10 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         check_radius("--eps", eps)
     check_counts(min_samples=arguments.min_samples)
     keep_inputs(arguments.out, arguments.features)
-    try:
-        array = np.lib.format.open_memmap(arguments.features, mode="r")
-    except ValueError as error:
-        raise InputError(f"{arguments.features}: not a .npy file of numbers ({error})") from error
+    array = open_matrix(arguments.features)
     graph = cdkernels.jaccard_graph(
         as_matrix("features", array).to(resolve_device(arguments.device)),
         arguments.k1,

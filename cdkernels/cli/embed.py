@@ -1,12 +1,8 @@
 import argparse
 from pathlib import Path
 
-import numpy as np
-
-from cdkernels._files import atomic_file, write_csv
-from cdkernels.cli._images import apply_model
-from cdkernels.cli._shared import add_image_arguments, keep_inputs
-from cdkernels.trainers.trained import open_model
+from cdkernels.cli._shared import add_image_arguments, keep_inputs, opened_model
+from cdkernels.trainers import embeddings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,13 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    listing = arguments.out.with_suffix(".names.csv")
-    for out in (arguments.out, listing):
+    files = embeddings.files_of(arguments.out)
+    for out in files:
         keep_inputs(out, arguments.run, arguments.images)
-    names, features = apply_model(
-        open_model(arguments.run, arguments.device, arguments.domain), arguments, 0
-    )
-    with atomic_file(arguments.out) as file:
-        np.save(file, features.numpy())
-    write_csv(listing, ["row", "path"], list(enumerate(names)))
-    print(f"{arguments.out}: {len(names)} x {features.shape[1]} features; {listing} names the rows")
+    model = opened_model(arguments)
+    embedded = embeddings.apply_to(model, arguments.images, "features", arguments.split)
+    embeddings.write(arguments.out, embedded, model, arguments.images, arguments.split)
+    rows, width = embedded.values.shape
+    print(f"{arguments.out}: {rows} x {width} features; {files[1]} names the rows")

@@ -1,16 +1,14 @@
 import argparse
 from pathlib import Path
 
-from cdkernels.cli._shared import add_json_flag, add_model_arguments, print_scores
-from cdkernels.data import read_domain
-from cdkernels.trainers.methods import METHODS
-from cdkernels.trainers.trained import open_model
+import cdkernels
+from cdkernels.cli._shared import add_inference_arguments, add_json_flag, opened_model, print_scores
+from cdkernels.trainers.plots import picture_format
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_inference_arguments(parser)
     parser.add_argument("--data", required=True, help="the data set; only its test part is used")
-    parser.add_argument("--device", default="auto")
     parser.add_argument("--rerank", action="store_true", help="re-rank by k-reciprocal neighbours")
     parser.add_argument(
         "--plot", type=Path, help="draw the nearest images, or the confusions, to this file"
@@ -19,9 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model = open_model(arguments.run, arguments.device, arguments.domain)
-    evaluate = METHODS[model.settings.method].code.evaluate
-    print_scores(
-        evaluate(model, read_domain(arguments.data), arguments.rerank, arguments.plot),
-        arguments.json,
-    )
+    if arguments.plot:
+        picture_format(arguments.plot)
+    model = opened_model(arguments)
+    scores = cdkernels.Model(model).evaluate(arguments.data, arguments.rerank, plot=arguments.plot)
+    print_scores(model.method, scores, arguments.json)

@@ -1,11 +1,9 @@
 import argparse
 from pathlib import Path
 
-from cdkernels._errors import InputError
-from cdkernels._files import atomic_file
 from cdkernels.cli._shared import add_model_arguments, keep_inputs
-from cdkernels.trainers.export import FORMATS, export
-from cdkernels.trainers.trained import open_model
+from cdkernels.trainers.deployed import open_model
+from cdkernels.trainers.export import check_format, export
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,14 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if (suffix := arguments.out.suffix.lower()) not in FORMATS:
-        raise InputError(
-            f"--out {arguments.out}: expected a name that ends in one of {', '.join(FORMATS)}"
-        )
+    check_format(arguments.out)
     keep_inputs(arguments.out, arguments.run)
     model = open_model(arguments.run, "cpu", arguments.domain)
-    contents, error = export(model, suffix)
-    with atomic_file(arguments.out) as file:
-        file.write(contents)
+    error = export(model, arguments.out)
     print(f"{arguments.out}: differs from the checkpoint's output by at most {error:.1e}")
     print(f"Input: {model.settings.input_note()}")

@@ -3,100 +3,86 @@ from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
 
+import cdkernels
+from cdkernels._console import is_first
 from cdkernels._errors import InputError
-from cdkernels.cli._shared import add_json_flag, forced_backend, print_scores
-from cdkernels.trainers import processes
-from cdkernels.trainers.folder import stored_settings
-from cdkernels.trainers.methods import METHODS
-from cdkernels.trainers.settings import Settings, flag, resolve_device
+from cdkernels.cli._shared import add_json_flag, as_flags, flag, print_scores
+from cdkernels.trainers.methods import METHODS, method_named
+from cdkernels.trainers.options import item_type, option_of, spelled, takes_several
+
+YES, NO = ("yes", "true", "t", "y", "1"), ("no", "false", "f", "n", "0")
 
 
 def yes_or_no(text: str) -> bool:
-    return ["no", "false", "f", "n", "0", "yes", "true", "t", "y", "1"].index(text.lower()) >= 5
+    if text.lower() not in YES + NO:
+        raise argparse.ArgumentTypeError(f"expected yes or no, got {text!r}")
+    return text.lower() in YES
 
 
-def _add_setting(
-    parser: argparse.ArgumentParser, entry: Field, recipes: dict[str, dict[str, Any]]
-) -> None:
-    choices, spellings, aliases = (
-        entry.metadata[key] for key in ("choices", "spellings", "aliases")
-    )
-    name, meaning = flag(entry.name), entry.metadata["help"]
+def _help(entry: Field, recipes: dict[str, dict[str, Any]]) -> str:
+    """The setting's meaning, and its value in each recipe."""
+    meaning = as_flags(option_of(entry).meaning)
+    if entry.default in ("", ()) or entry.name == "recipe":
+        return meaning
     defaults = {recipe: values.get(entry.name, entry.default) for recipe, values in recipes.items()}
-    if entry.default not in ("", ()) and entry.name != "recipe":
-        listed = ", ".join(f"{recipe}: {value}" for recipe, value in defaults.items())
-        meaning += f" ({defaults['small'] if len(set(defaults.values())) == 1 else listed})"
+    if len(distinct := set(defaults.values())) == 1:
+        return f"{meaning} ({distinct.pop()})"
+    return f"{meaning} ({', '.join(f'{recipe}: {value}' for recipe, value in defaults.items())})"
 
-    def text(given: str) -> str:
-        return spellings.get(given, given.lower() if choices else given)
 
-    details: dict[str, Any] = {
-        "type": text if entry.type is str else entry.type,
-        "choices": choices,
-    }
-    switches = {
-        switch: f"{entry.name}={value}" for switch, value in entry.metadata["switches"].items()
-    }
+def _add_setting(parser: argparse.ArgumentParser, entry: Field, meaning: str) -> None:
+    details, name = option_of(entry), flag(entry.name)
+    hidden: dict[str, Any] = {"type": yes_or_no, "help": argparse.SUPPRESS}
     if entry.type is bool:
-        details, switches, aliases = (
-            {"action": argparse.BooleanOptionalAction},
-            dict.fromkeys(aliases, entry.name),
-            (),
-        )
-    elif entry.type == tuple[str, ...]:
-        details |= {"type": str, "action": "extend", "nargs": "+"}
-    parser.add_argument(name, *aliases, dest=entry.name, help=meaning, **details)
-    for switch, dest in switches.items():
-        parser.add_argument(switch, dest=dest, type=yes_or_no, help=argparse.SUPPRESS)
+        parser.add_argument(name, action=argparse.BooleanOptionalAction, help=meaning)
+        for alias in details.aliases:
+            parser.add_argument(alias, dest=entry.name, **hidden)
+        return
+    parsing: dict[str, Any] = {"type": item_type(entry)}
+    if item_type(entry) is str:
+        parsing = {"type": lambda text: spelled(entry, text), "choices": details.choices or None}
+    if takes_several(entry):
+        parsing |= {"action": "extend", "nargs": "+"}
+    parser.add_argument(name, *details.aliases, dest=entry.name, help=meaning, **parsing)
+    for switch, value in details.switches.items():
+        parser.add_argument(switch, dest=f"{entry.name}={value}", **hidden)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     methods = parser.add_subparsers(dest="method", required=True)
-    for name, (summary, settings, *_) in METHODS.items():
+    for name, (_, summary) in METHODS.items():
         method = methods.add_parser(name, help=summary, allow_abbrev=False)
         method.add_argument(
             "--out", "--logs-dir", "--OutputPath", type=Path, required=True, help="the run folder"
         )
         method.add_argument("--resume", action="store_true", help="continue the run in --out")
         add_json_flag(method)
+        settings = method_named(name).settings
         for entry in fields(settings):
-            _add_setting(method, entry, settings.recipes)
+            _add_setting(method, entry, _help(entry, settings.recipes))
 
 
 def _given(arguments: argparse.Namespace, entry: Field) -> Any:
     """A setting's value from its flag, or else from the authors' switches for its choices."""
-    switches = entry.metadata["switches"]
-    answers = {value: getattr(arguments, f"{entry.name}={value}") for value in switches.values()}
-    chosen = [value for value, answer in answers.items() if answer]
-    if len(chosen) > 1:
-        raise InputError(f"{' and '.join(switches)} exclude each other")
-    if answers.get(entry.default) is False:
-        chosen.append(entry.metadata["choices"][0])
-    return next((v for v in (getattr(arguments, entry.name), *chosen) if v is not None), None)
-
-
-def _settings(arguments: argparse.Namespace) -> Settings:
-    """The recipe, overridden by the resumed run's settings, overridden by the flags."""
-    _, kind, required, _ = METHODS[arguments.method]
-    given = {
-        entry.name: value
-        for entry in fields(kind)
-        if (value := _given(arguments, entry)) is not None
+    details = option_of(entry)
+    answers = {
+        value: getattr(arguments, f"{entry.name}={value}") for value in details.switches.values()
     }
-    if arguments.resume and (stored := processes.on_first(stored_settings, arguments.out)):
-        if stored.get("method") != arguments.method:
-            raise InputError(f"{arguments.out} is not a run of {arguments.method}")
-        given = {
-            entry.name: stored[entry.name] for entry in fields(kind) if entry.name in stored
-        } | given
-    if missing := [flag(name) for name in required if not given.get(name)]:
-        raise InputError(f"train {arguments.method} needs {' and '.join(missing)}")
-    return kind.from_recipe(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items()})
+    switched_on = [value for value, answer in answers.items() if answer]
+    if len(switched_on) > 1:
+        raise InputError(f"{' and '.join(details.switches)} exclude each other")
+    if (value := getattr(arguments, entry.name)) is not None:
+        return value
+    if switched_on:
+        return switched_on[0]
+    default_is_switched_off = answers.get(str(entry.default)) is False
+    return details.choices[0] if default_is_switched_off else None
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with processes.joined():
-        settings = _settings(arguments)
-        with forced_backend(settings.backend, resolve_device(settings.device)):
-            scores = METHODS[arguments.method].code.train(settings, arguments.out, arguments.resume)
-        processes.on_first(print_scores, scores, arguments.json)
+    method = method_named(arguments.method)
+    values = {entry.name: _given(arguments, entry) for entry in fields(method.settings)}
+    given = {name: value for name, value in values.items() if value is not None}
+    result = cdkernels.train(arguments.method, out=arguments.out, resume=arguments.resume, **given)
+    if is_first():
+        print_scores(method, result.scores, arguments.json)

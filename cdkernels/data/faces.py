@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import ImageSet
+from cdkernels.data.levels import Levels
 from cdkernels.data.loaders import MemoryLoader
 from cdkernels.data.pictures import normalized
 
@@ -74,20 +75,21 @@ class FaceTransform:
 
     size: int
     map_side: int
+    levels: Levels
     swap_sides: bool = False
 
     def __call__(self, images: ImageSet, row: int, augment: bool) -> tuple[Tensor, Tensor]:
         face, points = _face(images, row, augment, self.swap_sides)
         resized = face.resize((self.size, self.size), Image.Resampling.BILINEAR)
-        return normalized(resized), torch.from_numpy(
+        return normalized(resized, self.levels), torch.from_numpy(
             landmark_cells(points, face.size, self.map_side)
         )
 
 
 class SmallFaceLoader(MemoryLoader):
-    """Faces kept in memory, each standardised. Known landmarks follow the jitter; fixed points stay."""
+    """Faces kept in memory. Known landmarks follow the jitter; fixed points stay."""
 
-    def __init__(self, images: ImageSet, size: int, map_side: int) -> None:
+    def __init__(self, images: ImageSet, size: int, map_side: int, levels: Levels) -> None:
         points = np.empty((len(images), 5, 2), np.float32)
 
         def face(row: int) -> Image.Image:
@@ -95,7 +97,7 @@ class SmallFaceLoader(MemoryLoader):
             points[row] = landmarks / picture.size
             return picture
 
-        super().__init__(face, len(images), size, size)
+        super().__init__(face, len(images), size, size, levels)
         self._points = 2 * torch.from_numpy(points) - 1
         self._side, self._follow = map_side, images.landmarks is not None
 
@@ -103,6 +105,4 @@ class SmallFaceLoader(MemoryLoader):
         x, points = super()._batch(rows, warp), self._points[rows]
         if warp is not None and self._follow:  # the warp maps output positions to input positions
             points = torch.linalg.solve(warp[..., :2], points.mT - warp[..., 2:]).mT
-        x = x - x.mean((1, 2, 3), keepdim=True)
-        x /= x.square().mean((1, 2, 3), keepdim=True).sqrt() + 1e-3
         return x, torch.from_numpy(landmark_cells((points + 1).numpy(), 2, self._side))

@@ -1,6 +1,9 @@
+import functools
+import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
@@ -12,6 +15,20 @@ from cdkernels._errors import InputError
 SPLITS = ("train", "query", "gallery", "test", "val")
 # AGRA's classes, in its order.
 EXPRESSIONS = ("surprise", "fear", "disgust", "happy", "sad", "angry", "neutral")
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    upright = ImageOps.exif_transpose(image)
+    if upright.mode.startswith("I;16"):  # Pillow would clip these levels, not scale them
+        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+    return upright.convert("RGB")
+
+
+def _digest(stored: np.ndarray | str | Path) -> bytes:
+    if isinstance(stored, np.ndarray):
+        return hashlib.sha256(f"{stored.dtype}{stored.shape}".encode() + stored.tobytes()).digest()
+    with open(stored, "rb") as file:  # noqa: PTH123
+        return hashlib.sha256(file.read()).digest()
 
 
 @dataclass(frozen=True)
@@ -31,6 +48,19 @@ class ImageSet:
         columns = {field.name: getattr(self, field.name) for field in fields(self)}
         return replace(self, **{k: v[rows] for k, v in columns.items() if v is not None})
 
+    @functools.cached_property
+    def image_digests(self) -> list[bytes]:
+        """Of each image's contents, wherever it is kept. Threads hide a network disk's latency."""
+        runs = np.array_split(self.images, len(self) // 256 + 1)
+        with ThreadPoolExecutor(8) as pool:
+            return [d for run in pool.map(lambda run: list(map(_digest, run)), runs) for d in run]
+
+    def digest(self) -> str:
+        """Of the images, their order and all that is known of them."""
+        columns = self.ids, self.cameras, self.boxes, self.landmarks
+        known = [b"-" if column is None else _digest(column) for column in columns]
+        return hashlib.sha256(b"".join([*self.image_digests, *known])).hexdigest()[:32]
+
     def name(self, row: int) -> str:
         stored = self.images[row]
         return f"image {row}" if isinstance(stored, np.ndarray) else str(stored)
@@ -42,10 +72,7 @@ class ImageSet:
             return Image.fromarray(stored).convert("RGB")
         try:
             with Image.open(stored) as image:
-                upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I;16"):  # Pillow would clip these levels, not scale them
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return upright.convert("RGB")
+                return upright_rgb(image)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(f"{stored}: cannot read the image ({error})") from error
 
@@ -57,10 +84,11 @@ class Domain:
     path: Path
     splits: dict[str, ImageSet]
     id_names: tuple[str, ...] | None = None  # what each id stands for, where the ids were text
+    given_name: str = ""
 
     @property
     def name(self) -> str:
-        return self.path.resolve().name.removesuffix(".npz").removesuffix(".csv")
+        return self.given_name or self.path.resolve().name.removesuffix(".npz").removesuffix(".csv")
 
     def split(self, name: str, *, labelled: bool = False) -> ImageSet:
         images = self.splits.get(name)
@@ -76,7 +104,7 @@ class Domain:
         return all(part is not None and len(part) and part.ids is not None for part in parts)
 
 
-def as_files(paths: Iterable[str | Path]) -> np.ndarray:
+def as_files(paths: Iterable[str | Path | np.ndarray]) -> np.ndarray:
     return np.fromiter(paths, object)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
 from cdkernels._console import progress
+from cdkernels.data.levels import Levels
 
 JITTER = 0.15
 
@@ -22,27 +23,34 @@ class Loader(Protocol):
 
 
 class MemoryLoader:
-    """Small images, resized once and kept in memory, scaled to [0, 1].
+    """Small images, resized once and kept in memory.
 
     Augmentation is a random affine jitter. They are never mirrored.
     """
 
     def __init__(
-        self, picture: Callable[[int], Image.Image], count: int, height: int, width: int
+        self,
+        picture: Callable[[int], Image.Image],
+        count: int,
+        height: int,
+        width: int,
+        levels: Levels,
     ) -> None:
         pixels = np.empty((count, height, width, 3), np.uint8)
-        for row in progress(range(count), "reading", leave=False, delay=2):
-            pixels[row] = np.asarray(
-                picture(row).resize((width, height), Image.Resampling.BILINEAR)
-            )
-        self._pixels = torch.from_numpy(pixels)
+        with progress("reading", count, leave=False, delay=2) as bar:
+            for row in range(count):
+                pixels[row] = np.asarray(
+                    picture(row).resize((width, height), Image.Resampling.BILINEAR)
+                )
+                bar.update()
+        self._pixels, self._levels = torch.from_numpy(pixels), levels
 
     def _batch(self, rows: np.ndarray, warp: Tensor | None) -> Any:
         x = self._pixels.index_select(0, torch.from_numpy(rows)).permute(0, 3, 1, 2) / 255
         if warp is None:
-            return x
+            return self._levels(x)
         grid = affine_grid(warp, list(x.shape), align_corners=False)
-        return grid_sample(x, grid, padding_mode="border", align_corners=False)
+        return self._levels(grid_sample(x, grid, padding_mode="border", align_corners=False))
 
     def batches(
         self, rows: Sequence[np.ndarray] | np.ndarray, seeds: np.ndarray | None = None

@@ -11,16 +11,14 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import ImageSet
+from cdkernels.data.levels import Levels
 
 # (images, row, whether to augment) -> a tensor, or a tuple of them. It draws from torch's generator.
 Transform = Callable[[ImageSet, int, bool], Any]
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-NORMALIZED = f"divided by 255, less {IMAGENET_MEAN}, divided by {IMAGENET_STD}"
 
 
-def normalized(picture: Image.Image) -> Tensor:
-    pixels = torch.from_numpy(np.array(picture)) / 255
-    return ((pixels - torch.tensor(IMAGENET_MEAN)) / torch.tensor(IMAGENET_STD)).permute(2, 0, 1)
+def normalized(picture: Image.Image, levels: Levels) -> Tensor:
+    return levels(torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255)
 
 
 class _Batches(Dataset):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 import cdkernels
 from cdkernels._errors import InputError
 from cdkernels.models import small
+from cdkernels.models.backbones import check_arch
 from cdkernels.models.reid import ReidNetwork
 
 
@@ -22,6 +23,8 @@ def create(
     dropout: float = 0.0,
     group_size: int | None = None,
     layer: str = "",
+    channel_dim: int = 0,
+    fit_size: bool = True,
     weights: Mapping[str, Tensor] | None = None,
 ) -> ReidNetwork:
     """A network with one batch norm for all domains; see `ReidNetwork.split_domains`.
@@ -30,29 +33,27 @@ def create(
     after `layer`. `weights` are the trunk's ImageNet weights.
     """
     arch = arch.removesuffix("_idm")
+    check_arch(arch, ["small"])
     head: dict[str, Any] = {
         "num_classes": num_classes,
         "num_features": num_features,
         "dropout": dropout,
     }
     if layer and not arch.startswith("timm/"):
-        raise InputError(f"--layer is for timm/ networks; {arch} takes --stage")
+        raise InputError(f"`layer` is for timm/ networks; {arch} takes `stage`")
     # torchvision and timm are slow to import.
     if arch == "small":
         pool, mixable = small.small_embedding(height, width), small.CHANNELS * idm
         network = ReidNetwork(small.small_stages(), pool, small.WIDTH, idm_channels=mixable, **head)
     elif arch.startswith("timm/"):
         from cdkernels.models.timm_reid import TimmNetwork
+        from cdkernels.models.timm_trunk import probed_trunk
 
-        name = arch.removeprefix("timm/")
-        network = TimmNetwork(name, layer if idm else None, (height, width), weights, **head)
+        trunk, probe = probed_trunk(arch.removeprefix("timm/"), (height, width), weights, fit_size)
+        network = TimmNetwork(trunk, probe, layer if idm else None, channel_dim, **head)
     else:
-        from cdkernels.models.resnet import RESNETS, resnet_stages
+        from cdkernels.models.resnet import resnet_stages
 
-        if arch not in RESNETS:
-            raise InputError(
-                f"--arch: expected small, timm/NAME or one of {', '.join(RESNETS)}, got {arch!r}"
-            )
         stages, widths = resnet_stages(arch, weights)
         network = ReidNetwork(
             stages, nn.AdaptiveAvgPool2d(1), widths[-1], idm_channels=widths * idm, **head

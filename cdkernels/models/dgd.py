@@ -1,12 +1,14 @@
-"""The network of Xiao et al. (CVPR 2016), and a small one with the same head."""
+"""The network of Xiao et al. (CVPR 2016), and its head on any other trunk."""
 
 import torch
 from torch import Tensor, nn
 
 import cdkernels
 from cdkernels.models import small
+from cdkernels.models.backbones import Weights, check_arch, pooled_trunk
 
 EMBEDDING = 256
+OWN_TRUNKS = ("small", "inception")
 
 
 class Branches(nn.ModuleList):
@@ -46,21 +48,30 @@ class DgdNetwork(nn.Module):
     """
 
     def __init__(
-        self, arch: str, num_classes: int, height: int, width: int, unit_features: bool
+        self,
+        arch: str,
+        num_classes: int,
+        height: int,
+        width: int,
+        unit_features: bool,
+        weights: Weights = None,
     ) -> None:
         super().__init__()
+        check_arch(arch, OWN_TRUNKS)
         self.unit_features = unit_features
         if arch == "small":
             self.trunk: nn.Module = nn.Sequential(*small.small_stages().values(), nn.Flatten())
             channels = small.flat_width(height, width)
-        else:
+        elif arch == "inception":
             self.trunk, channels = _inception_trunk()
+        else:
+            self.trunk, channels = pooled_trunk(arch, (height, width), weights)
         self.gather = cdkernels.GatherRows()
-        self.fc7 = nn.Linear(channels, EMBEDDING, bias=arch != "small")
+        self.fc7 = nn.Linear(channels, EMBEDDING, bias=arch == "inception")
         self.fc7_bn = cdkernels.FusedBatchNorm1d(EMBEDDING)
         self.dropout: nn.Module = nn.Dropout(0.5)
         for module in self.modules():
-            if isinstance(module, nn.Conv2d | nn.Linear) and arch != "small":
+            if isinstance(module, nn.Conv2d | nn.Linear) and arch == "inception":
                 nn.init.kaiming_uniform_(module.weight, nonlinearity="linear")
                 assert module.bias is not None
                 nn.init.constant_(module.bias, 0.2 if isinstance(module, nn.Conv2d) else 0)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 import cdkernels
+from cdkernels._errors import InputError
 
 
 class ReidNetwork(nn.Module):
@@ -47,7 +48,7 @@ class ReidNetwork(nn.Module):
     def split_domains(self, mix_at: int | None) -> None:
         """Gives each domain its own batch norm, and the mixed rows theirs after stage `mix_at`."""
         if mix_at is not None and not 0 <= mix_at < len(self.stage_names):
-            raise ValueError(f"stage: expected 0..{len(self.stage_names) - 1}, got {mix_at}")
+            raise InputError(f"`stage`: expected 0..{len(self.stage_names) - 1}, got {mix_at}")
         self.mix_at = mix_at
         later = [] if mix_at is None else [*self.stage_names[mix_at + 1 :], "feat_bn"]
         cdkernels.convert_dsbn_idm(self, later)

@@ -8,11 +8,8 @@ import torchvision
 from torch import Tensor, nn
 
 import cdkernels
+from cdkernels.models.backbones import RESNETS
 from cdkernels.models.weights import load_weights
-
-# name: (torchvision's name, whether it is IBN-a)
-RESNETS = {f"resnet{depth}": (f"resnet{depth}", False) for depth in (18, 34, 50, 101, 152)}
-RESNETS |= {f"resnet_ibn{depth}a": (f"resnet{depth}", True) for depth in (50, 101)}
 
 
 class InstanceBatchNorm(nn.Module):
@@ -82,6 +79,6 @@ def resnet_stages(
     }
     if weights is not None:
         trunk = {key: value for key, value in weights.items() if not key.startswith("fc.")}
-        load_weights(nn.ModuleDict(stem | layers), trunk, "--weights")
+        load_weights(nn.ModuleDict(stem | layers), trunk, "`weights`")
     widths = [64, *(original.fc.in_features // shrink for shrink in (8, 4, 2, 1))]
     return {"conv": nn.Sequential(stem), **layers}, widths

@@ -111,7 +111,8 @@ class GraphStack(nn.Module):
         if intra and type(dropout) is not nn.Dropout:
             feature, intra = self._intra_with_own_dropout(feature), []
         out, new_p, new_q = graph_stack(feature, p, q, mask, intra, inter, dropout=rate)
-        if not is_transformed():  # torch.func lets no function change a parameter
+        # Neither torch.func nor an exported program lets a function change a parameter.
+        if not (is_transformed() or torch.compiler.is_exporting()):
             with torch.no_grad():
                 copy_to_each([p, q], [new_p, new_q])
         return out

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdkernels._errors import InputError
+
 # Elements of any block that stands in for a full matrix: 128 MiB of float32.
 BLOCK_ELEMENTS = 1 << 25
 
@@ -26,12 +28,12 @@ def as_matrix(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         array = np.asarray(value)
         if array.dtype.kind not in "fiub":
-            raise ValueError(f"{name}: expected real numbers, got {array.dtype}")
+            raise InputError(f"{name}: expected real numbers, got {array.dtype}")
         dtype = np.float64 if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
         with warnings.catch_warnings(action="ignore"):  # a read-only array, such as a mapped file
             value = torch.from_numpy(np.asarray(array, dtype=dtype, order="C"))
     if value.dim() != 2 or 0 in value.shape or value.is_complex():
-        raise ValueError(f"{name}: expected a non-empty real matrix, got shape {list(value.shape)}")
+        raise InputError(f"{name}: expected a non-empty real matrix, got shape {list(value.shape)}")
     return value.detach()
 
 
@@ -49,7 +51,7 @@ def as_features(name: str, value: Any) -> Tensor:
             if x[row].isfinite().all()
             else "holds NaN or infinity"
         )
-        raise ValueError(f"{name}: row {row} {problem}")
+        raise InputError(f"{name}: row {row} {problem}")
     return x
 
 
@@ -57,7 +59,7 @@ def as_unit_features(value: Any) -> Tensor:
     x = as_features("features", value)
     norms = torch.linalg.vector_norm(x, dim=1, keepdim=True)
     if (row := _first_row(norms[:, 0] == 0)) is not None:
-        raise ValueError(f"features: row {row} is zero, so it has no direction")
+        raise InputError(f"features: row {row} is zero, so it has no direction")
     deviation = (norms - 1).abs().max()
     if deviation > 1e-2:  # more than the rounding of 16-bit features
         warnings.warn(
@@ -74,7 +76,7 @@ def as_codes(name: str, query: Any, gallery: Any, shape: tuple[int, int]) -> lis
     for side, values, count in zip(("query", "gallery"), (query, gallery), shape, strict=True):
         array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
         if array.shape != (count,):
-            raise ValueError(
+            raise InputError(
                 f"{side} {name}: expected {count} values, got shape {list(array.shape)}"
             )
         sides.append(array)
@@ -86,4 +88,4 @@ def as_codes(name: str, query: Any, gallery: Any, shape: tuple[int, int]) -> lis
 def check_counts(**counts: int) -> None:
     for name, value in counts.items():
         if not isinstance(value, numbers.Integral) or value < 1:
-            raise ValueError(f"{name}: expected a positive integer, got {value!r}")
+            raise InputError(f"{name}: expected a positive integer, got {value!r}")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdkernels._errors import InputError
 from cdkernels.retrieval._inputs import as_matrix, as_unit_features, check_counts
 from cdkernels.retrieval._routines import progress_bar, routines
 from cdkernels.retrieval.distances import exact_distances
@@ -58,7 +59,7 @@ def index_features(
 
 def check_radius(name: str, value: float) -> None:
     if not 0 <= np.float32(value) < 1:
-        raise ValueError(
+        raise InputError(
             f"{name}: expected at least 0 and below 1, where all pairs lie, got {value}"
         )
 
@@ -125,10 +126,10 @@ def compute_jaccard_distance(
 ) -> Tensor:
     """The dense N x N Jaccard distance, float32 on the CPU, for up to 40,000 rows."""
     if lambda_value != 0:
-        raise ValueError("lambda_value: expected 0; IDM never uses the source-feature term")
+        raise InputError("lambda_value: expected 0; IDM never uses the source-feature term")
     features = as_matrix("features", target_features)
     if len(features) > MOST_DENSE_ROWS:
-        raise ValueError(
+        raise InputError(
             f"a dense matrix of {len(features)} rows takes {4 * len(features) ** 2 / 2**30:.0f} GiB, "
             f"and the limit is {MOST_DENSE_ROWS} rows; use jaccard_graph or pseudo_labels"
         )

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
+from cdkernels._errors import InputError
 from cdkernels.retrieval._inputs import row_blocks
 from cdkernels.retrieval._routines import Report, routines
 from cdkernels.retrieval.distances import block_slack, centre_of, distance_block, exact_distances
@@ -119,7 +120,7 @@ def _certified(x: Tensor, k: int, propose: Propose, row_cost: int, report: Repor
 
 def nearest_neighbours(x: Tensor, k: int, engine: str, report: Report) -> Neighbours:
     if engine not in ENGINES:
-        raise ValueError(f"engine: expected {' or '.join(map(repr, ENGINES))}, got {engine!r}")
+        raise InputError(f"engine: expected {' or '.join(map(repr, ENGINES))}, got {engine!r}")
     k = min(k, len(x))
     if engine == "faiss":
         return _certified(x, k, _faiss_proposer(x), 4 * x.shape[1], report)

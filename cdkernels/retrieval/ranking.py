@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cdkernels._errors import InputError
 from cdkernels.retrieval._inputs import as_codes, as_features, as_matrix, check_counts, row_blocks
 from cdkernels.retrieval._routines import progress_bar, routines
 from cdkernels.retrieval.distances import centre_of, distance_block
@@ -23,7 +24,7 @@ def _score(
     check_counts(max_rank=max_rank)
     query_ids, gallery_ids = as_codes("ids", *ids, shape)
     if (cameras[0] is None) != (cameras[1] is None):
-        raise ValueError("expected cameras for both the queries and the gallery, or for neither")
+        raise InputError("expected cameras for both the queries and the gallery, or for neither")
     if cameras[0] is None:
         cameras = np.zeros(shape[0], np.int64), np.ones(shape[1], np.int64)
     query_cameras, gallery_cameras = as_codes("cameras", *cameras, shape)
@@ -38,10 +39,10 @@ def _score(
             )
             report(rows.stop / shape[0])
     if (first_rank < 0).any():
-        raise ValueError(f"the distances of query row {first_rank.argmin()} hold NaN")
+        raise InputError(f"the distances of query row {first_rank.argmin()} hold NaN")
     valid = first_rank > 0
     if not valid.any():
-        raise ValueError("no query has a gallery image of its id from another camera")
+        raise InputError("no query has a gallery image of its id from another camera")
     hits = np.bincount(first_rank[valid], minlength=shape[1] + 1)[1 : min(max_rank, shape[1]) + 1]
     return hits.cumsum() / valid.sum(), float(precision[valid].mean())
 
@@ -82,7 +83,7 @@ def evaluate_retrieval(
     g = as_features("gallery", gallery)
     q = as_features("query", query).to(g.device)
     if q.shape[1] != g.shape[1]:
-        raise ValueError(f"query: expected the gallery's width, {g.shape[1]}, got {q.shape[1]}")
+        raise InputError(f"query: expected the gallery's width, {g.shape[1]}, got {q.shape[1]}")
     shape, centre = (len(q), len(g)), centre_of(g)
     plain = (
         (rows, distance_block(q[rows], g, centre).cpu().numpy()) for rows in row_blocks(*shape)

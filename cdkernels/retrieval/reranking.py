@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdkernels._errors import InputError
 from cdkernels.retrieval._inputs import as_matrix, check_counts, row_blocks
 from cdkernels.retrieval.distances import centre_of, distance_block
 from cdkernels.retrieval.jaccard import build_index, index_features, row_scaled
@@ -51,7 +52,7 @@ def re_ranking(
     q_g, q_q, g_g = (as_matrix(name, value).cpu() for name, value in given.items())
     queries, gallery = q_g.shape
     if q_q.shape != (queries, queries) or g_g.shape != (gallery, gallery):
-        raise ValueError(
+        raise InputError(
             f"expected q_q_dist [{queries}, {queries}] and g_g_dist [{gallery}, {gallery}], got "
             f"{list(q_q.shape)} and {list(g_g.shape)}"
         )
@@ -66,7 +67,7 @@ def re_ranking(
             largest = block.amax(1)
             if not largest.isfinite().all():
                 row = rows.start + int((~largest.isfinite()).nonzero()[0])
-                raise ValueError(
+                raise InputError(
                     f"the distances of {'gallery' if first else 'query'} row {row} hold NaN or infinity"
                 )
             nearest = smallest(block, everyone, first + everyone[rows], min(max(k1 + 1, k2), count))

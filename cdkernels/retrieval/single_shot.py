@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cdkernels._errors import InputError
 from cdkernels.retrieval._inputs import as_codes, as_features, check_counts, row_blocks
 from cdkernels.retrieval.distances import centre_of, distance_block
 
@@ -24,7 +25,7 @@ def single_shot_cmc(
     own, ids = map(torch.from_numpy, as_codes("ids", probe_ids, gallery_ids, (len(p), len(g))))
     sizes = ids.bincount(minlength=int(own.max()) + 1)
     if (sizes[own] == 0).any():
-        raise ValueError(
+        raise InputError(
             f"probe {int((sizes[own] == 0).nonzero()[0])} has no image of its id in the gallery"
         )
     curve, centre = torch.zeros(min(max_rank, len(sizes)), dtype=torch.float64), centre_of(g)

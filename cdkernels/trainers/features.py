@@ -1,40 +1,20 @@
-"""Runs a network over whole splits, and scores retrieval with the result."""
+"""Runs a network over whole splits."""
 
-import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-import cdkernels
 from cdkernels._console import progress
-from cdkernels.data.image_set import Domain, ImageSet
+from cdkernels._errors import NotFiniteError
+from cdkernels.data.image_set import ImageSet
 from cdkernels.data.samplers import augmentation_seeds
 from cdkernels.trainers import processes
-from cdkernels.trainers.plots import plot_neighbours
 from cdkernels.trainers.settings import Settings
 
 Place = Callable[[Any], Any]  # moves a batch to the network's device
-
-
-@dataclass(frozen=True)
-class Deployed:
-    """A trained network for one domain, in eval mode. It gives features, or (features, logits)."""
-
-    network: nn.Module
-    settings: Settings
-    device: torch.device
-    classes: list[str] | None  # their names, for a classifier
-
-    def place(self, x: Tensor) -> Tensor:
-        return x.to(
-            self.device,
-            memory_format=torch.channels_last if x.dim() == 4 else torch.preserve_format,
-        )
 
 
 class Feed:
@@ -59,46 +39,33 @@ class Feed:
     def inputs(self, rows: np.ndarray, place: Place) -> Iterator[tuple[Tensor, ...]]:
         """The network's arguments for these rows, batch by batch and without augmentation."""
         plan = np.split(rows, range(self._batch_size, len(rows), self._batch_size))
-        for batch in progress(
-            self._loader.batches(plan), "features", len(plan), leave=False, delay=2
-        ):
-            yield tuple(map(place, [batch] if isinstance(batch, Tensor) else batch))
+        with progress("features", len(plan), leave=False, delay=2) as bar:
+            for batch in self._loader.batches(plan):
+                yield tuple(map(place, [batch] if isinstance(batch, Tensor) else batch))
+                bar.update()
 
     @torch.no_grad()
     def apply(
         self, function: Callable[..., Any], place: Place, rows: np.ndarray | None = None
     ) -> Tensor:
         """function(*inputs) for these rows, or all, in order. The processes share the work."""
-        return processes.map_rows(
-            lambda own: torch.cat([function(*inputs) for inputs in self.inputs(own, place)]),
-            np.arange(len(self.images)) if rows is None else rows,
-        )
 
+        def own_share(rows: np.ndarray) -> Tensor:
+            """Fills one buffer, since joining the batches would need the features' memory twice."""
+            results, filled = None, 0
+            for inputs in self.inputs(rows, place):
+                batch = function(*inputs)
+                results = (
+                    batch.new_empty(len(rows), *batch.shape[1:]) if results is None else results
+                )
+                results[filled : filled + len(batch)] = batch
+                filled += len(batch)
+            assert results is not None
+            return results
 
-class RetrievalTest:
-    """A domain's queries and gallery."""
-
-    def __init__(self, domain: Domain, settings: Settings) -> None:
-        self.query = Feed(domain.split("query", labelled=True), settings)
-        self.gallery = Feed(domain.split("gallery", labelled=True), settings)
-
-    def score(self, query: Tensor, gallery: Tensor, rerank: bool = False) -> dict[str, float]:
-        cmc, mean_ap = processes.on_first(
-            cdkernels.evaluate_retrieval,
-            query,
-            gallery,
-            self.query.ids,
-            self.gallery.ids,
-            self.query.images.cameras,
-            self.gallery.images.cameras,
-            rerank=rerank,
-            progress=sys.stderr.isatty(),
-        )
-        ranks = {f"rank{k}": float(cmc[min(k, len(cmc)) - 1]) for k in (1, 5, 10)}
-        return {"mAP": float(mean_ap), **ranks}
-
-    def features(self, function: Callable[[Tensor], Any], place: Place) -> tuple[Tensor, Tensor]:
-        return self.query.apply(function, place), self.gallery.apply(function, place)
-
-    def plot(self, path: Path, query: Tensor, gallery: Tensor) -> None:
-        plot_neighbours(path, self.query.images, self.gallery.images, query, gallery)
+        rows = np.arange(len(self.images)) if rows is None else rows
+        results = processes.map_rows(own_share, rows)
+        if not (finite := results.reshape(len(rows), -1).sum(1).isfinite()).all():
+            first = rows[int((~finite).nonzero()[0])]
+            raise NotFiniteError(f"the network gives NaN or infinity for {self.images.name(first)}")
+        return results

@@ -1,35 +1,34 @@
-"""What the command line needs to know of each method."""
+"""The registry of methods. Each is imported when it is first used."""
 
-from types import ModuleType
-from typing import NamedTuple
+import pkgutil
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cdkernels.trainers import agra, dgd, idm
-from cdkernels.trainers.settings import Settings
+from cdkernels._errors import InputError, suggestion
+
+if TYPE_CHECKING:
+    from cdkernels.trainers.method import Method
 
 
-class Method(NamedTuple):
-    """`code` has the functions train, rebuild, deploy and evaluate."""
-
+class Entry(NamedTuple):
+    place: str  # "module:Class"
     summary: str
-    settings: type[Settings]
-    data_flags: tuple[str, ...]
-    code: ModuleType
 
 
 METHODS = {
-    "idm": Method(
-        "adapt re-identification to an unlabelled target",
-        idm.IdmSettings,
-        ("source", "target"),
-        idm,
+    "idm": Entry("cdkernels.trainers.idm:Idm", "adapt re-identification to an unlabelled target"),
+    "dgd": Entry(
+        "cdkernels.trainers.dgd:Dgd", "train re-identification on several domains at once"
     ),
-    "dgd": Method(
-        "train re-identification on several domains at once", dgd.DgdSettings, ("domain",), dgd
-    ),
-    "agra": Method(
-        "adapt a classifier of faces to an unlabelled target",
-        agra.AgraSettings,
-        ("source", "target"),
-        agra,
+    "agra": Entry(
+        "cdkernels.trainers.agra:Agra", "adapt a classifier of faces to an unlabelled target"
     ),
 }
+
+
+def method_named(name: str) -> "Method[Any]":
+    if not isinstance(name, str) or name not in METHODS:
+        raise InputError(
+            f"expected a method among {', '.join(METHODS)}, got {name!r}"
+            + suggestion(str(name), METHODS)
+        )
+    return pkgutil.resolve_name(METHODS[name].place)()

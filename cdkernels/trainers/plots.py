@@ -5,11 +5,36 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
-from torch import Tensor
 
-from cdkernels.data.image_set import ImageSet
+from cdkernels._errors import InputError
+from cdkernels._files import atomic_file
+
+DPI = 110
+
+
+def picture_format(path: Path) -> str:
+    formats, kind = FigureCanvasBase.get_supported_filetypes(), path.suffix[1:].lower() or "png"
+    if kind not in formats:
+        raise InputError(
+            f"{path}: expected the name of a picture, such as .png, .jpg, .svg or .pdf"
+        )
+    return kind
+
+
+def save(figure: Figure, path: Path) -> None:
+    """Whole or not at all, since plots are rewritten while the user looks at them."""
+    kind = picture_format(path)
+    with atomic_file(path if path.suffix else path.with_suffix(".png")) as file:
+        figure.savefig(file, format=kind, dpi=DPI)
+
+
+def legend_below(axes: Axes) -> None:
+    axes.legend(
+        loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, fontsize="small", frameon=False
+    )
 
 
 def plot_history(
@@ -17,22 +42,24 @@ def plot_history(
 ) -> None:
     """One panel per title, with the named values against epochs. Dashes separate the stages."""
     panels = {t: keys for t, keys in panels.items() if any(k in r for k in keys for r in history)}
-    figure = Figure(figsize=(4 * len(panels), 3.4), layout="constrained")
-    starts = [i for i, record in enumerate(history) if record["epoch"] == 1]
-    for axes, (title, keys) in zip(
-        figure.subplots(1, len(panels), squeeze=False, sharex=True)[0], panels.items(), strict=True
-    ):
+    # Margins are fixed, in inches: a layout engine would double the time that each epoch spends here.
+    width, below = 4 * len(panels), 0.7 + 0.2 * -(-max(map(len, panels.values())) // 2)
+    figure = Figure(figsize=(width, 2.9 + below))
+    figure.subplots_adjust(0.65 / width, below / (2.9 + below), 1 - 0.15 / width, 0.91, 0.22)
+    row = figure.subplots(1, len(panels), squeeze=False, sharex=True)[0]
+    starts = [index for index, record in enumerate(history) if record["epoch"] == 1]
+    stages = ", then ".join(history[index]["stage"] for index in starts)
+    for axes, (title, keys) in zip(row, panels.items(), strict=True):
         for key in keys:
             if points := [(i + 1, r[key]) for i, r in enumerate(history) if key in r]:
                 axes.plot(*zip(*points, strict=True), marker=".", label=key)
         for start in starts[1:]:
             axes.axvline(start + 0.5, color="grey", linestyle="--", linewidth=0.8)
-        axes.set(
-            title=title, xlabel="epoch: " + ", then ".join(history[i]["stage"] for i in starts)
-        )
-        axes.locator_params(axis="x", integer=True)
-        axes.legend(fontsize="small")
-    figure.savefig(path, dpi=110)
+        axes.set(title=title, xlabel=f"epoch: {stages}", xlim=(0.5, len(history) + 0.5))
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+        axes.locator_params(nbins=5)
+        legend_below(axes)
+    save(figure, path)
 
 
 def plot_matrix(
@@ -55,31 +82,4 @@ def plot_matrix(
         for (row, column), value in np.ndenumerate(values):
             ink = "white" if abs(value) > 0.6 * limits[1] else "black"
             axes.text(column, row, cell.format(value), ha="center", va="center", color=ink, size=8)
-    figure.savefig(path, dpi=110)
-
-
-def plot_neighbours(
-    path: Path,
-    queries: ImageSet,
-    gallery: ImageSet,
-    query_features: Tensor,
-    gallery_features: Tensor,
-) -> None:
-    """Eight queries beside their ten nearest gallery images, without those that scoring ignores."""
-    assert queries.ids is not None and gallery.ids is not None
-    rows = np.unique(np.linspace(0, len(queries) - 1, 8).astype(np.int64))
-    distances = torch.cdist(query_features[rows], gallery_features).cpu().numpy()
-    figure = Figure(figsize=(9, 0.5 + len(rows)))
-    figure.subplots_adjust(0.01, 0.01, 0.99, 1 - 0.5 / (0.5 + len(rows)), 0.1, 0.1)
-    figure.suptitle("Query, then its nearest gallery images (blue: same identity; orange: another)")
-    for line, (row, order) in enumerate(zip(rows, distances.argsort(1), strict=True)):
-        same = gallery.ids == queries.ids[row]
-        if queries.cameras is not None and gallery.cameras is not None:
-            order = order[~(same & (gallery.cameras == queries.cameras[row]))[order]]
-        cells = [(queries.picture(row), "black")]
-        cells += [(gallery.picture(k), "tab:blue" if same[k] else "tab:orange") for k in order[:10]]
-        for column, (picture, colour) in enumerate(cells):
-            axes = figure.add_subplot(len(rows), 11, 11 * line + column + 1, xticks=[], yticks=[])
-            axes.imshow(picture)
-            axes.spines[:].set(color=colour, linewidth=3)
-    figure.savefig(path, dpi=110)
+    save(figure, path)

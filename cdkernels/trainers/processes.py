@@ -5,6 +5,7 @@ pooled features, so each process computes the whole loss and keeps the same memo
 """
 
 import contextlib
+import contextvars
 import importlib
 import os
 from collections.abc import Callable, Iterator
@@ -18,34 +19,40 @@ from torch import Tensor, distributed, nn
 Result = TypeVar("Result")
 
 
+# A caller's own group does not count outside a run: one of its processes may embed images alone.
+_joined = contextvars.ContextVar("joined", default=False)
+
+
 def are_joined() -> bool:
-    """Whether there is a process group. One of a single process takes the same paths as any."""
-    return distributed.is_initialized()
+    """Whether this run has a process group. One of a single process takes the same paths as any."""
+    return _joined.get()
 
 
 def count() -> int:
-    return distributed.get_world_size() if distributed.is_initialized() else 1
+    return distributed.get_world_size() if are_joined() else 1
 
 
 def rank() -> int:
-    return distributed.get_rank() if distributed.is_initialized() else 0
+    return distributed.get_rank() if are_joined() else 0
 
 
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not distributed.is_torchelastic_launched():
+    """Uses the caller's process group, or makes one under torchrun and destroys it afterwards."""
+    with contextlib.ExitStack() as stack:
+        launched = (
+            int(os.environ.get("WORLD_SIZE", 1)) > 1 or distributed.is_torchelastic_launched()
+        )
+        if launched and not distributed.is_initialized():
+            # torch imports this lazily, and its default arguments would then hold the group for ever.
+            # Gloo's threads would outlive the run, and abort it if they wanted the GIL at exit.
+            importlib.import_module("torch.distributed.nn")
+            # The timeout is long because the others wait while the first clusters a large set.
+            backends = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+            distributed.init_process_group(backends, timeout=timedelta(hours=2))
+            stack.callback(distributed.destroy_process_group)
+        stack.callback(_joined.reset, _joined.set(distributed.is_initialized()))
         yield
-        return
-    # torch imports this lazily, and its default arguments would then hold the group for ever. Gloo's
-    # threads would outlive the run, and abort it if they wanted the GIL while Python exits.
-    importlib.import_module("torch.distributed.nn")
-    # The timeout is long because the others wait while the first clusters or scores a large set.
-    backends = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    distributed.init_process_group(backends, timeout=timedelta(hours=2))
-    try:
-        yield
-    finally:
-        distributed.destroy_process_group()
 
 
 def on_first(function: Callable[..., Result], *args: Any, **options: Any) -> Result:

@@ -1,12 +1,14 @@
 """The loop that all trainers share."""
 
+import contextlib
 import math
 import time
 import warnings
 import zlib
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -15,21 +17,37 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 import cdkernels
-from cdkernels._console import progress, say
-from cdkernels._errors import InputError
+from cdkernels._console import progress, say, warn
+from cdkernels._errors import InputError, NotFiniteError
 from cdkernels.trainers import processes, storage
-from cdkernels.trainers.folder import Log, Record, claim
-from cdkernels.trainers.settings import Settings, resolve_device
+from cdkernels.trainers.devices import resolve_device
+from cdkernels.trainers.folder import DataRecord, claim, locked, rates_of
+from cdkernels.trainers.log import Log, Record
+from cdkernels.trainers.settings import Settings
 from cdkernels.trainers.stage import Batch, Epoch, Stage
 
 Placed = TypeVar("Placed", bound=Tensor | nn.Module)
 
 
-def seed_part(seed: int, name: str, epoch: int = -1) -> np.random.Generator:
-    """Seeds torch, and returns a NumPy generator, for one named part of a run."""
-    rng = np.random.default_rng([seed, zlib.crc32(name.encode()), epoch + 1])
-    torch.manual_seed(rng.integers(2**63))
+def seed_part(settings: Settings, name: str, epoch: int = -1) -> np.random.Generator:
+    """Seeds torch on the host and on the run's device, and returns a NumPy generator."""
+    rng = np.random.default_rng([settings.seed, zlib.crc32(name.encode()), epoch + 1])
+    seed, device = int(rng.integers(2**63)), resolve_device(settings.device)
+    if device.type == "cuda":  # torch.manual_seed would reach the caller's other GPUs
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type != "cpu":
+        torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     return rng
+
+
+def _summary(values: dict[str, float]) -> str:
+    brief = {name: v for name, v in values.items() if "/" not in name or name.endswith("/mAP")}
+    return "  ".join(f"{name} {value:.4g}" for name, value in brief.items())
+
+
+def _is_finite(network: nn.Module) -> bool:
+    return all(tensor.isfinite().all() for tensor in (*network.parameters(), *network.buffers()))
 
 
 class _Losses(nn.Module):
@@ -67,19 +85,33 @@ class Run:
     fixes the samplers and generators too.
     """
 
-    def __init__(self, folder: Path, settings: Settings, resume: bool = False) -> None:
+    def __init__(self, folder: Path, settings: Settings, data: DataRecord, resume: bool) -> None:
         self.folder, self.settings = folder, settings
         self.device = resolve_device(settings.device)
         self.history: list[Record] = []
         self._log = Log(folder, settings.tensorboard)
-        settings.check_shares(processes.count())
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-            torch.backends.cudnn.deterministic = True
-        processes.on_first(claim, folder, settings, resume)
+        with contextlib.ExitStack() as stack:
+            processes.on_first(stack.enter_context, locked(folder))
+            self._description = processes.on_first(claim, folder, settings, data, resume)
+            stack.callback(self._log.close)
+            self._held = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
 
     def reseed(self, name: str, epoch: int = -1) -> np.random.Generator:
-        return seed_part(self.settings.seed, name, epoch)
+        return seed_part(self.settings, name, epoch)
+
+    def draw(self, name: str, plot: Callable[..., None], *arguments: Any) -> None:
+        """Calls plot(file, *arguments) in the first process. A failed picture costs no result."""
+        if processes.rank() == 0:
+            try:
+                plot(self.folder / name, *arguments)
+            except (ValueError, OSError) as error:
+                warn(f"{name} was not drawn: {' '.join(str(error).split())}")
 
     def place(self, value: Placed) -> Placed:
         """Moves a batch or a network to this run's device and memory format."""
@@ -94,9 +126,6 @@ class Run:
 
     def fit(self, stage: Stage) -> list[Record]:
         """Trains the epochs that the stage's checkpoint lacks. Returns one record per epoch."""
-        for group in stage.optimizer.param_groups:
-            group.setdefault("initial_lr", group["lr"])
-        path, earlier = self.checkpoint_path(stage), self.history
         scaler = torch.GradScaler(self.device.type, enabled=self.settings.precision == "float16")
         parts: dict[str, Any] = {
             "state_dict": stage.network,
@@ -105,35 +134,59 @@ class Run:
             "optimizer": stage.optimizer,
             "scaler": scaler,
         }
-        records: list[Record] = []
-        if saved := processes.on_first(lambda: path.exists() and storage.load_checkpoint(path)):
-            if saved["architecture"] != stage.architecture:
-                raise InputError(f"{path} holds another network; has the data changed since?")
-            for key, part in parts.items():
-                part.load_state_dict(saved[key])
-            records = saved["history"]
-        else:
+        earlier, records = self.history, self._restore(stage, parts)
+        if not records:
             self.reseed(f"{stage.name}/prepare")
             stage.prepare()
-
-        def save() -> None:
-            storage.save_checkpoint(
-                path,
-                {key: part.state_dict() for key, part in parts.items()}
-                | {"method": self.settings.method, "settings": asdict(self.settings)}
-                | {"architecture": stage.architecture, "history": records},
-            )
+        if not (records or earlier) and (scores := stage.evaluate(draw=False)):
+            say(f"before training  {_summary(scores)}")
 
         losses = self._wrap(stage)
         total, done = stage.epochs * stage.steps, len(records) * stage.steps
-        with progress(desc=stage.name, total=total, initial=done, unit="step") as bar:
+        with progress(stage.name, total, initial=done, unit="step") as bar:
             for epoch in range(len(records), stage.epochs):
-                records.append(self._run_epoch(stage, losses, scaler, epoch, bar))
-                processes.on_first(save)
+                try:
+                    records.append(self._run_epoch(stage, losses, scaler, epoch, bar))
+                except NotFiniteError as error:
+                    raise self._divergence(stage, epoch, error) from error
+                stage.draw_history(earlier + records)
+                processes.on_first(self._save, stage, parts, records)
                 processes.on_first(self._log.write, earlier + records)
         self.history = earlier + records
         processes.on_first(self._log.write, self.history)
         return records
+
+    def _restore(self, stage: Stage, parts: dict[str, Any]) -> list[Record]:
+        """Loads the stage's checkpoint, if there is one. The rates stay those of the settings."""
+        path, rates = self.checkpoint_path(stage), [g["lr"] for g in stage.optimizer.param_groups]
+        saved = processes.on_first(lambda: storage.load_checkpoint(path) if path.exists() else None)
+        if saved:
+            if lacking := [key for key in (*parts, "history") if key not in saved]:
+                raise InputError(f"{path}: not a whole checkpoint; it lacks {', '.join(lacking)}")
+            if (other := saved["history"][-1]["stage"]) != stage.name:
+                raise InputError(f"{path}: holds the stage {other}, not {stage.name}")
+            if saved["architecture"] != stage.architecture:
+                raise InputError(f"{path} holds another network; has the data changed since?")
+            for key, part in parts.items():
+                part.load_state_dict(saved[key])
+        for group, rate in zip(stage.optimizer.param_groups, rates, strict=True):
+            group["initial_lr"] = rate
+        return saved["history"] if saved else []
+
+    def _save(self, stage: Stage, parts: dict[str, Any], records: list[Record]) -> None:
+        contents = {key: part.state_dict() for key, part in parts.items()}
+        contents |= {"method": self.settings.method, "settings": asdict(self.settings)}
+        contents |= {"data": self._description.data, "architecture": stage.architecture}
+        storage.save_checkpoint(self.checkpoint_path(stage), contents | {"history": records})
+
+    def _divergence(self, stage: Stage, epoch: int, cause: NotFiniteError) -> InputError:
+        """Notes the rates in the folder, which lets a resumed run change them."""
+        self._description.diverged_at.append(rates_of(type(self.settings), asdict(self.settings)))
+        processes.on_first(self._description.write, self.folder)
+        return InputError(
+            f"{stage.name} diverged in epoch {epoch + 1}: {cause}. Nothing of that epoch was saved; "
+            f"`resume` with a lower `{stage.rate_setting}`"
+        )
 
     def _wrap(self, stage: Stage) -> nn.Module:
         losses = _Losses(stage, self.settings.compile)
@@ -154,19 +207,19 @@ class Run:
     ) -> Record:
         start = time.perf_counter()
         plan = stage.begin_epoch(epoch, self.reseed(stage.name, epoch))
-        values = plan.facts | self._optimise(
-            stage, losses.train(), scaler, plan, epoch * stage.steps, bar
-        )
-        if not math.isfinite(values["loss"]):
-            raise InputError(f"{stage.name}: the loss diverged in epoch {epoch + 1}; lower --lr")
+        means = self._optimise(stage, losses.train(), scaler, plan, epoch * stage.steps, bar)
         processes.average_batch_norm(stage.network)
+        if not math.isfinite(means["loss"]):
+            raise NotFiniteError("the loss is not finite")
+        # The float16 scaler skips a step that overflows, but its statistics have been tracked.
+        if not _is_finite(stage.network):
+            raise NotFiniteError("the weights or running statistics are not finite")
+        values = plan.facts | means
         if (epoch + 1) % self.settings.eval_step == 0 or epoch + 1 == stage.epochs:
-            values |= stage.evaluate()
+            values |= stage.evaluate(draw=True)
         values["seconds"] = seconds = time.perf_counter() - start
-        brief = {k: v for k, v in values.items() if "/" not in k or k.endswith("/mAP")}
-        summary = "  ".join(f"{name} {value:.4g}" for name, value in brief.items())
         left = tqdm.format_interval(seconds * (stage.epochs - epoch - 1))
-        say(f"{stage.name} {epoch + 1}/{stage.epochs}  {summary}  ({left} left)")
+        say(f"{stage.name} {epoch + 1}/{stage.epochs}  {_summary(values)}  ({left} left)")
         return {"stage": stage.name, "epoch": epoch + 1, **values}
 
     def _optimise(

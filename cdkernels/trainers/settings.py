@@ -1,61 +1,20 @@
-"""Settings are dataclass fields, from which the command line makes its flags."""
+"""What every trainer takes. Settings are dataclass fields, and a recipe is only values for them."""
 
-import math
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
-import torch
-
-from cdkernels._errors import InputError
-
-if TYPE_CHECKING:
-    from cdkernels.data.image_set import ImageSet
-    from cdkernels.data.loaders import Loader
-
-
-def option(
-    default: Any,
-    meaning: str,
-    *,
-    least: float | None = None,
-    choices: Sequence[str] | None = None,
-    aliases: Sequence[str] = (),
-    spellings: Mapping[str, str] | None = None,
-    switches: Mapping[str, str] | None = None,
-) -> Any:
-    """A field and its flag. The last three arguments admit the authors' command lines.
-
-    `aliases` are their names for the flag, which for a boolean take a yes or no. `spellings` are
-    their names for choices. `switches` are their yes-or-no flags that each stand for a choice; a no
-    leaves the first choice.
-    """
-    details = {"help": meaning, "least": least, "choices": choices, "aliases": aliases}
-    return field(
-        default=default,
-        metadata=details | {"spellings": spellings or {}, "switches": switches or {}},
-    )
-
-
-def resolve_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda" and "LOCAL_RANK" in os.environ:
-        name = f"cuda:{os.environ['LOCAL_RANK']}"
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"--device {name}: {str(error).splitlines()[0]}") from error
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+from cdkernels._errors import InputError, suggestion
+from cdkernels.data.image_set import ImageSet
+from cdkernels.data.levels import NORMALIZATIONS, Levels
+from cdkernels.data.loaders import Loader, MemoryLoader
+from cdkernels.trainers.options import checked, option, option_of
+from cdkernels.trainers.pretrained import levels_of_weights
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What every trainer takes. `recipes` overrides these defaults, and flags override both."""
+    """`recipes` overrides these defaults, and what is given overrides both."""
 
     method: ClassVar[str]
     recipes: ClassVar[dict[str, dict[str, Any]]]
@@ -71,7 +30,7 @@ class Settings:
         "tensorboard",
     }
 
-    recipe: str = option("small", "the settings that flags override", choices=("small", "paper"))
+    recipe: str = option("small", "the settings to start from", choices=("small", "paper"))
     seed: int = option(1, "seed of every random choice", least=0)
     backend: str = option(
         "auto", "force a back end", choices=("auto", "reference", "cpu", "triton", "cuda")
@@ -91,9 +50,23 @@ class Settings:
     test_batch_size: int = option(
         256, "images per forward pass when evaluating", least=1, aliases=("--test_batch_size",)
     )
+    arch: str = option("small", "the network")
+    weights: str = option(
+        "none", "the trunk's first weights: none, imagenet, timm/NAME.TAG or a file"
+    )
+    normalization: str = option(
+        "unit",
+        "unit divides pixels by 255, standard then applies mean and std, per-image each image's own, "
+        "and caffe gives BGR less a mean; the weights of a ResNet or timm model bring their own",
+        choices=NORMALIZATIONS,
+    )
+    mean: tuple[float, ...] = option((), "red, green and blue, for standard (ImageNet's)")
+    std: tuple[float, ...] = option(
+        (), "red, green and blue, for standard (ImageNet's)", least=1e-6
+    )
     height: int = option(32, "input height", least=16)
     width: int = option(32, "input width", least=16)
-    lr: float = option(1.5e-3, "learning rate of the main stage", least=0)
+    lr: float = option(1.5e-3, "learning rate of the main stage", least=0, is_rate=True)
     weight_decay: float = option(5e-4, "weight decay", least=0, aliases=("--weight_decay",))
     eval_step: int = option(1, "evaluate every this many epochs, and after the last", least=1)
     channels_last: bool = option(True, "keep feature maps channels-last")
@@ -104,18 +77,38 @@ class Settings:
     )
     compile: bool = option(False, "run the network's training steps through torch.compile")
     tensorboard: bool = option(True, "write TensorBoard events into the run folder")
-    workers: int = option(
-        4, "processes that decode images, in the paper recipes", least=0, aliases=("-j",)
-    )
+    workers: int = option(4, "processes that decode images", least=0, aliases=("-j",))
 
-    def loader(self, images: "ImageSet") -> "Loader":
-        from cdkernels.data.loaders import MemoryLoader
+    @property
+    def levels(self) -> Levels:
+        return Levels.of(self.normalization, self.mean, self.std)
 
-        return MemoryLoader(images.picture, len(images), self.height, self.width)
+    def loader(self, images: ImageSet) -> Loader:
+        return MemoryLoader(images.picture, len(images), self.height, self.width, self.levels)
 
     def input_note(self) -> str:
         """What `loader` does without augmentation, for those who run an exported model."""
-        return f"RGB, resized to {self.height} x {self.width} (bilinear), divided by 255"
+        return f"RGB, resized to {self.height} x {self.width} (bilinear), {self.levels}"
+
+    @classmethod
+    def data_settings(cls) -> set[str]:
+        """Those that say where the data is."""
+        return {entry.name for entry in fields(cls) if option_of(entry).is_data}
+
+    def data_paths(self) -> dict[str, list[Path]]:
+        """The data sets that each setting names."""
+        values = {e.name: getattr(self, e.name) for e in fields(self) if option_of(e).is_data}
+        if missing := [f"`{name}`" for name, value in values.items() if not value]:
+            raise InputError(f"train {self.method} needs {' and '.join(missing)}")
+        return {
+            name: [Path(self.data_folder, path) for path in ([v] if isinstance(v, str) else v)]
+            for name, v in values.items()
+        }
+
+    @property
+    def data_folder(self) -> str:
+        """What the paths of data sets are relative to."""
+        return ""
 
     @property
     def group_rows(self) -> int | None:
@@ -124,21 +117,39 @@ class Settings:
     def check_shares(self, processes: int) -> None:
         if self.batch_size % (processes * (self.group_rows or 1)):
             raise InputError(
-                f"--batch-size {self.batch_size} does not divide among {processes} process(es) into "
-                f"whole groups of --group-size {self.group_rows or 1}"
+                f"`batch_size` {self.batch_size} does not divide among {processes} process(es) into "
+                f"whole groups of `group_size` {self.group_rows or 1}"
             )
 
     @classmethod
+    def checked(cls, given: dict[str, Any]) -> dict[str, Any]:
+        entries = {entry.name: entry for entry in fields(cls)}
+        if unknown := [name for name in given if name not in entries]:
+            raise InputError(
+                f"{cls.method} has no setting `{unknown[0]}`"
+                + suggestion(unknown[0], entries, "`{}`")
+            )
+        return {name: checked(entries[name], value) for name, value in given.items()}
+
+    @classmethod
     def from_recipe(cls, **given: Any) -> Self:
-        return cls(**cls.recipes[given.get("recipe", "small")] | given)
+        given = cls.checked(given)
+        values = cls.recipes[given.get("recipe", cls.recipe)] | given
+        if "normalization" not in given:
+            own = levels_of_weights(
+                values.get("weights", cls.weights), values.get("arch", cls.arch)
+            )
+            if own or given.keys() & {"mean", "std"}:
+                values |= {"normalization": "standard"} | own | given
+        return cls(**values)
 
     def __post_init__(self) -> None:
         for entry in fields(self):
-            value, least = getattr(self, entry.name), entry.metadata.get("least")
-            if least is not None and not least <= value < math.inf:
-                raise InputError(f"{flag(entry.name)}: expected at least {least}, got {value}")
-            choices = entry.metadata.get("choices")
-            if choices and isinstance(value, str) and value not in choices:
+            object.__setattr__(self, entry.name, checked(entry, getattr(self, entry.name)))
+        for name in ("mean", "std"):
+            if len(values := getattr(self, name)) not in (0, 3):
+                raise InputError(f"`{name}`: expected red, green and blue, got {values}")
+            if values and self.normalization != "standard":
                 raise InputError(
-                    f"{flag(entry.name)}: expected one of {', '.join(choices)}, got {value}"
+                    f"`{name}` is for `normalization` standard, not {self.normalization}"
                 )

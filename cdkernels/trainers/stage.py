@@ -26,6 +26,7 @@ class Stage(ABC):
     optimizer: torch.optim.Optimizer
     architecture: dict[str, Any]  # plain values from which the method rebuilds `network`
     is_main = False  # the main stage's file is the run's checkpoint
+    rate_setting = "lr"  # the one to lower if this stage diverges
     companions: nn.Module | None = None  # what else is trained or saved, such as a memory
 
     def prepare(self) -> None:  # noqa: B027
@@ -46,4 +47,8 @@ class Stage(ABC):
         """What multiplies a parameter group's initial learning rate at a step of this stage."""
 
     @abstractmethod
-    def evaluate(self) -> dict[str, float]: ...
+    def evaluate(self, draw: bool) -> dict[str, float]:
+        """The scores, if there is anything to score on. With `draw`, also their picture."""
+
+    def draw_history(self, history: list[dict[str, Any]]) -> None:  # noqa: B027
+        """Runs after each epoch, with the records of this stage and of those before it."""

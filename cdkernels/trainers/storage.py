@@ -1,5 +1,6 @@
 """Checkpoint files: written whole or not at all, and read without running code from them."""
 
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from cdkernels._errors import InputError
 from cdkernels._files import atomic_file
+from cdkernels.trainers.upgrade import upgraded_checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKPOINT = "checkpoint.pt"
+_ENTRIES = {"method": str, "settings": dict, "architecture": dict, "state_dict": dict}
 
 
 def save_checkpoint(path: Path, contents: dict[str, Any]) -> None:
@@ -25,7 +28,9 @@ def save_checkpoint(path: Path, contents: dict[str, Any]) -> None:
         ) from error
 
 
-def check_version(path: Path, version: int) -> None:
+def check_version(path: Path, version: Any) -> None:
+    if not isinstance(version, int):
+        raise InputError(f"{path}: expected a whole number as its format version, got {version!r}")
     if version > FORMAT_VERSION:
         raise InputError(
             f"{path}: has format version {version}, and this release reads up to {FORMAT_VERSION}; "
@@ -40,12 +45,26 @@ def _numpy_scalars() -> list[Any]:
     return [*names, np.dtype, *(type(np.dtype(code)) for code in "?bBhilqefd")]
 
 
+def _check_sums(path: Path) -> None:
+    """torch writes a CRC for each tensor and never reads it, so damaged weights would load."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            has_sums = any(member.CRC for member in archive.infolist())  # they can be switched off
+            broken = archive.testzip() if has_sums else None
+    except (zipfile.BadZipFile, EOFError, NotImplementedError, RuntimeError, ValueError) as error:
+        raise InputError(f"{path}: damaged ({error})") from error
+    if broken:
+        raise InputError(f"{path}: damaged; {broken} does not match its checksum (CRC)")
+
+
 def load_checkpoint(path: Path) -> dict[str, Any]:
-    """The contents of a checkpoint file, or of a run folder's main checkpoint."""
+    """The contents of a checkpoint file, or of a run folder's main one. Ours come upgraded."""
     if path.is_dir():
         path = path / CHECKPOINT
     if not path.exists():
         raise InputError(f"{path}: no such checkpoint")
+    if path.suffix != ".safetensors" and zipfile.is_zipfile(path):
+        _check_sums(path)
     try:
         if path.suffix == ".safetensors":
             from safetensors.torch import load_file
@@ -60,11 +79,17 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         ) from error
     if not isinstance(contents, dict):
         raise InputError(f"{path}: expected a checkpoint, found a {type(contents).__name__}")
-    check_version(path, contents.get("format_version", 0))
-    return contents
+    if "format_version" not in contents:
+        return contents
+    check_version(path, contents["format_version"])
+    if lacking := [
+        key for key, kind in _ENTRIES.items() if not isinstance(contents.get(key), kind)
+    ]:
+        raise InputError(f"{path}: not a whole checkpoint; it lacks {', '.join(lacking)}")
+    return upgraded_checkpoint(contents)
 
 
 def weights_in(contents: dict[str, Any]) -> dict[str, Tensor]:
     """A checkpoint's state dict, bare or under `state_dict`, without DataParallel's prefix."""
-    state = contents.get("state_dict", contents)
+    state = contents["state_dict"] if isinstance(contents.get("state_dict"), dict) else contents
     return {str(key).removeprefix("module."): value for key, value in state.items()}

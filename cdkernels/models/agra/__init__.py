@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 import cdkernels
+from cdkernels.models.agra.backbones import backbone_trunk
 from cdkernels.models.agra.trunks import LANDMARKS, NODE_WIDTH, TRUNKS, tail
+from cdkernels.models.backbones import Weights, check_arch
 from cdkernels.nn.graph import xavier_linear
 
 WIDTH = (1 + LANDMARKS) * NODE_WIDTH
@@ -24,7 +26,7 @@ class AgraNetwork(nn.Module):
     `domain` is "source", "target", or "both" for [source; target]. Without `local` there are no
     landmarks, banks or graph, and loc_pred is None. For "both", prototypes are looked up with
     batch-normalised features, as the authors do, unless `raw_lookup` is set. `graph` holds the
-    options of `GraphStack`.
+    options of `GraphStack`. `size` and `weights` are for a ResNet or a model of timm.
     """
 
     SourceMean: Any
@@ -39,10 +41,14 @@ class AgraNetwork(nn.Module):
         bank: str = "cluster",
         raw_lookup: bool = False,
         scalar_update: bool = False,
+        size: int = 112,
+        weights: Weights = None,
         **graph: Any,
     ) -> None:
         super().__init__()
-        trunk = TRUNKS[arch]()
+        check_arch(arch, list(TRUNKS))
+        trunk = TRUNKS[arch]() if arch in TRUNKS else backbone_trunk(arch, size, weights, local)
+        self.landmark_stage = trunk.landmark_stage
         self.stage_names, self.local, self.raw_lookup = list(trunk.stages), local, raw_lookup
         self.width = WIDTH if local else NODE_WIDTH
         self.alternate = False
@@ -79,9 +85,12 @@ class AgraNetwork(nn.Module):
         """f: the whole face's 64 values, then each landmark's."""
         parts = []
         for name in self.stage_names:
-            x = getattr(self, name)(x)
-            if name == "layer2" and self.local:
-                parts.append(self.local_features(x, locations))
+            outputs = getattr(self, name)(x)
+            x, early = (
+                (outputs[0], outputs[-1]) if isinstance(outputs, tuple) else (outputs, outputs)
+            )
+            if name == self.landmark_stage and self.local:
+                parts.append(self.local_features(early, locations))
         return torch.cat([self.output_layer(x).flatten(1), *parts], 1).to(self.fc.weight.dtype)
 
     def _graph(self, source: Tensor, target: Tensor) -> tuple[Tensor, ...]:
@@ -130,8 +139,8 @@ class AgraNetwork(nn.Module):
             f = self.features(images, locations)
         return self.head(self.gather(f, parts), domain)
 
-    def rate_groups(self) -> list[tuple[nn.Module, int]]:
+    def rate_groups(self, head_factor: float = 10) -> list[tuple[nn.Module, Any]]:
         """The authors' parameter groups, each with the multiple of the base learning rate."""
         new = "output_layer", "fc", "loc_fc", "Crop_Net", "GCN", "SourceBN", "TargetBN"
-        groups = [(name, 1) for name in self.stage_names] + [(name, 10) for name in new]
-        return [(getattr(self, name), rate) for name, rate in groups if hasattr(self, name)]
+        groups = dict.fromkeys(self.stage_names, 1) | dict.fromkeys(new, head_factor)
+        return [(getattr(self, name), rate) for name, rate in groups.items() if hasattr(self, name)]

@@ -14,11 +14,12 @@ LANDMARKS, NODE_WIDTH = 5, 64
 
 
 class Trunk(NamedTuple):
-    """Landmarks are cropped from the output of the stage named `layer2`."""
+    """Landmarks are cropped from the output of `landmark_stage`, or from the last of its outputs."""
 
     stages: dict[str, nn.Module]
     width: int
     landmark_networks: Callable[[], list[nn.Module]]
+    landmark_stage: str = "layer2"
 
 
 def tail(width: int) -> list[nn.Module]:
@@ -135,14 +136,15 @@ def _vgg() -> Trunk:
     return Trunk(_layers([[*_plain(*w), nn.MaxPool2d(2)] for w in widths]), 512, landmark_networks)
 
 
+def light_landmark_networks(before: int, width: int) -> list[nn.Module]:
+    return [
+        nn.Sequential(_conv(before, width, 3, 2), FusedBatchNorm2d(width, relu=True), *tail(width))
+        for _ in range(LANDMARKS)
+    ]
+
+
 def _small() -> Trunk:
     """For images of about 32 x 32. Landmarks are cropped at half that size."""
-
-    def landmark_networks() -> list[nn.Module]:
-        return [
-            nn.Sequential(_conv(32, 32, 3, 2), FusedBatchNorm2d(32, relu=True), *tail(32))
-            for _ in range(LANDMARKS)
-        ]
 
     pool, block = partial(nn.MaxPool2d, 2, ceil_mode=True), partial(_plain, bias=False)
     stages = [
@@ -151,7 +153,7 @@ def _small() -> Trunk:
         [pool(), *block(32, 64)],
         [pool(), *block(64, 128)],
     ]
-    return Trunk(_layers(stages), 128, landmark_networks)
+    return Trunk(_layers(stages), 128, partial(light_landmark_networks, 32, 32))
 
 
 TRUNKS: dict[str, Callable[[], Trunk]] = {

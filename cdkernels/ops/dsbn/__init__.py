@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
+from cdkernels._errors import InputError
 from cdkernels._internals import mark_without_gradient
 from cdkernels.ops._fused import Launch, distinct, fused_op, refuse_double_backward
 from cdkernels.ops._tensors import (
@@ -119,7 +120,7 @@ def _count_groups(x: Tensor, frozen: Sequence[bool], group_size: int | None) -> 
         return 1
     size = rows // domains if group_size is None else group_size
     if size * math.prod(x.shape[2:]) < 2:
-        raise ValueError(
+        raise InputError(
             f"expected more than one value per channel in each group of {layout} when training, "
             f"got groups of {size} rows in shape {list(x.shape)}"
         )

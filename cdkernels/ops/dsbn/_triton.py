@@ -30,6 +30,9 @@ from cdkernels.ops._triton import (
 )
 from cdkernels.ops._triton_launch import Launch, planned
 
+# A thread then holds 16 values, of a tile or of the spans to merge. That leaves room for two to
+# four programs on a multiprocessor, each with 16 KB of float32 in flight.
+WARPS, WIDE_TILE = 8, 2 * TILE
 SIZES = ["rows", "spans", "span_tiles", "parts", "groups", "frozen"]
 
 
@@ -283,10 +286,10 @@ class _Grid(NamedTuple):
 def _grid(shape: Sequence[int], contiguous: bool, parts: int, merges: bool = True) -> _Grid:
     c, s, channels_last = map_layout(shape, contiguous)
     # 32 channels are a whole 128-byte line in float32, and two of L2's sectors in 16 bits.
-    block_c = block_size(c, 32 if channels_last else TILE // block_size(s, 512, 32))
-    block_p, pixels = TILE // block_c, shape[0] // parts * s
+    block_c = block_size(c, 32 if channels_last else WIDE_TILE // block_size(s, 512, 32))
+    block_p, pixels = WIDE_TILE // block_c, shape[0] // parts * s
     tiles, columns = max(1, ceil_div(pixels, block_p)), parts * ceil_div(c, block_c)
-    block_s, spans = min(2 * TILE // block_c, 256), ceil_div(PROGRAMS, max(columns, 1))
+    block_s, spans = min(WIDE_TILE // block_c, 256), ceil_div(PROGRAMS // 2, max(columns, 1))
     if merges:
         # A program reads two sums for every span. This keeps them to a quarter of its own pixels.
         spans = max(1, min(spans, block_s, math.isqrt(pixels // 8)))
@@ -294,7 +297,7 @@ def _grid(shape: Sequence[int], contiguous: bool, parts: int, merges: bool = Tru
     spans = ceil_div(tiles, span_tiles)
     numbers = {"rows": pixels // max(s, 1), "spans": spans, "span_tiles": span_tiles}
     numbers |= {"C": c, "S": max(s, 1), "CHANNELS_LAST": channels_last}
-    numbers |= {"BLOCK_C": block_c, "BLOCK_P": block_p}
+    numbers |= {"BLOCK_C": block_c, "BLOCK_P": block_p, "num_warps": WARPS}
     return _Grid(columns * spans, parts * spans * 2 * c, numbers, block_s)
 
 

@@ -230,6 +230,7 @@ def _layer_numbers(
             "N": sizes[layer >= first_layers],
             "NODES": nodes,
             "ROWS": block_size(nodes, 32, 16),
+            "num_warps": 8 if nodes > 16 else 4,
         }
         for layer in range(len(outputs))
     ]

@@ -81,17 +81,45 @@ class _Mix(torch.autograd.Function):
         return None, grad_x if needs_grad_x else None, *grad_gate
 
 
+def check_channel_dim(channel_dim: int) -> None:
+    if channel_dim not in (1, -1):
+        raise ValueError(f"channel_dim: expected 1 or -1, got {channel_dim!r}")
+
+
+def _mix_trailing_channels(x: Tensor, *gate: Tensor) -> tuple[Tensor, Tensor]:
+    """Dense tokens are a channels-last map of one column, so the kernels take them without a copy."""
+    if x.dim() not in (3, 4) or x.shape[-1] != gate[0].shape[0]:
+        c = gate[0].shape[0]
+        raise ValueError(
+            f"x: expected shape [2B, H, W, {c}] or [2B, tokens, {c}], got {list(x.shape)}"
+        )
+    out, lam = idm_mix((x if x.dim() == 4 else x.unsqueeze(2)).permute(0, 3, 1, 2), *gate)
+    out = out.permute(0, 2, 3, 1)
+    return out if x.dim() == 4 else out.squeeze(2), lam
+
+
 def idm_mix(
-    x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, w3: Tensor, b3: Tensor
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor,
+    w2: Tensor,
+    b2: Tensor,
+    w3: Tensor,
+    b3: Tensor,
+    *,
+    channel_dim: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Mixes x = [source; target], [2B, C, H, W], through IDM's three linear layers.
 
     Returns [source; target; mixed] in the dtype and layout of x, and the mixing weights [B, 2] in
     float32 (float64 for float64 input). Column 0 weights the source. Maps of one channel use plain
-    PyTorch on every back end.
+    PyTorch on every back end. With `channel_dim=-1`, x is [2B, H, W, C] or [2B, tokens, C].
     """
     check_floating("x", x)
     check_shape("w1", w1, "C", "2C")
+    if channel_dim != 1:
+        check_channel_dim(channel_dim)
+        return _mix_trailing_channels(x, w1, b1, w2, b2, w3, b3)
     c = w1.shape[0]
     check_shape("x", x, "2B", c, "H", "W")
     if x.shape[0] % 2:

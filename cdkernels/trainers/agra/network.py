@@ -11,11 +11,8 @@ from cdkernels.data.image_set import EXPRESSIONS
 from cdkernels.models.agra import AgraNetwork
 from cdkernels.models.agra.trunks import TRUNKS
 from cdkernels.models.weights import load_weights
+from cdkernels.trainers.pretrained import trunk_weights
 from cdkernels.trainers.storage import load_checkpoint, weights_in
-
-
-def rebuild(architecture: dict[str, Any]) -> AgraNetwork:
-    return AgraNetwork(**architecture["create"])
 
 
 def _trunk(stages: dict[str, Any]) -> set[str]:
@@ -43,12 +40,30 @@ def infer_architecture(weights: dict[str, Tensor]) -> dict[str, Any] | None:
     }
 
 
-def start_from(network: AgraNetwork, file: Path) -> None:
-    """Loads a whole AGRA network, or the trunk of a face-recognition one."""
-    weights = weights_in(load_checkpoint(file))
-    if "fc.weight" in weights and "output_layer.0.weight" in weights:
-        load_weights(network, weights, file)
-        return
+def first_network(architecture: dict[str, Any], weights: str) -> AgraNetwork:
+    """The network to start from. A file holds a whole AGRA network, or a trunk."""
+    arguments = architecture["create"]
+    if weights == "none":
+        return AgraNetwork(**arguments)
+    is_own_file = (
+        arguments["arch"] in TRUNKS and weights != "imagenet" and not weights.startswith("timm/")
+    )
+    state = (
+        weights_in(load_checkpoint(Path(weights)))
+        if is_own_file
+        else trunk_weights(weights, arguments["arch"])
+    )
+    assert state is not None
+    if "fc.weight" in state and "output_layer.0.weight" in state:
+        load_weights(network := AgraNetwork(**arguments), state, weights)
+    elif is_own_file:
+        _load_face_trunk(network := AgraNetwork(**arguments), state, weights)
+    else:
+        network = AgraNetwork(**arguments, weights=state)
+    return network
+
+
+def _load_face_trunk(network: AgraNetwork, weights: dict[str, Tensor], file: str) -> None:
     stages = {name: getattr(network, name) for name in network.stage_names}
     units = [
         f"{name}.{k}"
@@ -75,8 +90,3 @@ class OneDomain(nn.Module):
 
     def forward(self, images: Tensor, landmarks: Tensor) -> tuple[Tensor, Tensor]:
         return self.network(images, landmarks, self.domain)[:2]
-
-
-def deploy(network: nn.Module, architecture: dict[str, Any], domain: str) -> nn.Module:
-    """A network that was never adapted takes every face for a source one."""
-    return OneDomain(network, domain if architecture["adapted"] else "source").eval()

@@ -5,18 +5,20 @@ from cdkernels._errors import InputError
 from cdkernels.data.faces import FaceTransform, SmallFaceLoader
 from cdkernels.data.image_set import ImageSet
 from cdkernels.data.loaders import Loader
-from cdkernels.data.pictures import NORMALIZED, PictureLoader
+from cdkernels.data.pictures import PictureLoader
 from cdkernels.models.agra.trunks import TRUNKS
-from cdkernels.trainers.settings import Settings, option
+from cdkernels.models.backbones import BACKBONES
+from cdkernels.trainers.options import option
+from cdkernels.trainers.settings import Settings
 
-_BACKBONES = {"ResNet18": "ir18", "ResNet50": "ir50", "VGGNet": "vgg", "MobileNet": "mobilenet"}
+_AUTHORS_NAMES = {"ResNet18": "ir18", "ResNet50": "ir50", "VGGNet": "vgg", "MobileNet": "mobilenet"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class AgraSettings(Settings):
     method: ClassVar[str] = "agra"
     recipes: ClassVar[dict[str, dict[str, Any]]] = {
-        "small": {"epochs": 15, "lr": 1e-3},
+        "small": {"epochs": 15, "lr": 1e-3, "normalization": "per-image"},
         "paper": {
             "arch": "ir50",
             "height": 112,
@@ -33,40 +35,64 @@ class AgraSettings(Settings):
             "step_size": 40,
             "ramp_steps": 10000,
             "tie_domains": False,
+            "preprocessing": "zoom",
+            "normalization": "standard",
+            "optimizer": "sgd",
+            "source_schedule": "steps",
+            "head_lr_factor": 10.0,
         },
     }
 
-    source: str = option("", "labelled data", aliases=("--sourceDataset",))
-    target: str = option("", "data to adapt to", aliases=("--targetDataset",))
+    source: str = option("", "labelled data", is_data=True, aliases=("--sourceDataset",))
+    target: str = option("", "data to adapt to", is_data=True, aliases=("--targetDataset",))
     arm: str = option(
         "agra",
         "no-graph skips both graph stages; source-only never sees the target",
         choices=("agra", "no-graph", "source-only"),
     )
     arch: str = option(
-        "small", "network", choices=tuple(TRUNKS), aliases=("--Backbone",), spellings=_BACKBONES
+        "small",
+        f"{', '.join(TRUNKS)}, {BACKBONES}",
+        known=tuple(TRUNKS),
+        aliases=("--Backbone",),
+        spellings=_AUTHORS_NAMES,
     )
     weights: str = option(
         "none",
-        "a file to start from: an AGRA network or a face-recognition trunk",
+        "none, or a file with an AGRA network or a trunk; for a ResNet or "
+        "timm model also imagenet or timm/NAME.TAG",
         aliases=("--Resume_Model",),
         spellings={"None": "none"},
+    )
+    preprocessing: str = option(
+        "warp",
+        "warp jitters small faces; zoom moves the box and mirrors as the paper does",
+        choices=("warp", "zoom"),
+    )
+    optimizer: str = option(
+        "adam", "sgd is the authors', with twice the decay", choices=("adam", "sgd")
+    )
+    head_lr_factor: float = option(1.0, "multiplies the rate of all but the trunk", least=0)
+    source_schedule: str = option(
+        "one-cycle", "steps has the authors' drops for the network", choices=("one-cycle", "steps")
     )
     class_num: int = option(0, "classes; 0 counts the source's", least=0, aliases=("--class_num",))
     source_epochs: int = option(1, "epochs on the source alone before the main stage", least=0)
     source_iters: int = option(400, "steps in each of them; 0 is one pass", least=0)
     source_lr: float = option(
-        3e-3, "their learning rate; 0 is the authors' for the network", least=0
+        3e-3, "their learning rate; 0 is the authors' for the network", least=0, is_rate=True
     )
     source_weight_decay: float = option(5e-4, "their weight decay", least=0)
     iters: int = option(
         100, "steps per epoch of the main stage; 0 is one pass of the larger set", least=0
     )
-    lr_ad: float = option(1e-3, "the discriminator's learning rate", least=0, aliases=("--lr_ad",))
-    momentum: float = option(0.9, "of the optimiser", least=0)
+    lr_ad: float = option(
+        1e-3, "the discriminator's learning rate", least=0, is_rate=True, aliases=("--lr_ad",)
+    )
+    momentum: float = option(0.9, "of the optimiser", least=0, below=1.0)
     step_size: int = option(12, "the epoch after which the learning rate drops tenfold", least=1)
     ramp_steps: int = option(4000, "the time scale on which gradient reversal sets in", least=1)
-    dropout: float = option(0.5, "in the graph and the discriminator", least=0)
+    dropout: float = option(0.5, "in the graph and the discriminator", least=0, below=1.0)
     local: bool = option(
         True, "use landmark features, banks and the graph", aliases=("--useLocalFeature",)
     )
@@ -109,30 +135,27 @@ class AgraSettings(Settings):
         return -(-self.height // (2 if self.arch == "small" else 4))
 
     def loader(self, images: ImageSet) -> Loader:
-        if self.recipe == "small":
-            return SmallFaceLoader(images, self.height, self.map_side)
+        if self.preprocessing == "warp":
+            return SmallFaceLoader(images, self.height, self.map_side, self.levels)
         return PictureLoader(
-            images, FaceTransform(self.height, self.map_side, self.swap_sides), self.workers
+            images,
+            FaceTransform(self.height, self.map_side, self.levels, self.swap_sides),
+            self.workers,
         )
 
     def input_note(self) -> str:
-        levels = (
-            NORMALIZED
-            if self.recipe == "paper"
-            else "divided by 255, less its mean, over (its standard deviation + 0.001)"
-        )
         return (
             f"RGB, the box widened by a tenth each way, resized to {self.height} pixels square "
-            f"(bilinear), {levels}; landmarks as int64 (x, y) cells of a {self.map_side} x {self.map_side} "
-            f"grid over that crop, kept within 3..{self.map_side - 4}"
+            f"(bilinear), {self.levels}; landmarks as int64 (x, y) cells of a "
+            f"{self.map_side} x {self.map_side} grid over that crop, kept within 3..{self.map_side - 4}"
         )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.height != self.width or self.map_side < 7:
             raise InputError(
-                f"--height and --width: expected a square whose landmark map has a side of 7 or "
+                f"`height` and `width`: expected a square whose landmark map has a side of 7 or "
                 f"more, got {self.height} x {self.width}"
             )
         if self.random_layer and self.adversary == "dann":
-            raise InputError("--random-layer is part of CDAN, and cannot be used with dann")
+            raise InputError("`random_layer` is part of CDAN, and cannot be used with dann")

@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 import cdkernels
+from cdkernels._errors import NotFiniteError
 from cdkernels.data.samplers import shuffled_batches
 from cdkernels.models.agra import AgraNetwork
 from cdkernels.trainers import processes
-from cdkernels.trainers.agra.classes import class_scores
+from cdkernels.trainers.agra.classes import class_scores, plot_confusion
 from cdkernels.trainers.agra.network import OneDomain
 from cdkernels.trainers.agra.settings import AgraSettings
 from cdkernels.trainers.features import Feed
+from cdkernels.trainers.log import Record
+from cdkernels.trainers.plots import plot_history
 from cdkernels.trainers.run import Run
 from cdkernels.trainers.schedules import rise_and_fall
 from cdkernels.trainers.stage import Batch, Epoch, Stage
@@ -27,6 +30,11 @@ _SOURCE_RATES: dict[str, tuple[float, tuple[int, ...]]] = {
     "vgg": (1e-3, (30, 60, 70)),
 }
 _RESNET_RATE = 1e-4, (20, 40)
+
+PANELS = {
+    "Accuracy": ["accuracy", "recall", "source_accuracy"],
+    "Losses": ["ce", "local_ce", "adversarial", "afn"],
+}
 
 
 @dataclass
@@ -46,10 +54,10 @@ class Task:
         network = OneDomain(self.network, domain).eval()
         # Every call projects the adjacency again, which moves its last bits. Scoring must not.
         graph = copy.deepcopy(self.network.GCN.state_dict()) if self.network.local else {}
-        classes = feed.apply(lambda *inputs: network(*inputs)[1].argmax(1), self.run.place)
+        logits = feed.apply(lambda *inputs: network(*inputs)[1], self.run.place)
         if graph:
             self.network.GCN.load_state_dict(graph)
-        return classes.cpu().numpy()
+        return logits.argmax(1).cpu().numpy()
 
 
 class Adversary(nn.Module):
@@ -97,16 +105,16 @@ class _AgraStage(Stage):
         self.architecture = task.description | {"adapted": adapts}
 
     def _make_optimizer(self, lr: float, weight_decay: float) -> None:
-        s, paper = self.settings, self.settings.recipe == "paper"
+        s = self.settings
         groups: list[dict[str, Any]] = [
-            {"params": list(module.parameters()), "lr": lr * (multiple if paper else 1)}
-            for module, multiple in self.network.rate_groups()
+            {"params": list(module.parameters()), "lr": lr * multiple}
+            for module, multiple in self.network.rate_groups(s.head_lr_factor)
         ]
         if self.companions is not None:
             groups.append(
                 {"params": self.companions.parameters(), "lr": s.lr_ad, "adversary": True}
             )
-        if paper:
+        if s.optimizer == "sgd":
             self.optimizer = torch.optim.SGD(groups, lr, s.momentum, weight_decay=2 * weight_decay)
         else:
             self.optimizer = torch.optim.Adam(
@@ -130,6 +138,8 @@ class _AgraStage(Stage):
             for inputs in feed.augmented(rows, rng):
                 f = network.features(*map(place, inputs))
                 parts.append(gather(network.head(f, domain)[0] if s.compat else f))
+            if not all(part.isfinite().all() for part in parts):
+                raise NotFiniteError("the network's features are not finite")
             options = {
                 "seed": int(rng.integers(2**31)),
                 "recurrence_batch": s.batch_size if s.compat else None,
@@ -168,7 +178,7 @@ class _AgraStage(Stage):
             terms["adversarial"] = self.companions(features, logits, step)
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self, draw: bool) -> dict[str, float]:
         task, scores = self.task, {}
         if task.source_test is not None:
             scores["source_accuracy"] = float(
@@ -176,9 +186,15 @@ class _AgraStage(Stage):
             )
         if task.target_test is not None:
             predicted = task.predict(task.target_test, "target" if self.adapts else "source")
-            target = class_scores(task.target_test.ids, predicted, task.description["classes"])
+            outcome = task.target_test.ids, predicted, task.description["classes"]
+            if draw:
+                task.run.draw("confusion.png", plot_confusion, *outcome)
+            target = class_scores(*outcome)
             scores |= {name: target[name] for name in ("accuracy", "recall")}
         return scores
+
+    def draw_history(self, history: list[Record]) -> None:
+        self.task.run.draw("history.png", plot_history, history, PANELS)
 
 
 def _statistics(bank: nn.Module) -> list[Tensor]:
@@ -186,7 +202,7 @@ def _statistics(bank: nn.Module) -> list[Tensor]:
 
 
 class SourceTraining(_AgraStage):
-    name = "source"
+    name, rate_setting = "source", "source_lr"
 
     def __init__(self, task: Task) -> None:
         s = task.settings
@@ -196,7 +212,7 @@ class SourceTraining(_AgraStage):
         self._make_optimizer(s.source_lr or rate, s.source_weight_decay)
 
     def rate_factor(self, step: int, group: dict[str, Any]) -> float:
-        if self.settings.recipe == "small":
+        if self.settings.source_schedule == "one-cycle":
             return rise_and_fall(step / (self.epochs * self.steps))
         return 0.1 ** sum(step // self.steps >= drop for drop in self.drops)
 

@@ -3,108 +3,93 @@
 import json
 import shutil
 import statistics
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
 
-import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from cdkernels._console import say
+from cdkernels._errors import InputError
 from cdkernels._files import atomic_file, write_text
-from cdkernels.data import read_domain
-from cdkernels.data.image_set import Domain
+from cdkernels.models.dgd import DgdNetwork
 from cdkernels.trainers import processes, storage
 from cdkernels.trainers.dgd.joint import JointSet
-from cdkernels.trainers.dgd.pipelines import Pipelines
-from cdkernels.trainers.dgd.pipelines import rebuild as rebuild
-from cdkernels.trainers.dgd.plots import plot_score_correlation, plot_sorted_scores
+from cdkernels.trainers.dgd.pipelines import Pipelines, network_arguments, rebuild
 from cdkernels.trainers.dgd.settings import PIPELINES, DgdSettings
 from cdkernels.trainers.dgd.stages import retrieval_scores
-from cdkernels.trainers.features import Deployed, RetrievalTest
-from cdkernels.trainers.plots import plot_history
+from cdkernels.trainers.method import Architecture, Data, Scores
+from cdkernels.trainers.pretrained import trunk_weights
+from cdkernels.trainers.reid import RetrievalMethod, RetrievalTest
 from cdkernels.trainers.run import Run
 
-Results = dict[str, dict[str, dict[str, float]]]
+Results = dict[str, dict[str, dict[str, float]]]  # [pipeline][domain][measure]
 
 
 def results_table(results: Results) -> str:
     domains = list(dict.fromkeys(domain for row in results.values() for domain in row))
     rows = [["mAP / single-shot rank-1, %", *domains]]
     for pipeline, row in results.items():
-        rows.append(
-            [
-                pipeline,
-                *(
-                    f"{100 * row[d]['mAP']:.1f} / {100 * row[d]['single_shot_rank1']:.1f}"
-                    for d in domains
-                ),
-            ]
-        )
+        pairs = [(100 * row[name]["mAP"], 100 * row[name]["single_shot_rank1"]) for name in domains]
+        rows.append([pipeline, *(f"{mean_ap:.1f} / {rank1:.1f}" for mean_ap, rank1 in pairs)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
-def _write_summaries(
-    run: Run, pipelines: Pipelines, main: str | None, results: Results, scores: np.ndarray | None
-) -> None:
-    out, names = run.folder, [member.name for member in pipelines.data.members]
-    if main is not None:
-        best = run.checkpoint_path(pipelines.last_stage[main])
-        with best.open("rb") as saved, atomic_file(out / storage.CHECKPOINT) as file:
+def _write_summaries(run: Run, pipelines: Pipelines, results: Results) -> None:
+    """The run's own checkpoint is a copy of the main pipeline's. The others stay in stages/."""
+    if stage := pipelines.last_stage.get(pipelines.main):
+        with (
+            run.checkpoint_path(stage).open("rb") as saved,
+            atomic_file(run.folder / storage.CHECKPOINT) as file,
+        ):
             shutil.copyfileobj(saved, file)
-    if scores is not None:
-        plot_sorted_scores(out / "impact_scores.png", scores, names)
-        plot_score_correlation(out / "score_correlation.png", scores, names)
-    if joint := [record for record in run.history if record["stage"] in ("jstl", main)]:
-        plot_history(
-            out / "history.png", joint, {"Loss": ["loss"], "mAP": [f"{n}/mAP" for n in names]}
-        )
-    write_text(out / "results.json", json.dumps(results, indent=2) + "\n")
+    write_text(run.folder / "results.json", json.dumps(results, indent=2) + "\n")
 
 
-def train(settings: DgdSettings, out: Path, resume: bool) -> dict[str, Any]:
-    data = JointSet([read_domain(path) for path in settings.domain], settings)
-    for member in data.members:
-        if member.test is None:
-            say(
-                f"{member.name} has no labelled query and gallery, so it trains but cannot be scored"
-            )
-    run = Run(out, settings, resume)
-    pipelines = Pipelines(data, run, settings)
-    for pipeline in PIPELINES:
-        if {pipeline, "all"} & set(settings.pipeline):
-            pipelines.train(pipeline)
-
-    # The run's own checkpoint is the best model for all domains. The others stay in stages/.
-    trained = pipelines.last_stage
-    main = next(
-        (p for p in ("jstl+dgd", "jstl+dropout", "jstl", "individually") if p in trained), None
-    )
-    results = {p: pipelines.results[p] for p in PIPELINES if p in pipelines.results}
-    scores = pipelines.scores("jstl").cpu().numpy() if "jstl+dgd" in trained else None
-    processes.on_first(_write_summaries, run, pipelines, main, results, scores)
-    if main not in results:
-        return {}
-    test = next(m.test for m in trained[main].members if m.test is not None)
-    processes.on_first(
-        test.plot, out / "neighbours.png", *test.features(trained[main].network.eval(), run.place)
-    )
-    means = {
-        key: statistics.fmean(row[key] for row in results[main].values())
-        for key in ("mAP", "rank1")
-    }
-    return means | {"pipelines": results, "report": results_table(results)}
-
-
-def deploy(network: nn.Module, architecture: dict[str, Any], domain: str) -> nn.Module:
+class Dgd(RetrievalMethod[DgdSettings]):
     """Retrieval features are taken before the dropout, so one network serves every domain."""
-    return network
 
+    settings = DgdSettings
 
-def evaluate(model: Deployed, domain: Domain, rerank: bool, plot: Path | None) -> dict[str, float]:
-    test = RetrievalTest(domain, model.settings)
-    features = test.features(model.network, model.place)
-    if plot:
-        test.plot(plot, *features)
-    return retrieval_scores(test, *features, rerank)
+    def train(self, settings: DgdSettings, data: Data, open_run: Callable[[], Run]) -> Scores:
+        weights = trunk_weights(settings.weights, settings.arch)
+        DgdNetwork(**network_arguments(settings, 1), weights=weights)  # a wrong one fails here
+        joint = JointSet(data["domain"], settings)
+        for member in joint.members:
+            if member.test is None:
+                say(
+                    f"{member.name} has no labelled query and gallery, so it trains but cannot be scored"
+                )
+
+        run = open_run()
+        pipelines = Pipelines(joint, run, settings, weights)
+        for pipeline in pipelines.chosen:
+            pipelines.train(pipeline)
+        results = {name: pipelines.results[name] for name in PIPELINES if name in pipelines.results}
+        processes.on_first(_write_summaries, run, pipelines, results)
+        if pipelines.main not in results:
+            return {}
+        domains = results[pipelines.main].values()
+        means = {key: statistics.fmean(row[key] for row in domains) for key in ("mAP", "rank1")}
+        return {**means, "pipelines": results}
+
+    def rebuild(self, architecture: Architecture) -> nn.Module:
+        if not architecture:
+            raise InputError(
+                "this checkpoint holds a classifier for impact scores, not a whole network"
+            )
+        return rebuild(architecture)
+
+    def score(self, test: RetrievalTest, query: Tensor, gallery: Tensor, rerank: bool) -> Scores:
+        return retrieval_scores(test, query, gallery, rerank)
+
+    def export_weights(self, network: nn.Module) -> dict[str, Tensor]:
+        state = network.state_dict()
+        return {
+            key: value for key, value in state.items() if not key.startswith(("fc8.", "dropout."))
+        }
+
+    def report(self, scores: Scores) -> str:
+        return (
+            results_table(scores["pipelines"]) if "pipelines" in scores else super().report(scores)
+        )

@@ -1,12 +1,14 @@
 """Merges the domains' identities into one label space (JSTL)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain, concatenate, renumbered
-from cdkernels.trainers.features import Feed, RetrievalTest
+from cdkernels.trainers.features import Feed
+from cdkernels.trainers.reid import RetrievalTest
 from cdkernels.trainers.settings import Settings
 
 
@@ -33,7 +35,7 @@ def validation_rows(ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 class JointSet:
-    def __init__(self, domains: list[Domain], settings: Settings) -> None:
+    def __init__(self, domains: Sequence[Domain], settings: Settings) -> None:
         names = [domain.name for domain in domains]
         self.members: list[Member] = []
         parts, first_row, self.classes = [], 0, 0

@@ -9,11 +9,18 @@ import torch
 from torch import Tensor, nn
 
 import cdkernels
+from cdkernels.models.backbones import Weights
 from cdkernels.models.dgd import DgdNetwork, new_classifier
 from cdkernels.trainers.dgd.joint import JointSet, Member
-from cdkernels.trainers.dgd.settings import DgdSettings
+from cdkernels.trainers.dgd.plots import plot_score_correlation, plot_sorted_scores
+from cdkernels.trainers.dgd.settings import PIPELINES, DgdSettings
 from cdkernels.trainers.dgd.stages import Classification, HeadRefit
 from cdkernels.trainers.run import Run
+
+
+def network_arguments(settings: DgdSettings, classes: int) -> dict[str, Any]:
+    sizes = {"num_classes": classes, "height": settings.height, "width": settings.width}
+    return {"arch": settings.arch, **sizes, "unit_features": settings.unit_features}
 
 
 def rebuild(architecture: dict[str, Any]) -> DgdNetwork:
@@ -27,8 +34,14 @@ def rebuild(architecture: dict[str, Any]) -> DgdNetwork:
 
 
 class Pipelines:
-    def __init__(self, data: JointSet, run: Run, settings: DgdSettings) -> None:
-        self.data, self.run, self.settings = data, run, settings
+    def __init__(self, data: JointSet, run: Run, settings: DgdSettings, weights: Weights) -> None:
+        self.data, self.run, self.settings, self.weights = data, run, settings, weights
+        self.chosen = [name for name in PIPELINES if {name, "all"} & set(settings.pipeline)]
+        # The run's own checkpoint and pictures are those of its best model for all domains.
+        trained = {name.removeprefix("ft-") for name in self.chosen}
+        self.main = next(
+            p for p in ("jstl+dgd", "jstl+dropout", "jstl", "individually") if p in trained
+        )
         self.results: dict[str, dict[str, dict[str, float]]] = {}  # [pipeline][domain][measure]
         self.last_stage: dict[str, Classification] = {}
         self.joint = functools.cache(self._joint)
@@ -71,28 +84,29 @@ class Pipelines:
         guided: cdkernels.DomainGuidedDropout | None,
     ) -> DgdNetwork:
         s, classes = self.settings, sum(member.classes for member in members)
-        create: dict[str, Any] = {
-            "arch": s.arch,
-            "num_classes": classes,
-            "height": s.height,
-            "width": s.width,
-            "unit_features": s.unit_features,
-        }
+        create = network_arguments(s, classes)
         earlier = None if start is None else self.joint(start)
         self.run.reseed(f"{name}/network")
-        network = DgdNetwork(**create) if earlier is None else copy.deepcopy(earlier)
+        network = (
+            DgdNetwork(**create, weights=self.weights)
+            if earlier is None
+            else copy.deepcopy(earlier)
+        )
         if kind.startswith("ft-"):
             network.fc8 = new_classifier(classes)
         network.dropout = guided or nn.Dropout(0.5)
-        network.set_group_sizes(s.group_rows, s.batch_size // 2 if s.recipe == "paper" else None)
+        network.set_group_sizes(s.group_rows, s.embedding_group_rows)
 
         stage = Classification(name, kind, self.run.place(network), members, self.data, self.run, s)
-        options = guided and {
-            "domains": len(guided.scores),
-            "mode": guided.mode,
-            "convention": s.convention,
-        }
-        stage.architecture = {"create": create, "guided": options}
+        stage.is_shown = pipeline in ("jstl", self.main)
+        stage.architecture = {"create": create, "guided": None}
+        if guided is not None:
+            options = {
+                "domains": len(guided.scores),
+                "mode": guided.mode,
+                "convention": s.convention,
+            }
+            stage.architecture["guided"] = options
         for key, value in self.run.fit(stage)[-1].items():
             if "/" in key:
                 domain, measure = key.rsplit("/", 1)
@@ -117,4 +131,9 @@ class Pipelines:
                 g.device
             )
             scores.update(g, classifier.weight, classifier.bias, labels, member.index)
-        return scores.scores()
+        table = scores.scores()
+        if pipeline == "jstl":
+            drawn = table.cpu().numpy(), [member.name for member in data.members]
+            self.run.draw("impact_scores.png", plot_sorted_scores, *drawn)
+            self.run.draw("score_correlation.png", plot_score_correlation, *drawn)
+        return table

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from cdkernels.trainers.plots import plot_matrix
+from cdkernels.trainers.plots import legend_below, plot_matrix, save
 
 
 def plot_sorted_scores(path: Path, scores: np.ndarray, names: Sequence[str]) -> None:
@@ -16,8 +16,8 @@ def plot_sorted_scores(path: Path, scores: np.ndarray, names: Sequence[str]) -> 
     axes.set(
         title="Impact scores", xlabel="neuron, sorted per domain", ylabel="rise in loss when zeroed"
     )
-    axes.legend()
-    figure.savefig(path, dpi=110)
+    legend_below(axes)
+    save(figure, path)
 
 
 def plot_score_correlation(path: Path, scores: np.ndarray, names: Sequence[str]) -> None:

@@ -45,7 +45,7 @@ class CaffeSGD(torch.optim.SGD):
 
 def make_optimizer(network: nn.Module, settings: DgdSettings) -> torch.optim.Optimizer:
     lr, decay = settings.lr, settings.weight_decay
-    if settings.recipe == "small":
+    if settings.optimizer == "adamw":
         return torch.optim.AdamW(network.parameters(), lr, weight_decay=decay, fused=True)
     layers = [m for m in network.modules() if isinstance(m, nn.Conv2d | nn.Linear)]
     weights, biases = [m.weight for m in layers], [m.bias for m in layers if m.bias is not None]
@@ -61,7 +61,7 @@ def make_optimizer(network: nn.Module, settings: DgdSettings) -> torch.optim.Opt
 @dataclass(frozen=True)
 class Schedule:
     steps: int
-    factor: Callable[[float], float]  # of --lr, by progress from 0 to 1
+    factor: Callable[[float], float]  # of `lr`, by progress from 0 to 1
 
 
 def _paper(kind: str, identities: int) -> tuple[int, Callable[[float], float]]:
@@ -77,9 +77,9 @@ def _paper(kind: str, identities: int) -> tuple[int, Callable[[float], float]]:
 
 
 def schedule(kind: str, identities: int, settings: DgdSettings) -> Schedule:
-    """--epochs and --iters set JSTL's length. Every other stage keeps its ratio to that."""
+    """`epochs` and `iters` set JSTL's length. Every other stage keeps its ratio to that."""
     jstl = settings.epochs * settings.iters
-    if settings.recipe == "paper":
+    if settings.schedule == "steps":
         steps, factor = _paper(kind, identities)
         return Schedule(-(-steps * jstl // 55000), factor)
     peak = 0.25 if kind in ("continued", "ft-jstl", "ft-jstl+dgd") else 1

@@ -6,7 +6,10 @@ from cdkernels.data.image_set import ImageSet
 from cdkernels.data.loaders import Loader
 from cdkernels.data.people import CaffeCrop
 from cdkernels.data.pictures import PictureLoader
-from cdkernels.trainers.settings import Settings, option
+from cdkernels.models.backbones import BACKBONES
+from cdkernels.models.dgd import OWN_TRUNKS
+from cdkernels.trainers.options import option
+from cdkernels.trainers.settings import Settings
 
 PIPELINES = ("individually", "jstl", "jstl+dropout", "jstl+dgd", "ft-jstl", "ft-jstl+dgd")
 
@@ -33,18 +36,40 @@ class DgdSettings(Settings):
             "width": 56,
             "arch": "inception",
             "unit_features": False,
+            "preprocessing": "window",
+            "normalization": "caffe",
+            "optimizer": "caffe-sgd",
+            "schedule": "steps",
+            "label_smoothing": 0.0,
+            "quarter_batches": True,
         },
     }
     # Later stages start from JSTL's end, so its length is fixed once a run has begun.
     may_change: ClassVar[set[str]] = Settings.may_change - {"epochs"} | {"pipeline"}
 
-    domain: tuple[str, ...] = option((), "labelled data; give it once per domain")
+    domain: tuple[str, ...] = option((), "labelled data; give it once per domain", is_data=True)
     pipeline: tuple[str, ...] = option(
         ("jstl+dgd",),
         "what to train; jstl+dropout is jstl+dgd with ordinary dropout",
         choices=(*PIPELINES, "all"),
     )
-    arch: str = option("small", "network", choices=("small", "inception"))
+    arch: str = option("small", f"small, inception, {BACKBONES}", known=OWN_TRUNKS)
+    preprocessing: str = option(
+        "warp",
+        "warp jitters small images; window crops and mirrors as the paper does",
+        choices=("warp", "window"),
+    )
+    optimizer: str = option("adamw", "caffe-sgd is the authors'", choices=("adamw", "caffe-sgd"))
+    schedule: str = option(
+        "one-cycle",
+        "steps has the authors' stage lengths and rates",
+        choices=("one-cycle", "steps"),
+    )
+    label_smoothing: float = option(0.1, "of the cross-entropy", least=0, below=1.0)
+    quarter_batches: bool = option(
+        False,
+        "normalise maps in quarters of a batch and the embedding in halves, as the authors do",
+    )
     score_method: str = option("exact", "impact scores", choices=("exact", "taylor"))
     score_head: str = option(
         "refit",
@@ -58,28 +83,34 @@ class DgdSettings(Settings):
     masked_features: bool = option(False, "score with the masked feature, as the paper describes")
 
     def loader(self, images: ImageSet) -> Loader:
-        if self.recipe == "small":
+        if self.preprocessing == "warp":
             return super().loader(images)
-        return PictureLoader(images, CaffeCrop(self.height, self.width), self.workers)
+        return PictureLoader(images, CaffeCrop(self.height, self.width, self.levels), self.workers)
 
     def input_note(self) -> str:
-        if self.recipe == "small":
+        if self.preprocessing == "warp":
             return super().input_note()
         return (
-            f"BGR in 0..255 less {CaffeCrop.MEAN}, resized to {self.height + 16} x {self.width + 8} "
-            f"(bilinear), cropped centrally to {self.height} x {self.width}"
+            f"RGB, resized to {self.height + 16} x {self.width + 8} (bilinear), cropped centrally "
+            f"to {self.height} x {self.width}, {self.levels}"
         )
 
     @property
     def group_rows(self) -> int | None:
         """The authors accumulate two batches, each over two GPUs."""
-        return super().group_rows or (self.batch_size // 4 if self.recipe == "paper" else None)
+        return super().group_rows or (self.batch_size // 4 if self.quarter_batches else None)
+
+    @property
+    def embedding_group_rows(self) -> int | None:
+        return self.batch_size // 2 if self.quarter_batches else None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.recipe == "paper" and (self.batch_size % 4 or self.batch_size < 8):
+        if not self.pipeline:
+            raise InputError("`pipeline`: expected at least one")
+        if self.quarter_batches and (self.batch_size % 4 or self.batch_size < 8):
             raise InputError(
-                f"--batch-size: the paper recipe normalises in quarters, so expected a multiple "
+                f"`batch_size`: with `quarter_batches`, expected a multiple "
                 f"of 4 from 8, got {self.batch_size}"
             )
         if self.arch == "inception" and (self.height % 16 or self.width % 16 != 8):

@@ -1,6 +1,7 @@
 """Every stage of Domain Guided Dropout is a classification, of one domain or of all."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from cdkernels.models.dgd import DgdNetwork, new_classifier
 from cdkernels.trainers.dgd.joint import JointSet, Member
 from cdkernels.trainers.dgd.schedule import make_optimizer, schedule
 from cdkernels.trainers.dgd.settings import DgdSettings
-from cdkernels.trainers.features import RetrievalTest
+from cdkernels.trainers.log import Record
+from cdkernels.trainers.plots import plot_history
+from cdkernels.trainers.reid import RetrievalTest
 from cdkernels.trainers.run import Run
 from cdkernels.trainers.stage import Batch, Epoch, Stage
 
@@ -35,6 +38,8 @@ def retrieval_scores(
 
 class Classification(Stage):
     """Trains a network on some domains, pooled and shuffled, and scores it on each of them."""
+
+    is_shown = False  # whether the run's pictures show this stage
 
     def __init__(
         self,
@@ -66,25 +71,32 @@ class Classification(Stage):
 
     def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
         images, labels, domains = batch
-        smoothing = 0.1 if self.settings.recipe == "small" else 0.0
-        logits = self._logits(forward, images, domains)
+        logits, smoothing = self._logits(forward, images, domains), self.settings.label_smoothing
         return {"loss": cross_entropy(logits.float(), labels, label_smoothing=smoothing)}
 
     def rate_factor(self, step: int, group: dict[str, Any]) -> float:
         return self.schedule.factor(step / (self.epochs * self.steps))
 
-    def evaluate(self) -> dict[str, float]:
-        network = self.network.eval()
+    def evaluate(self, draw: bool) -> dict[str, float]:
         scores: dict[str, float] = {}
         for member in self.members:
-            if member.test is not None:
-                domain = member.index if self.settings.masked_features else None
-                features = member.test.features(lambda x, d=domain: network(x, d), self.run.place)  # type: ignore[misc]
-                scores |= {
-                    f"{member.name}/{k}": v
-                    for k, v in retrieval_scores(member.test, *features).items()
-                }
+            if (test := member.test) is None:
+                continue
+            masked_for = member.index if self.settings.masked_features else None
+            features = test.features(
+                partial(self.network.eval(), domains=masked_for), self.run.place
+            )
+            if draw and self.is_shown and not scores:
+                self.run.draw("neighbours.png", test.plot, *features)
+            own = retrieval_scores(test, *features)
+            scores |= {f"{member.name}/{measure}": value for measure, value in own.items()}
         return scores
+
+    def draw_history(self, history: list[Record]) -> None:
+        if self.is_shown:
+            shown = [record for record in history if record["stage"] in ("jstl", self.name)]
+            panels = {"Loss": ["loss"], "mAP": [f"{m.name}/mAP" for m in self.data.members]}
+            self.run.draw("history.png", plot_history, shown, panels)
 
 
 class HeadRefit(Classification):
@@ -108,5 +120,5 @@ class HeadRefit(Classification):
             g = self.frozen.embed(images).relu()
         return forward(g)
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self, draw: bool) -> dict[str, float]:
         return {}

@@ -1,46 +1,29 @@
 """Unsupervised domain adaptation with IDM."""
 
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 import cdkernels
 from cdkernels._console import say
-from cdkernels.data import read_domain
-from cdkernels.data.image_set import Domain, renumbered
+from cdkernels.data.image_set import renumbered
 from cdkernels.models.catalogue import create
-from cdkernels.trainers import processes
-from cdkernels.trainers.features import Deployed, Feed, RetrievalTest
-from cdkernels.trainers.folder import Record
-from cdkernels.trainers.idm.network import infer_architecture as infer_architecture
-from cdkernels.trainers.idm.network import rebuild as rebuild
-from cdkernels.trainers.idm.network import split_domains, trunk_weights
+from cdkernels.trainers.features import Feed
+from cdkernels.trainers.idm.network import infer_architecture, rebuild
 from cdkernels.trainers.idm.settings import IdmSettings
 from cdkernels.trainers.idm.stages import Adaptation, Task, WarmUp
-from cdkernels.trainers.plots import plot_history
+from cdkernels.trainers.method import Architecture, Data, Foreign, Scores
+from cdkernels.trainers.pretrained import trunk_weights
+from cdkernels.trainers.reid import RetrievalMethod, RetrievalTest
 from cdkernels.trainers.run import Run
 
-PANELS = {
-    "Target retrieval": ["mAP", "rank1"],
-    "Losses": ["ce", "triplet", "xbm", "bridge_prob", "bridge_feat", "diversity"],
-    "Pseudo-labels": ["clusters", "outliers"],
-    "Mixing weight of the source": ["lam_mean", "lam_std"],
-}
 
-
-def adapt(
-    settings: IdmSettings, source: Domain, target: Domain, out: Path, resume: bool = False
-) -> list[Record]:
-    source_images, source_classes = renumbered(source.split("train", labelled=True))
-    source_feed, target_feed = Feed(source_images, settings), Feed(target.split("train"), settings)
-    test = RetrievalTest(target, settings) if target.has_labelled("query", "gallery") else None
-    if test is None:
-        say(f"{target.path} has no labelled query and gallery, so it cannot be scored")
-    arguments: dict[str, Any] = {
+def _network_arguments(settings: IdmSettings, classes: int) -> dict[str, Any]:
+    return {
         "arch": settings.arch,
-        # Every target image could become its own cluster.
-        "num_classes": source_classes + len(target_feed.images),
+        "num_classes": classes,
         "idm": settings.arm == "idm",
         "height": settings.height,
         "width": settings.width,
@@ -48,49 +31,70 @@ def adapt(
         "dropout": settings.dropout,
         "group_size": settings.group_rows,
         "layer": settings.layer,
+        "channel_dim": settings.channel_dim,
+        "fit_size": settings.fit_size,
     }
-    # A wrong network should fail before the folder is made, and before any warm-up.
-    weights = trunk_weights(settings.weights, settings.arch)
-    split_domains(
-        create(**arguments, weights=weights), settings.stage if arguments["idm"] else None
-    )
 
-    run = Run(out, settings, resume)
-    run.reseed("network")
-    network = run.place(create(**arguments, weights=weights))
-    task = Task(run, settings, network, arguments, source_feed, source_classes, target_feed, test)
-    if settings.warmup_iters:
-        run.fit(WarmUp(task))
-    run.fit(Adaptation(task))
-    processes.on_first(plot_history, out / "history.png", run.history, PANELS)
-    if test is not None:
-        processes.on_first(
-            test.plot, out / "neighbours.png", *test.features(network.eval(), run.place)
+
+class Idm(RetrievalMethod[IdmSettings]):
+    settings = IdmSettings
+
+    def train(self, settings: IdmSettings, data: Data, open_run: Callable[[], Run]) -> Scores:
+        (source,), (target,) = data["source"], data["target"]
+        source_images, source_classes = renumbered(source.split("train", labelled=True))
+        target_images = target.split("train")
+        # Every target image could become its own cluster.
+        arguments = _network_arguments(settings, source_classes + len(target_images))
+        weights = trunk_weights(settings.weights, settings.arch)
+        # A wrong network should fail before the images are read, and before any warm-up.
+        create(**arguments, weights=weights).split_domains(
+            settings.stage if arguments["idm"] else None
         )
-    return run.history
+        source_feed, target_feed = Feed(source_images, settings), Feed(target_images, settings)
+        test = RetrievalTest(target, settings) if target.has_labelled("query", "gallery") else None
+        if test is None:
+            say(f"{target.path} has no labelled query and gallery, so it cannot be scored")
 
+        run = open_run()
+        run.reseed("network")
+        network = run.place(create(**arguments, weights=weights))
+        task = Task(
+            run, settings, network, arguments, source_feed, source_classes, target_feed, test
+        )
+        if settings.warmup_iters:
+            run.fit(WarmUp(task))
+        scored = [record for record in run.fit(Adaptation(task)) if "mAP" in record]
+        if not scored:
+            return {}
+        best = max(scored, key=lambda record: record["mAP"])
+        say(
+            f"best epoch, picked with the target's test labels: {best['epoch']}, mAP {best['mAP']:.1%}"
+        )
+        return {key: scored[-1][key] for key in ("mAP", "rank1", "rank5", "rank10")}
 
-def train(settings: IdmSettings, out: Path, resume: bool) -> dict[str, float]:
-    source, target = (
-        read_domain(Path(settings.data_dir, name)) for name in (settings.source, settings.target)
-    )
-    history = adapt(settings, source, target, out, resume)
-    scored = [record for record in history if record["stage"] == settings.arm and "mAP" in record]
-    if not scored:
-        return {}
-    best = max(scored, key=lambda record: record["mAP"])
-    say(f"best epoch, picked with the target's test labels: {best['epoch']}, mAP {best['mAP']:.1%}")
-    return {key: scored[-1][key] for key in ("mAP", "rank1", "rank5", "rank10")}
+    def rebuild(self, architecture: Architecture) -> nn.Module:
+        return rebuild(architecture)
 
+    def deploy(self, network: nn.Module, architecture: Architecture, domain: str) -> nn.Module:
+        cdkernels.convert_bn_idm(network, use_target=domain == "target")
+        return network
 
-def deploy(network: nn.Module, architecture: dict[str, Any], domain: str) -> nn.Module:
-    cdkernels.convert_bn_idm(network, use_target=domain == "target")
-    return network
+    def recognise(self, weights: dict[str, Tensor]) -> Foreign | None:
+        if (architecture := infer_architecture(weights)) is None:
+            return None
+        # A model that was saved without its classifier is as good for retrieval.
+        necks = [
+            w for key, w in weights.items() if key.startswith("feat_bn.") and key.endswith("weight")
+        ]
+        no_classifier = {"classifier.weight": torch.empty(0, max(map(len, necks), default=0))}
+        settings = {"recipe": "paper", "arch": architecture["create"]["arch"]}
+        return Foreign(settings, architecture, no_classifier | weights)
 
-
-def evaluate(model: Deployed, domain: Domain, rerank: bool, plot: Path | None) -> dict[str, float]:
-    test = RetrievalTest(domain, model.settings)
-    features = test.features(model.network, model.place)
-    if plot:
-        test.plot(plot, *features)
-    return test.score(*features, rerank)
+    def export_weights(self, network: nn.Module) -> dict[str, Tensor]:
+        """A ResNet's keys become torchvision's."""
+        state = network.state_dict()
+        stem = "conv." if "conv.conv1.weight" in state else ""
+        used = {
+            key: value for key, value in state.items() if not key.startswith(("idm", "classifier."))
+        }
+        return {key.removeprefix(stem): value for key, value in used.items()}

@@ -1,52 +1,20 @@
-"""Builds IDM's network from settings, from a checkpoint of ours, or from one of the authors'."""
+"""Builds IDM's network from a checkpoint of ours, or from one of the authors'."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from cdkernels._errors import InputError
 from cdkernels.models.catalogue import create
 from cdkernels.models.reid import ReidNetwork
-from cdkernels.trainers.storage import load_checkpoint, weights_in
-
-
-def split_domains(network: ReidNetwork, mix_at: int | None) -> None:
-    try:
-        network.split_domains(mix_at)
-    except ValueError as error:
-        raise InputError(f"--{error}") from error
 
 
 def rebuild(architecture: dict[str, Any]) -> ReidNetwork:
     """The untrained network that a checkpoint's `architecture` describes."""
     network = create(**architecture["create"])
     if architecture["dsbn"]:
-        split_domains(network, architecture["mix_at"])
+        network.split_domains(architecture["mix_at"])
     return network
-
-
-def trunk_weights(choice: str, arch: str) -> dict[str, Tensor] | None:
-    """What --weights names. For a ResNet, imagenet is torchvision's first set, as in the paper."""
-    arch = arch.removesuffix("_idm")
-    if choice == "none":
-        return None
-    if arch == "small" or (choice == "imagenet" and "ibn" in arch):
-        cure = "none" if arch == "small" else "a file, such as resnet50_ibn_a.pth.tar"
-        raise InputError(f"--weights {choice}: there are none to fetch for {arch}; give {cure}")
-    if choice == "imagenet":
-        choice = arch if arch.startswith("timm/") else f"timm/{arch}.tv_in1k"
-    if Path(choice).exists() or not choice.startswith("timm/"):
-        return weights_in(load_checkpoint(Path(choice)))
-    import timm
-
-    try:
-        return timm.create_model(choice.removeprefix("timm/"), pretrained=True).state_dict()
-    except Exception as error:  # the hub's client has many kinds
-        raise InputError(
-            f"--weights: cannot fetch {choice}; give a file, or none ({error})"
-        ) from error
 
 
 def infer_architecture(weights: dict[str, Tensor]) -> dict[str, Any] | None:

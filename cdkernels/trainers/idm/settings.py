@@ -5,8 +5,10 @@ from cdkernels._errors import InputError
 from cdkernels.data.image_set import ImageSet
 from cdkernels.data.loaders import Loader
 from cdkernels.data.people import PersonTransform
-from cdkernels.data.pictures import NORMALIZED, PictureLoader
-from cdkernels.trainers.settings import Settings, option
+from cdkernels.data.pictures import PictureLoader
+from cdkernels.models.backbones import BACKBONES
+from cdkernels.trainers.options import option
+from cdkernels.trainers.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +19,8 @@ class IdmSettings(Settings):
         "paper": {
             "arch": "resnet50_idm",
             "weights": "imagenet",
+            "preprocessing": "pad-crop",
+            "normalization": "standard",
             "height": 256,
             "width": 128,
             "batch_size": 64,
@@ -32,27 +36,32 @@ class IdmSettings(Settings):
         },
     }
 
-    source: str = option("", "labelled data", aliases=("-ds", "--dataset-source"))
-    target: str = option("", "data to adapt to", aliases=("-dt", "--dataset-target"))
-    data_dir: str = option("", "a folder that --source and --target are relative to")
+    source: str = option("", "labelled data", is_data=True, aliases=("-ds", "--dataset-source"))
+    target: str = option("", "data to adapt to", is_data=True, aliases=("-dt", "--dataset-target"))
+    data_dir: str = option("", "a folder that `source` and `target` are relative to")
     arm: str = option(
         "idm",
         "no-idm keeps pseudo-labels and DSBN but does not mix; source-only never sees the target",
         choices=("idm", "no-idm", "source-only"),
     )
-    arch: str = option(
-        "small",
-        "small, resnet18 to resnet152, resnet_ibn50a, resnet_ibn101a or timm/NAME",
-        aliases=("-a",),
-    )
-    weights: str = option(
-        "none", "the trunk's first weights: none, imagenet, timm/NAME.TAG or a file"
+    arch: str = option("small", f"small, {BACKBONES}", aliases=("-a",))
+    preprocessing: str = option(
+        "warp",
+        "warp jitters small images; pad-crop flips, crops and erases as the paper does",
+        choices=("warp", "pad-crop"),
     )
     features: int = option(0, "width of a linear layer before the neck; 0 for none", least=0)
-    dropout: float = option(0.0, "dropout before the classifier", least=0)
+    dropout: float = option(0.0, "dropout before the classifier", least=0, below=1.0)
     layer: str = option("", "the layer of a timm/ network after which IDM mixes")
+    channel_dim: int = option(
+        0, "where that layer keeps channels: 1, -1, or 0 to find out", least=-1, below=2
+    )
+    fit_size: bool = option(
+        True, "build a timm/ network of a fixed input size for our height and width"
+    )
     stage: int = option(0, "the trunk stage after which IDM mixes", least=0)
     warmup_iters: int = option(600, "steps on the source alone before the main stage", least=0)
+    warmup_lr: float = option(4e-3, "their highest learning rate", least=0, is_rate=True)
     num_instances: int = option(4, "images per identity in a batch; 0 shuffles", least=0)
     k1: int = option(20, "neighbours of the Jaccard distance", least=1)
     k2: int = option(6, "neighbours averaged by the Jaccard distance", least=1)
@@ -68,22 +77,32 @@ class IdmSettings(Settings):
     drop_stale_targets: bool = option(False, "forget the memory's target rows at each clustering")
     step_size: int = option(6, "epochs between tenfold drops of the learning rate", least=1)
 
+    @classmethod
+    def data_settings(cls) -> set[str]:
+        return super().data_settings() | {"data_dir"}
+
+    @property
+    def data_folder(self) -> str:
+        return self.data_dir
+
     def loader(self, images: ImageSet) -> Loader:
-        if self.recipe == "small":
+        if self.preprocessing == "warp":
             return super().loader(images)
-        return PictureLoader(images, PersonTransform(self.height, self.width), self.workers)
+        return PictureLoader(
+            images, PersonTransform(self.height, self.width, self.levels), self.workers
+        )
 
     def input_note(self) -> str:
-        if self.recipe == "small":
+        if self.preprocessing == "warp":
             return super().input_note()
-        return f"RGB, resized to {self.height} x {self.width} (bicubic), {NORMALIZED}"
+        return f"RGB, resized to {self.height} x {self.width} (bicubic), {self.levels}"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.num_instances and self.batch_size % self.num_instances:
             raise InputError(
-                f"--batch-size {self.batch_size} is not a multiple of --num-instances "
+                f"`batch_size` {self.batch_size} is not a multiple of `num_instances` "
                 f"{self.num_instances}"
             )
         if not 0 < self.eps < 1:
-            raise InputError(f"--eps: expected a value between 0 and 1, got {self.eps}")
+            raise InputError(f"`eps`: expected a value between 0 and 1, got {self.eps}")

@@ -15,13 +15,22 @@ from cdkernels._errors import InputError
 from cdkernels.data.samplers import identity_batches, shuffled_batches
 from cdkernels.models.reid import ReidNetwork
 from cdkernels.trainers import processes
-from cdkernels.trainers.features import Feed, RetrievalTest
-from cdkernels.trainers.idm.network import split_domains
+from cdkernels.trainers.features import Feed
 from cdkernels.trainers.idm.objective import step_losses
 from cdkernels.trainers.idm.settings import IdmSettings
+from cdkernels.trainers.log import Record
+from cdkernels.trainers.plots import plot_history
+from cdkernels.trainers.reid import RetrievalTest
 from cdkernels.trainers.run import Run
 from cdkernels.trainers.schedules import rise_and_fall
 from cdkernels.trainers.stage import Batch, Epoch, Stage
+
+PANELS = {
+    "Target retrieval": ["mAP", "rank1"],
+    "Losses": ["loss", "ce", "triplet", "xbm", "bridge_prob", "bridge_feat", "diversity"],
+    "Pseudo-labels": ["clusters", "outliers"],
+    "Mixing weight of the source": ["lam_mean", "lam_std"],
+}
 
 
 @dataclass
@@ -40,22 +49,32 @@ class Task:
     def embed(self, feed: Feed) -> Tensor:
         return feed.apply(self.network.eval(), self.run.place)
 
-    def score(self) -> dict[str, float]:
-        if self.test is None:
+
+class _IdmStage(Stage):
+    task: Task
+
+    def evaluate(self, draw: bool) -> dict[str, float]:
+        if (test := self.task.test) is None:
             return {}
-        return self.test.score(*self.test.features(self.network.eval(), self.run.place))
+        features = test.features(self.network.eval(), self.task.run.place)
+        if draw:
+            self.task.run.draw("neighbours.png", test.plot, *features)
+        return test.score(*features)
+
+    def draw_history(self, history: list[Record]) -> None:
+        self.task.run.draw("history.png", plot_history, history, PANELS)
 
 
-class WarmUp(Stage):
+class WarmUp(_IdmStage):
     """Classification on the source. It stands in for ImageNet weights in the small recipe."""
 
-    name, epochs = "warm-up", 1
+    name, epochs, rate_setting = "warm-up", 1, "warmup_lr"
 
     def __init__(self, task: Task) -> None:
         self.task, self.network, self.steps = task, task.network, task.settings.warmup_iters
         self.architecture = {"create": task.create_arguments, "dsbn": False}
         self.optimizer = torch.optim.AdamW(
-            self.network.parameters(), 4e-3, weight_decay=0.05, fused=True
+            self.network.parameters(), task.settings.warmup_lr, weight_decay=0.05, fused=True
         )
 
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
@@ -73,11 +92,8 @@ class WarmUp(Stage):
     def rate_factor(self, step: int, group: dict[str, Any]) -> float:
         return rise_and_fall(step / self.steps)
 
-    def evaluate(self) -> dict[str, float]:
-        return self.task.score()
 
-
-class Adaptation(Stage):
+class Adaptation(_IdmStage):
     """Each epoch clusters the target, then trains on source and target batches together.
 
     The source-only arm takes the same steps, with a second source batch in the target's place.
@@ -95,7 +111,7 @@ class Adaptation(Stage):
         self.num_classes = task.source_classes
         mix_at = settings.stage if settings.arm == "idm" else None
         if self.adapts:
-            split_domains(self.network, mix_at)
+            self.network.split_domains(mix_at)
         self.architecture = {"create": task.create_arguments, "dsbn": self.adapts, "mix_at": mix_at}
         self.optimizer = torch.optim.Adam(
             self.network.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
@@ -104,7 +120,7 @@ class Adaptation(Stage):
             size = int(settings.ratio * (len(task.source.images) + len(task.target.images)))
             if size < 2 * settings.batch_size:
                 raise InputError(
-                    f"--ratio {settings.ratio}: a memory of {size} rows holds no batch"
+                    f"`ratio` {settings.ratio}: a memory of {size} rows holds no batch"
                 )
             self.companions = cdkernels.XBM(size, self.network.pooled_width).to(task.run.device)
 
@@ -138,10 +154,10 @@ class Adaptation(Stage):
             raise InputError(
                 f"found {count} clusters and {outliers} outliers among {len(clusters)} target "
                 f"images with eps {settings.eps}, and training needs two clusters: {advice} "
-                "--eps, or lower --k1"
+                "`eps`, or lower `k1`"
             )
         if count * settings.num_instances < settings.batch_size and settings.num_instances:
-            say(f"only {count} clusters, so a batch repeats some; a lower --eps or --k1 gives more")
+            say(f"only {count} clusters, so a batch repeats some; a lower `eps` or `k1` gives more")
         self.num_classes = first + count
         self._centre_classifier(first, features, clusters)
         if settings.drop_stale_targets and self.companions is not None:
@@ -181,6 +197,3 @@ class Adaptation(Stage):
 
     def rate_factor(self, step: int, group: dict[str, Any]) -> float:
         return 0.1 ** (step // self.steps // self.settings.step_size)
-
-    def evaluate(self) -> dict[str, float]:
-        return self.task.score()

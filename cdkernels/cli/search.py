@@ -1,0 +1,57 @@
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+from cdkernels._console import warn
+from cdkernels._errors import InputError
+from cdkernels._files import as_text_cell, write_csv
+from cdkernels.cli._shared import add_image_arguments, keep_inputs, opened_model
+from cdkernels.trainers.embeddings import features_of, files_of
+from cdkernels.trainers.plots import picture_format
+from cdkernels.trainers.search import plot_matches, search
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_image_arguments(parser)
+    parser.add_argument(
+        "--gallery",
+        type=Path,
+        required=True,
+        help="images to search, or the .npy file that embed wrote",
+    )
+    parser.add_argument("--gallery-split", help="only this split of the gallery's data set")
+    parser.add_argument(
+        "--out", type=Path, required=True, help="a CSV file of query, rank, match and similarity"
+    )
+    parser.add_argument("--top", type=int, default=10, help="matches per query (10)")
+    parser.add_argument("--plot", type=Path, help="draw the queries and their matches to this file")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.top < 1:
+        raise InputError(f"`top`: expected at least 1, got {arguments.top}")
+    sides = arguments.images, arguments.gallery
+    listings = [file for side in sides if side.is_file() for file in files_of(side)]
+    for out in filter(None, (arguments.out, arguments.plot)):
+        keep_inputs(out, arguments.run, *sides, *listings)
+    if arguments.plot:
+        picture_format(arguments.plot)
+
+    model = opened_model(arguments)
+    queries = features_of(model, arguments.images, arguments.split)
+    gallery = features_of(model, arguments.gallery, arguments.gallery_split)
+    rows, similarities = search(model, queries, gallery, arguments.top)
+
+    def lines() -> Iterator[tuple[str, int, str, str]]:
+        for query, name in enumerate(queries.names):
+            for rank, row in enumerate(rows[query]):
+                match = as_text_cell(gallery.names[row])
+                yield as_text_cell(name), rank + 1, match, f"{similarities[query, rank]:.8f}"
+
+    write_csv(arguments.out, ["query", "rank", "match", "similarity"], lines())
+    print(f"{arguments.out}: {rows.shape[1]} matches for each of {len(rows)} queries")
+    if arguments.plot:
+        try:
+            plot_matches(arguments.plot, queries, gallery, rows, similarities)
+        except InputError as error:
+            warn(f"{arguments.plot} was not drawn: {error}")

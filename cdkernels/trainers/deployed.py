@@ -1,0 +1,83 @@
+"""Opens a checkpoint, ours or the authors', as a model that is ready to use."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from cdkernels._errors import InputError
+from cdkernels.data.image_set import ImageSet
+from cdkernels.models.weights import load_weights
+from cdkernels.trainers.devices import resolve_device
+from cdkernels.trainers.features import Feed
+from cdkernels.trainers.method import Foreign, Method, Signature
+from cdkernels.trainers.methods import METHODS, method_named
+from cdkernels.trainers.settings import Settings
+from cdkernels.trainers.storage import load_checkpoint, weights_in
+
+DOMAINS = ("target", "source")
+
+
+@dataclass(frozen=True)
+class Deployed:
+    """A trained network for one domain, in eval mode."""
+
+    network: nn.Module
+    method: Method
+    settings: Settings
+    signature: Signature
+    digest: str  # of the weights and the domain: equal digests give comparable features
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
+
+    def place(self, x: Tensor) -> Tensor:
+        layout = torch.channels_last if x.dim() == 4 else torch.preserve_format
+        return x.to(self.device, memory_format=layout)
+
+    def apply(self, images: ImageSet, output: str = "features") -> Tensor:
+        """One of the network's outputs for every image, on the host."""
+
+        def chosen(*inputs: Tensor) -> Tensor:
+            results = self.network(*inputs)
+            results = results if isinstance(results, tuple) else (results,)
+            return results[self.signature.outputs.index(output)].cpu()
+
+        return Feed(images, self.settings).apply(chosen, self.place)
+
+
+def _recognised(path: Path, weights: dict[str, Tensor]) -> tuple[Method, Foreign]:
+    for method in map(method_named, METHODS):
+        if foreign := method.recognise(weights):
+            return method, foreign
+    raise InputError(f"{path}: not a checkpoint of cdkernels, or of the authors of its methods")
+
+
+def _digest(weights: dict[str, Tensor], domain: str) -> str:
+    """A thousand values of each tensor tell two models apart, and cost no time."""
+    digest = hashlib.sha256(domain.encode())
+    for tensor in filter(torch.is_tensor, weights.values()):
+        digest.update(tensor.flatten()[:1000].double().numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
+def open_model(path: Path, device: str | torch.device = "auto", domain: str = "target") -> Deployed:
+    if domain not in DOMAINS:
+        raise InputError(f"`domain`: expected {' or '.join(DOMAINS)}, got {domain!r}")
+    place, checkpoint = resolve_device(device), load_checkpoint(path)
+    weights = weights_in(checkpoint)
+    if "format_version" in checkpoint:
+        method = method_named(checkpoint["method"])
+        values, architecture = checkpoint["settings"], checkpoint["architecture"]
+    else:
+        method, (values, architecture, weights) = _recognised(path, weights)
+    settings = method.settings.from_recipe(**values)
+    with torch.random.fork_rng(devices=[]):
+        network = method.rebuild(architecture)
+    load_weights(network, weights, path)
+    network = method.deploy(network, architecture, domain).eval().to(place)
+    signature = method.signature(settings, architecture)
+    return Deployed(network, method, settings, signature, _digest(weights, domain))

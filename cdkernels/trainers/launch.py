@@ -1,0 +1,111 @@
+"""Starts a run: merges its settings, reads its data, and borrows the process's global state."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import cdkernels
+from cdkernels._console import heartbeat
+from cdkernels._errors import InputError
+from cdkernels.data import read_domain
+from cdkernels.trainers import processes
+from cdkernels.trainers.devices import resolve_device
+from cdkernels.trainers.folder import (
+    SETTINGS,
+    DataRecord,
+    Description,
+    check_is_free,
+    read_description,
+)
+from cdkernels.trainers.log import Record
+from cdkernels.trainers.method import Data, Method, Scores
+from cdkernels.trainers.run import Run
+from cdkernels.trainers.settings import Settings
+
+
+@contextlib.contextmanager
+def _borrowed_state(settings: Settings) -> Iterator[None]:
+    """Sets the back end, device, generators and cuDNN's mode, and then puts the caller's back."""
+    device = resolve_device(settings.device)
+    with contextlib.ExitStack() as stack:
+        try:
+            if settings.backend != "auto":
+                stack.enter_context(cdkernels.backend(settings.backend))
+            cdkernels.active_backend(torch.empty(0, device=device))
+        except RuntimeError as error:
+            raise InputError(str(error)) from error
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            cudnn = torch.backends.cudnn
+            stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+            cudnn.deterministic = True
+        yield
+
+
+def _merged(
+    method: Method, given: dict[str, Any], stored: Description | None, out: Path
+) -> Settings:
+    """The recipe, overridden by a resumed run's settings, overridden by what is given."""
+    if stored is None:
+        return method.settings.from_recipe(**given)
+    if stored.method != method.settings.method:
+        raise InputError(f"{out} is not a run of {method.settings.method}")
+    try:
+        earlier = method.settings.checked(stored.settings)
+    except InputError as error:
+        raise InputError(f"{out / SETTINGS}: {error}") from error
+    return method.settings.from_recipe(**earlier | given)
+
+
+def _read_data(settings: Settings, stored: Description | None) -> Data:
+    """A set keeps the name that it had when the run began, since stages and scores go by it."""
+    data = {name: list(map(read_domain, paths)) for name, paths in settings.data_paths().items()}
+    for name, sets in data.items():
+        earlier = (stored.data or {}).get(name, []) if stored else []
+        for index, record in enumerate(earlier[: len(sets)]):
+            sets[index] = replace(sets[index], given_name=record["name"])
+    return data
+
+
+def _record_of(data: Data) -> DataRecord:
+    return {
+        name: [
+            {"name": domain.name, "splits": {k: part.digest() for k, part in domain.splits.items()}}
+            for domain in sets
+        ]
+        for name, sets in data.items()
+    }
+
+
+def train_on(
+    method: Method, settings: Settings, data: Data, out: Path, resume: bool = False
+) -> tuple[Scores, list[Record]]:
+    """Trains on data that has been read. Returns the last scores, and one record per epoch."""
+    with _borrowed_state(settings), contextlib.ExitStack() as stack:
+        settings.check_shares(processes.count())
+        processes.on_first(check_is_free, out, resume)
+        runs: list[Run] = []
+
+        def open_run() -> Run:
+            record = processes.on_first(_record_of, data)
+            runs.append(stack.enter_context(Run(out, settings, record, resume)))
+            return runs[-1]
+
+        return method.train(settings, data, open_run), runs[-1].history
+
+
+def train(
+    method: Method, out: Path, resume: bool, given: dict[str, Any]
+) -> tuple[Scores, list[Record]]:
+    given = method.settings.checked(given)
+    with processes.joined(), heartbeat():
+        stored = processes.on_first(read_description, out) if resume else None
+        settings = _merged(method, given, stored, out)
+        return train_on(method, settings, _read_data(settings, stored), out, resume)
