@@ -4,7 +4,7 @@ NATIVE := $(shell find csrc -type f)
 # faiss-cpu and faiss-gpu install into the same folder, so the environment gets exactly one.
 FAISS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo faiss-gpu || echo faiss)
 INSTALLS := wheel sdist git uv no-compiler compile-error old-torch other-torches
-GPU_PARTS := kernels trainers bench-ops bench-step
+GPU_PARTS := kernels trainers bench-ops bench-step bench-epoch
 OLDEST_TRITON := .venv/oldest-triton
 
 .PHONY: setup demo test test-slow lint bench sanitize faults aarch64 install-all gpu

@@ -33,8 +33,7 @@ DATA = {
 OVERHEAD = {
     ("samplers.py", "_fill"),
     ("samplers.py", "augmentation_seeds"),
-    ("loaders.py", "batches"),
-    ("run.py", "place"),
+    ("features.py", "_prepared"),
     ("run.py", "_save"),
     ("run.py", "draw"),
     ("log.py", "write"),

@@ -124,19 +124,26 @@ class Model:
         return export(self._deployed, Path(path))
 
 
-def load(path: PathLike, *, device: str | torch.device = "auto", domain: str = "target") -> Model:
+def load(
+    path: PathLike,
+    *,
+    device: str | torch.device = "auto",
+    domain: str = "target",
+    precision: str = "float32",
+) -> Model:
     """Opens a run folder, a checkpoint in it, or a checkpoint of a method's authors.
 
     Args:
         device: "auto" takes a GPU if there is one.
         domain: whose batch norm to use, "target" or "source".
+        precision: "bfloat16" or "float16" runs the network in 16 bits. Features stay float32.
 
     Example:
         >>> cdkernels.load("run").evaluate("market")
     """
     from cdkernels.trainers.deployed import open_model
 
-    return Model(open_model(Path(path), device, domain))
+    return Model(open_model(Path(path), device, domain, precision))
 
 
 @dataclass(frozen=True)
@@ -157,9 +164,9 @@ class Result:
     scores: dict[str, Any]
     history: list[dict[str, Any]]
 
-    def load(self, *, device: str | torch.device = "auto", domain: str = "target") -> Model:
-        """The trained model; see `cdkernels.load`."""
-        return load(self.folder, device=device, domain=domain)
+    def load(self, **options: Any) -> Model:
+        """The trained model. The options are those of `cdkernels.load`."""
+        return load(self.folder, **options)
 
 
 def train(

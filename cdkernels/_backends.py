@@ -138,7 +138,7 @@ def active_backend(x: Tensor) -> str:
     return select(x, has_cuda=_forced_here() == "cuda")
 
 
-def select(x: Tensor, *, has_cuda: bool = False) -> str:
+def select(x: Tensor, *, has_cuda: bool = False, dtype: torch.dtype | None = None) -> str:
     """The back end for one op. An op without CUDA C++ uses Triton when `cuda` is forced."""
     forced = _forced_here()
     if is_transformed():
@@ -150,7 +150,7 @@ def select(x: Tensor, *, has_cuda: bool = False) -> str:
         return "reference"
     # `x.device.type` takes half a microsecond, which the smallest ops notice.
     device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
-    return _resolve(forced, device, x.dtype, has_cuda)
+    return _resolve(forced, device, dtype or x.dtype, has_cuda)
 
 
 def host_backend() -> str:

@@ -1,7 +1,7 @@
-"""The private names of torch that the ops use. Each has its reason, and a slower public stand-in."""
+"""The private names of torch that we use. Each has its reason, and a slower public stand-in."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ _dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _is_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 # Without this, torch.func meets the fused ops and raises its own error.
 _in_torch_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
+# Without this, every module counts as hooked, and nothing is fused or folded.
+_has_global_hooks = getattr(torch.nn.modules.module, "_has_any_global_hook", lambda: True)
 
 
 def is_observed() -> bool:
@@ -76,3 +78,54 @@ def _one_by_one(method: Callable[..., Any]) -> Callable[..., None]:
 lerp_each = getattr(torch, "_foreach_lerp_", _one_by_one(Tensor.lerp_))
 add_to_each = getattr(torch, "_foreach_add_", _one_by_one(Tensor.add_))
 copy_to_each = getattr(torch, "_foreach_copy_", _one_by_one(Tensor.copy_))
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of the module would run a hook, its own or a global one. No public call says."""
+    own = module._forward_hooks or module._forward_pre_hooks
+    own = own or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or _has_global_hooks())
+
+
+class OneDnnConvolution:
+    """oneDNN's convolution with a fused add and ReLU, on weights that are packed once.
+
+    Inductor calls these ops, and torch has no public name for them.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor, geometry: tuple[Any, ...]) -> None:
+        self._weight, self._bias, self._geometry = weight, bias, geometry
+        self._packed: Tensor | None = None
+
+    @classmethod
+    def of(
+        cls, weight: Tensor, bias: Tensor, stride: Any, padding: Any, dilation: Any, groups: int
+    ) -> Self | None:
+        """None where this torch or this processor lacks it."""
+        ops, enabled = (
+            torch.ops.mkldnn,
+            torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled,
+        )
+        names = ["_convolution_pointwise", "_reorder_convolution_weight"]
+        support = {
+            torch.bfloat16: "_is_mkldnn_bf16_supported",
+            torch.float16: "_is_mkldnn_fp16_supported",
+        }
+        if not (weight.is_cpu and enabled and all(hasattr(ops, name) for name in names)):
+            return None
+        if weight.dtype in support and not getattr(ops, support[weight.dtype], bool)():
+            return None
+        return cls(weight, bias, (padding, stride, dilation, groups))
+
+    def __call__(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+        ops = torch.ops.mkldnn
+        if self._packed is None:
+            self._packed = ops._reorder_convolution_weight(self._weight, *self._geometry, x.shape)
+        arguments = self._packed, self._bias, *self._geometry
+        if residual is None:
+            return ops._convolution_pointwise.default(
+                x, *arguments, "relu" if relu else "none", [], ""
+            )
+        return ops._convolution_pointwise.binary(
+            x, residual, *arguments, "add", 1.0, "relu" if relu else None, [], ""
+        )

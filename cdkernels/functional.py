@@ -1,5 +1,6 @@
 """The stateless ops behind the modules."""
 
+from cdkernels.ops.augment import augment_images
 from cdkernels.ops.crop import crop_landmarks
 from cdkernels.ops.dropout import domain_guided_dropout
 from cdkernels.ops.dsbn import domain_batch_norm
@@ -9,6 +10,7 @@ from cdkernels.ops.impact import sample_impact_scores
 from cdkernels.ops.mining import hardest_pairs
 
 __all__ = [
+    "augment_images",
     "crop_landmarks",
     "domain_batch_norm",
     "domain_guided_dropout",

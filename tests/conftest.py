@@ -24,6 +24,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def image_cache(tmp_path_factory):
+    """Keeps decoded images out of the user's own cache, in subprocesses too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CDKERNELS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 def _enter(request):
     with request.param.active():
         yield request.param

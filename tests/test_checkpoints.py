@@ -169,9 +169,7 @@ def test_exported_models_give_the_embedded_features(method, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     for rows in (1, 7):
         inputs = next(
-            Feed(read_domain(data).split("train"), model.settings).inputs(
-                np.arange(rows), model.place
-            )
+            Feed(read_domain(data).split("train"), model.settings).inputs(np.arange(rows))
         )
         feeds = {name.name: x.numpy() for name, x in zip(session.get_inputs(), inputs, strict=True)}
         np.testing.assert_allclose(session.run(["features"], feeds)[0], features[:rows], atol=1e-4)

@@ -1,12 +1,16 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import assert_near, golden
 
 import cdkernels
 from cdkernels.data import faces
 from cdkernels.data.image_set import ImageSet
-from cdkernels.data.levels import Levels
+from cdkernels.trainers.agra.settings import AgraSettings
+from cdkernels.trainers.features import Draw, Feed, augmented
 
 
 @pytest.mark.parametrize("number", range(4))
@@ -34,32 +38,61 @@ def test_boxes_and_cells_match_the_authors():
         assert faces.landmark_cells(points, size, 28).tolist() == case["out"][row].tolist()
 
 
+def prepared(images, preprocessing, seed=None, **settings):
+    settings = AgraSettings.from_recipe(
+        recipe="paper", preprocessing=preprocessing, device="cpu", **settings
+    )
+    feed, rows = Feed(images, settings), np.zeros((1, 16), int)
+    batches = (
+        feed.inputs(rows[0, :1])
+        if seed is None
+        else augmented(Draw(feed, rows, np.random.default_rng(seed)))
+    )
+    return next(batches)
+
+
 def test_pixels_match_the_authors():
     case = golden("agra_crop", "image")
     images = ImageSet(case["rgb"].numpy()[None], boxes=case["bbox"].numpy()[None])
-    assert (
-        faces.FaceTransform(112, 28, Levels())(images, 0, False)[0] - case["out"]
-    ).abs().max() <= 0.02
+    assert (prepared(images, "zoom")[0][0] - case["out"]).abs().max() <= 0.02
 
 
-@pytest.mark.parametrize("small", [False, True])
-def test_landmarks_follow_the_augmentation(small):
+@pytest.mark.parametrize("preprocessing", ["warp", "zoom"])
+def test_landmarks_follow_the_augmentation(preprocessing):
     pixels = np.zeros((1, 112, 112, 3), np.uint8)
     pixels[0, 62:70, 34:42] = 255
     images = ImageSet(
         pixels, boxes=np.array([[10, 10, 100, 100]]), landmarks=np.full((1, 5, 2), (38, 66))
     )
-    for seed in np.random.default_rng(0).integers(2**64, size=(8, 1, 1), dtype=np.uint64):
-        if small:
-            x, cells = (
-                t[0]
-                for t in next(
-                    faces.SmallFaceLoader(images, 112, 28, Levels("per-image")).batches(
-                        np.zeros((1, 1), int), seed
-                    )
-                )
-            )
-        else:
-            x, cells = faces.FaceTransform(112, 28, Levels())(images, 0, True)
+    batch, cells = prepared(images, preprocessing, seed=0)
+    assert len(cells.unique(dim=0)) > 3
+    for x, own_cells in zip(batch, cells, strict=True):
         centre = (x[0] > x[0].max() / 2).nonzero().float().mean(0).flip(0) / 4
-        assert (centre - cells[0] - 0.5).abs().max() < 0.8
+        assert (centre - own_cells[0] - 0.5).abs().max() < 0.8
+
+
+@pytest.mark.parametrize("swap_sides", [False, True])
+def test_a_zoomed_batch_holds_crops_that_the_authors_could_draw(swap_sides):
+    y, x = np.mgrid[:90, :120]
+    pixels = np.stack([2 * x, 2 * y, x + y], -1).astype(np.uint8)
+    box, points = (
+        np.array([8, 30, 58, 85]),
+        np.array([[20, 45], [45, 47], [33, 58], [24, 70], [43, 72]]),
+    )
+    images = ImageSet(pixels[None], boxes=box[None], landmarks=points[None])
+    batch, cells = prepared(images, "zoom", 1, normalization="unit", swap_sides=swap_sides)
+    possible = []
+    for zoom in itertools.product(range(-5, 6), repeat=2):
+        crop = faces.crop_box(box, (120, 90), zoom)
+        face = (
+            np.asarray(Image.fromarray(pixels).crop(tuple(crop)).resize((112, 112), Image.BILINEAR))
+            / 255
+        )
+        inside, size = points - crop[:2], crop[2:] - crop[:2]
+        mirrored = (inside * (-1, 1) + (size[0], 0))[faces.MIRRORED if swap_sides else slice(None)]
+        possible.append((face, faces.landmark_cells(inside, size, 28)))
+        possible.append((face[:, ::-1], faces.landmark_cells(mirrored, size, 28)))
+    for got, got_cells in zip(batch.permute(0, 2, 3, 1).numpy(), cells, strict=True):
+        face, want_cells = min(possible, key=lambda pair: np.abs(pair[0] - got)[::8, ::8].mean())
+        assert np.abs(face - got).mean() < 0.5 / 255
+        assert got_cells.tolist() == want_cells.tolist()

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from scipy import stats
@@ -44,8 +43,8 @@ def test_matches_the_golden_values(case, each_backend):
 
 
 def test_the_generator_gives_philox_known_answers():
-    zeros = philox_words(0, list(np.zeros((4, 1), np.uint64)))
-    assert np.ravel(zeros).tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    zeros = philox_words(torch.tensor(0), list(torch.zeros(4, 1, dtype=torch.int64)))
+    assert torch.cat(zeros).tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
 
 
 def mask(scores, rows, seed, temperature=1.0):

@@ -174,7 +174,7 @@ def test_compiles_as_one_graph(sample, fused):
     assert_identical(evaluate(compiled, arguments, sample.differentiable), plain)
 
 
-@over(FIRST)
+@over([sample for sample in FIRST if not sample.name.startswith("augment")])  # it reads integers
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, under the interpreter
 def test_non_finite_input_spreads_as_in_the_reference(sample, fused, value):

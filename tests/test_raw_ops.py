@@ -60,6 +60,7 @@ def odd_values(x):
             for size in (0, x.shape[dim] // 2)
         )
         fills = (torch.nan, 3e38) if x.is_floating_point() else (-2, 2**40, -(2**63), 2**63 - 1)
+        fills = (0, 255) if x.dtype == torch.uint8 else fills
         yield from (torch.full_like(x, fill) for fill in fills)
 
 

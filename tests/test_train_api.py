@@ -155,3 +155,17 @@ def test_recipes_are_only_values_and_only_the_command_line_spells_flags():
         assert not re.search(r"recipe (==|!=|in )", source), file
         if file.parent.name != "cli" and file.name not in ("settings.py", "_api.py"):
             assert not re.search(r"(?<!-)--[a-z]", source), file
+
+
+def test_16_bit_extraction_stays_near_float32(data, tmp_path):
+    trained = cdkernels.train("idm", out=tmp_path / "run", **data, **QUICK_IDM | {"epochs": 1})
+    want = trained.load().embed(data["target"])[1]
+    for precision in ("bfloat16", "float16"):
+        embed = "embed", trained.folder, data["target"], "--out", tmp_path / "features.npy"
+        assert call(*embed, "--precision", precision)[0] == 0
+        got = np.load(tmp_path / "features.npy")
+        assert (got.dtype, 0 < np.abs(got - want).max() < 0.02) == (np.float32, True)
+        scores = result(
+            "evaluate", trained.folder, "--data", data["target"], "--precision", precision
+        )
+        assert scores["mAP"] == pytest.approx(trained.scores["mAP"], abs=1 / 30)  # one query

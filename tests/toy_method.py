@@ -8,7 +8,7 @@ from torch import nn
 
 import cdkernels
 from cdkernels.data.samplers import identity_batches
-from cdkernels.trainers.features import Feed
+from cdkernels.trainers.features import Draw, Feed, augmented
 from cdkernels.trainers.options import option
 from cdkernels.trainers.reid import RetrievalMethod
 from cdkernels.trainers.settings import Settings
@@ -33,8 +33,7 @@ class Embedding(Stage):
 
     def begin_epoch(self, epoch, rng):
         rows = identity_batches(self.feed.ids, None, self.steps, 16, 4, rng)
-        labels = torch.from_numpy(self.feed.ids[rows])
-        return Epoch(zip(self.feed.augmented(rows, rng), labels, strict=True))
+        return Epoch(augmented(Draw(self.feed, rows, rng)), [self.feed.ids[rows]])
 
     def losses(self, forward, batch, step):
         return {"loss": cdkernels.TripletLoss(0.3)(forward(batch[0]), batch[1])}

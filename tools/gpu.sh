@@ -56,6 +56,7 @@ trainers)
   ;;
 bench-ops) warm_then_bench 8 benchmarks/test_{dsbn,idm,mining,dropout,impact,agra}.py ;;
 bench-step) warm_then_bench 2 benchmarks/test_resnet_step.py ;;
+bench-epoch) step "$part" bench --table "$out/results/$part.md" benchmarks/test_{input,epoch}.py ;;
 *) echo "unknown part: $part" && exit 2 ;;
 esac
 finish

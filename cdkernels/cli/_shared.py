@@ -48,6 +48,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def add_inference_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--device", default="auto")
+    parser.add_argument(
+        "--precision",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="of the network's arithmetic; features are float32 in any case (float32)",
+    )
 
 
 def add_image_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +65,7 @@ def add_image_arguments(parser: argparse.ArgumentParser) -> None:
 def opened_model(arguments: argparse.Namespace) -> "Deployed":
     from cdkernels.trainers.deployed import open_model
 
-    return open_model(arguments.run, arguments.device, arguments.domain)
+    return open_model(arguments.run, arguments.device, arguments.domain, arguments.precision)
 
 
 def keep_inputs(out: Path, *inputs: Path) -> None:

@@ -22,4 +22,4 @@ def run(arguments: argparse.Namespace) -> None:
     model = open_model(arguments.run, "cpu", arguments.domain)
     error = export(model, arguments.out)
     print(f"{arguments.out}: differs from the checkpoint's output by at most {error:.1e}")
-    print(f"Input: {model.settings.input_note()}")
+    print(f"Input: {model.settings.preparation()}")

@@ -1,4 +1,4 @@
-"""Internal. Data sets on disk, samplers, and the loaders that turn them into batches."""
+"""Internal. Data sets on disk, samplers, and the store and preparations that make batches."""
 
 import functools
 from collections.abc import Callable

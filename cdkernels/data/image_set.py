@@ -1,4 +1,3 @@
-import functools
 import hashlib
 import re
 import unicodedata
@@ -19,6 +18,8 @@ EXPRESSIONS = ("surprise", "fear", "disgust", "happy", "sad", "angry", "neutral"
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     upright = ImageOps.exif_transpose(image)
+    if upright.mode == "RGB":
+        return upright
     if upright.mode.startswith("I;16"):  # Pillow would clip these levels, not scale them
         upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
     return upright.convert("RGB")
@@ -27,8 +28,10 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 def _digest(stored: np.ndarray | str | Path) -> bytes:
     if isinstance(stored, np.ndarray):
         return hashlib.sha256(f"{stored.dtype}{stored.shape}".encode() + stored.tobytes()).digest()
-    with open(stored, "rb") as file:  # noqa: PTH123
-        return hashlib.sha256(file.read()).digest()
+    try:
+        return hashlib.sha256(Path(stored).read_bytes()).digest()
+    except OSError as error:
+        raise InputError(f"{stored}: cannot read the image ({error})") from error
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,11 @@ class ImageSet:
         columns = {field.name: getattr(self, field.name) for field in fields(self)}
         return replace(self, **{k: v[rows] for k, v in columns.items() if v is not None})
 
-    @functools.cached_property
+    @property
+    def are_arrays(self) -> bool:
+        """Whether every image is in memory already."""
+        return self.images.dtype != object or all(isinstance(i, np.ndarray) for i in self.images)
+
     def image_digests(self) -> list[bytes]:
         """Of each image's contents, wherever it is kept. Threads hide a network disk's latency."""
         runs = np.array_split(self.images, len(self) // 256 + 1)
@@ -59,7 +66,7 @@ class ImageSet:
         """Of the images, their order and all that is known of them."""
         columns = self.ids, self.cameras, self.boxes, self.landmarks
         known = [b"-" if column is None else _digest(column) for column in columns]
-        return hashlib.sha256(b"".join([*self.image_digests, *known])).hexdigest()[:32]
+        return hashlib.sha256(b"".join([*self.image_digests(), *known])).hexdigest()[:32]
 
     def name(self, row: int) -> str:
         stored = self.images[row]

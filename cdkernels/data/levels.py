@@ -1,9 +1,8 @@
 """How pixels in 0..255 become a network's input."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -23,20 +22,24 @@ class Levels:
     def of(cls, kind: str, mean: tuple[float, ...], std: tuple[float, ...]) -> Self:
         return cls(kind, mean or IMAGENET_MEAN, std or IMAGENET_STD)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """From RGB in 0..1, [..., 3, H, W]."""
-
-        def per_channel(values: tuple[float, ...]) -> Tensor:
-            return torch.tensor(values, device=x.device).view(3, 1, 1)
-
+    @property
+    def per_channel(self) -> dict[str, Any]:
+        """The arguments of `augment_windows` that give these levels, but for `finish`."""
         if self.kind == "standard":
-            return (x - per_channel(self.mean)) / per_channel(self.std)
+            return {"mean": self.mean, "std": self.std}
         if self.kind == "caffe":
-            return 255 * x.flip(-3) - per_channel(CAFFE_MEAN)
-        if self.kind == "per-image":
-            x = x - x.mean((-3, -2, -1), keepdim=True)
-            return x / (x.square().mean((-3, -2, -1), keepdim=True).sqrt() + 1e-3)
-        return x
+            return {
+                "mean": [level / 255 for level in CAFFE_MEAN],
+                "std": [1 / 255] * 3,
+                "bgr": True,
+            }
+        return {"mean": [0] * 3, "std": [1] * 3}
+
+    def finish(self, x: Tensor) -> Tensor:
+        if self.kind != "per-image":
+            return x
+        x = x - x.mean((1, 2, 3), keepdim=True)
+        return x.div_(x.square().mean((1, 2, 3), keepdim=True).sqrt() + 1e-3)
 
     def __str__(self) -> str:
         return {

@@ -88,8 +88,11 @@ class _Fusing(nn.Module):
         return [self]
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._normalize(x, residual, self.relu)
+
+    def _normalize(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
         group_size = self.group_size if self.training else None
-        return _normalize(self._branches(), x, residual, self.relu, group_size)
+        return _normalize(self._branches(), x, residual, relu, group_size)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, relu={self.relu}, group_size={self.group_size}"

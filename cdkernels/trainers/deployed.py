@@ -29,24 +29,21 @@ class Deployed:
     settings: Settings
     signature: Signature
     digest: str  # of the weights and the domain: equal digests give comparable features
+    dtype: torch.dtype  # of the convolutions
 
     @property
     def device(self) -> torch.device:
-        return next(self.network.parameters()).device
-
-    def place(self, x: Tensor) -> Tensor:
-        layout = torch.channels_last if x.dim() == 4 else torch.preserve_format
-        return x.to(self.device, memory_format=layout)
+        return torch.device(self.settings.device)
 
     def apply(self, images: ImageSet, output: str = "features") -> Tensor:
-        """One of the network's outputs for every image, on the host."""
+        """One of the network's outputs for every image, on the host. The images are streamed."""
 
-        def chosen(*inputs: Tensor) -> Tensor:
-            results = self.network(*inputs)
+        def chosen(network: nn.Module, *inputs: Tensor) -> Tensor:
+            results = network(*inputs)
             results = results if isinstance(results, tuple) else (results,)
             return results[self.signature.outputs.index(output)].cpu()
 
-        return Feed(images, self.settings).apply(chosen, self.place)
+        return Feed(images, self.settings, "once").extract(self.network, chosen, dtype=self.dtype)
 
 
 def _recognised(path: Path, weights: dict[str, Tensor]) -> tuple[Method, Foreign]:
@@ -64,7 +61,12 @@ def _digest(weights: dict[str, Tensor], domain: str) -> str:
     return digest.hexdigest()[:32]
 
 
-def open_model(path: Path, device: str | torch.device = "auto", domain: str = "target") -> Deployed:
+def open_model(
+    path: Path,
+    device: str | torch.device = "auto",
+    domain: str = "target",
+    precision: str | torch.dtype = "float32",
+) -> Deployed:
     if domain not in DOMAINS:
         raise InputError(f"`domain`: expected {' or '.join(DOMAINS)}, got {domain!r}")
     place, checkpoint = resolve_device(device), load_checkpoint(path)
@@ -74,10 +76,11 @@ def open_model(path: Path, device: str | torch.device = "auto", domain: str = "t
         values, architecture = checkpoint["settings"], checkpoint["architecture"]
     else:
         method, (values, architecture, weights) = _recognised(path, weights)
-    settings = method.settings.from_recipe(**values)
+    settings = method.settings.from_recipe(**values | {"device": place, "precision": precision})
     with torch.random.fork_rng(devices=[]):
         network = method.rebuild(architecture)
     load_weights(network, weights, path)
     network = method.deploy(network, architecture, domain).eval().to(place)
     signature = method.signature(settings, architecture)
-    return Deployed(network, method, settings, signature, _digest(weights, domain))
+    dtype = getattr(torch, settings.precision)
+    return Deployed(network, method, settings, signature, _digest(weights, domain), dtype)

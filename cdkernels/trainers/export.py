@@ -33,7 +33,7 @@ def _program(model: Deployed) -> torch.export.ExportedProgram:
 
 def _notes(model: Deployed) -> dict[str, str]:
     classes = model.signature.classes
-    return {"input": model.settings.input_note()} | (
+    return {"input": str(model.settings.preparation())} | (
         {"classes": json.dumps(classes)} if classes else {}
     )
 

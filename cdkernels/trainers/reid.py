@@ -1,18 +1,17 @@
 """What the re-identification methods share: images in, features out, and retrieval scores."""
 
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import cdkernels
 from cdkernels.data.image_set import Domain
 from cdkernels.trainers import processes
-from cdkernels.trainers.features import Feed, Place
+from cdkernels.trainers.features import Feed, Use
 from cdkernels.trainers.method import Architecture, Method, S, Scores, Signature
 from cdkernels.trainers.settings import Settings
 from cdkernels.trainers.sheets import Cell, draw_sheet
@@ -24,12 +23,13 @@ if TYPE_CHECKING:
 class RetrievalTest:
     """A domain's queries and gallery."""
 
-    def __init__(self, domain: Domain, settings: Settings) -> None:
-        self.query = Feed(domain.split("query", labelled=True), settings)
-        self.gallery = Feed(domain.split("gallery", labelled=True), settings)
+    def __init__(self, domain: Domain, settings: Settings, use: Use = "scoring") -> None:
+        self.query = Feed(domain.split("query", labelled=True), settings, use)
+        self.gallery = Feed(domain.split("gallery", labelled=True), settings, use)
 
-    def features(self, function: Callable[[Tensor], Any], place: Place) -> tuple[Tensor, Tensor]:
-        return self.query.apply(function, place), self.gallery.apply(function, place)
+    def features(self, network: nn.Module, **options: Any) -> tuple[Tensor, Tensor]:
+        """`options` are those of `Feed.extract`."""
+        return self.query.extract(network, **options), self.gallery.extract(network, **options)
 
     def score(self, query: Tensor, gallery: Tensor, rerank: bool = False) -> dict[str, float]:
         cmc, mean_ap = processes.on_first(
@@ -79,8 +79,8 @@ class RetrievalMethod(Method[S]):
     def evaluate(
         self, model: "Deployed", data: Domain, *, rerank: bool, plot: Path | None
     ) -> Scores:
-        test = RetrievalTest(data, model.settings)
-        features = test.features(model.network, model.place)
+        test = RetrievalTest(data, model.settings, "once")
+        features = test.features(model.network, dtype=model.dtype)
         if plot:
             test.plot(plot, *features)
         return self.score(test, *features, rerank)

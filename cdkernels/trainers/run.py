@@ -114,8 +114,8 @@ class Run:
                 warn(f"{name} was not drawn: {' '.join(str(error).split())}")
 
     def place(self, value: Placed) -> Placed:
-        """Moves a batch or a network to this run's device and memory format."""
-        layout = torch.channels_last if self.settings.channels_last else torch.contiguous_format
+        """Moves a tensor or a network to this run's device and memory format."""
+        layout = self.settings.layout
         if isinstance(value, Tensor) and value.dim() != 4:
             layout = torch.preserve_format
         # Only a copy to a GPU is ordered with what reads it.
@@ -227,11 +227,13 @@ class Run:
     ) -> dict[str, float]:
         """One epoch of steps. Returns each logged scalar's mean."""
         dtype, logged = getattr(torch, self.settings.precision), []
-        for step, batch in enumerate(plan.batches, first_step):
+        labels = [self.place(torch.from_numpy(table)) for table in plan.labels]
+        for step, inputs in enumerate(plan.inputs, first_step):
+            batch = (*inputs, *(table[step - first_step] for table in labels))
             for group in stage.optimizer.param_groups:
                 group["lr"] = group["initial_lr"] * stage.rate_factor(step, group)
             with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-                terms = losses(tuple(map(self.place, batch)), step)
+                terms = losses(batch, step)
             stage.optimizer.zero_grad()
             scaler.scale(terms["loss"]).backward()
             scaler.step(stage.optimizer)

@@ -4,10 +4,11 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import torch
+
 from cdkernels._errors import InputError, suggestion
-from cdkernels.data.image_set import ImageSet
 from cdkernels.data.levels import NORMALIZATIONS, Levels
-from cdkernels.data.loaders import Loader, MemoryLoader
+from cdkernels.data.preparation import Preparation, Warp
 from cdkernels.trainers.options import checked, option, option_of
 from cdkernels.trainers.pretrained import levels_of_weights
 
@@ -26,6 +27,7 @@ class Settings:
         "eval_step",
         "test_batch_size",
         "workers",
+        "cache",
         "compile",
         "tensorboard",
     }
@@ -77,18 +79,22 @@ class Settings:
     )
     compile: bool = option(False, "run the network's training steps through torch.compile")
     tensorboard: bool = option(True, "write TensorBoard events into the run folder")
-    workers: int = option(4, "processes that decode images", least=0, aliases=("-j",))
+    workers: int = option(4, "threads that decode images", least=0, aliases=("-j",))
+    cache: str = option(
+        "auto",
+        "where decoded images are kept: auto, memory, a folder, or off to decode them for each batch",
+    )
 
     @property
     def levels(self) -> Levels:
         return Levels.of(self.normalization, self.mean, self.std)
 
-    def loader(self, images: ImageSet) -> Loader:
-        return MemoryLoader(images.picture, len(images), self.height, self.width, self.levels)
+    @property
+    def layout(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
 
-    def input_note(self) -> str:
-        """What `loader` does without augmentation, for those who run an exported model."""
-        return f"RGB, resized to {self.height} x {self.width} (bilinear), {self.levels}"
+    def preparation(self) -> Preparation:
+        return Warp(self.height, self.width, self.levels)
 
     @classmethod
     def data_settings(cls) -> set[str]:

@@ -1,5 +1,5 @@
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,10 @@ Batch = tuple[Tensor, ...]
 
 @dataclass
 class Epoch:
-    batches: Iterator[Batch]
+    inputs: Iterator[Batch]  # the network's, for each step
+    labels: Sequence[
+        np.ndarray
+    ] = ()  # each [steps, ...]; a step's rows follow its inputs in the batch
     facts: dict[str, float] = field(default_factory=dict)  # for the log, such as a cluster count
 
 

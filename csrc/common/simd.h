@@ -220,11 +220,14 @@ CDK_INLINE void store(T* p, Vec v, Lanes lanes = {}) {
 // cache, a non-temporal store skips that read. It needs aligned vectors and a closing fence.
 // A line should be finished before the next is begun: on Zen 3, alternating half lines between a
 // few places makes a kernel three times slower.
-inline bool should_stream(const void* out, const MapShape& shape) {
+// `run` is the number of values after which the kernel's vectors start anew.
+inline bool should_stream(const void* out, int64_t bytes, int64_t run) {
   constexpr int64_t kCacheBytes = 24 << 20;
-  const int64_t run = shape.channels_last ? shape.channels : shape.positions;
-  return shape.bytes() >= kCacheBytes && run % kLanes == 0 &&
-         reinterpret_cast<uintptr_t>(out) % 64 == 0;
+  return bytes >= kCacheBytes && run % kLanes == 0 && reinterpret_cast<uintptr_t>(out) % 64 == 0;
+}
+
+inline bool should_stream(const void* out, const MapShape& shape) {
+  return should_stream(out, shape.bytes(), shape.channels_last ? shape.channels : shape.positions);
 }
 
 template <class T, class Lanes>

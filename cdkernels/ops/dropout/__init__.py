@@ -43,30 +43,26 @@ class _Drop(torch.autograd.Function):
     """Backward is the same product, with the mask drawn again from the seed."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        scores: Tensor,
-        domains: Tensor | None,
-        seed: Tensor | None,
-        options: tuple[str, int, int, float, bool],
-    ) -> Tensor:
-        backend, domain, mask, temperature, rescale = ctx.options = options
-        ctx.layout = layout = memory_format(x)
+    def forward(ctx: Any, x: Tensor, options: tuple[Any, ...]) -> Tensor:
+        # Autograd inspects each argument, so those that take no gradient come as one.
+        backend, scores, domains, domain, seed, mask, temperature, rescale = options
         ctx.save_for_backward(scores, domains, seed)
-        x = x.contiguous(memory_format=layout)
+        layout = memory_format(x)
+        ctx.options = backend, layout, domain, mask, temperature, rescale
+        if layout is torch.channels_last or not x.is_contiguous():
+            x = x.contiguous(memory_format=layout)
         return guided_dropout(backend, x, scores, domains, domain, seed, mask, temperature, rescale)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         refuse_double_backward("guided dropout")
         scores, domains, seed = ctx.saved_tensors
-        backend, domain, mask, temperature, rescale = ctx.options
-        grad = grad.contiguous(memory_format=ctx.layout)
-        grad = guided_dropout(
+        backend, layout, domain, mask, temperature, rescale = ctx.options
+        if layout is torch.channels_last or not grad.is_contiguous():
+            grad = grad.contiguous(memory_format=layout)
+        return guided_dropout(
             backend, grad, scores, domains, domain, seed, mask, temperature, rescale
-        )
-        return grad, None, None, None, None
+        ), None
 
 
 def check_options(mode: str, temperature: float, convention: str) -> None:
@@ -109,18 +105,19 @@ def _conformed(x: Tensor, scores: Tensor, domains: Tensor | int) -> tuple[Tensor
 
 def _is_conformed(x: Tensor, scores: Tensor, domains: Tensor | int) -> bool:
     """The usual call, in the fewest steps: at 64 x 256 the full checks take longer than the kernel."""
-    shape = x.shape
+    shape, table = x.shape, scores.shape
     return (
         type(domains) is Tensor
         and domains.dtype is torch.int64
         and scores.dtype is torch.float32
         and not scores.requires_grad
         and len(shape) > 1
-        and domains.stride() == (1,)
-        and domains.shape[0] == shape[0]
-        and scores.stride() == (shape[1], 1)
-        and scores.shape[1] == shape[1]
-        and scores.shape[0] > 0
+        and domains.shape == (shape[0],)
+        and len(table) == 2
+        and table[0] > 0
+        and table[1] == shape[1]
+        and domains.is_contiguous()
+        and scores.is_contiguous()
         and x.device == scores.device == domains.device
     )
 
@@ -159,4 +156,4 @@ def domain_guided_dropout(
     elif mask == reference.DRAW:
         seed = draw_seed(x.device)
     ids, domain = (None, domains) if isinstance(domains, int) else (domains, 0)
-    return _Drop.apply(x, scores, ids, seed, (backend, domain, mask, temperature, rescale))
+    return _Drop.apply(x, (backend, scores, ids, domain, seed, mask, temperature, rescale))

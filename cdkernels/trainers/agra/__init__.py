@@ -59,7 +59,11 @@ class Agra(Method[AgraSettings]):
 
         def test_feed(domain: Domain) -> Feed | None:
             is_scored = domain.has_labelled("test")
-            return Feed(relabelled(domain, "test", classes), settings) if is_scored else None
+            return (
+                Feed(relabelled(domain, "test", classes), settings, "scoring")
+                if is_scored
+                else None
+            )
 
         for domain in (source, target) if settings.local else ():
             self.remark_on(domain.path, list(domain.splits.values()))

@@ -2,10 +2,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from cdkernels._errors import InputError
-from cdkernels.data.faces import FaceTransform, SmallFaceLoader
-from cdkernels.data.image_set import ImageSet
-from cdkernels.data.loaders import Loader
-from cdkernels.data.pictures import PictureLoader
+from cdkernels.data.face_preparation import FacePreparation, FaceWarp, FaceZoom
 from cdkernels.models.agra.trunks import TRUNKS
 from cdkernels.models.backbones import BACKBONES
 from cdkernels.trainers.options import option
@@ -134,21 +131,9 @@ class AgraSettings(Settings):
         """Of the feature map that landmarks are cropped from."""
         return -(-self.height // (2 if self.arch == "small" else 4))
 
-    def loader(self, images: ImageSet) -> Loader:
-        if self.preprocessing == "warp":
-            return SmallFaceLoader(images, self.height, self.map_side, self.levels)
-        return PictureLoader(
-            images,
-            FaceTransform(self.height, self.map_side, self.levels, self.swap_sides),
-            self.workers,
-        )
-
-    def input_note(self) -> str:
-        return (
-            f"RGB, the box widened by a tenth each way, resized to {self.height} pixels square "
-            f"(bilinear), {self.levels}; landmarks as int64 (x, y) cells of a "
-            f"{self.map_side} x {self.map_side} grid over that crop, kept within 3..{self.map_side - 4}"
-        )
+    def preparation(self) -> FacePreparation:
+        kind = {"warp": FaceWarp, "zoom": FaceZoom}[self.preprocessing]
+        return kind(self.height, self.width, self.levels, self.map_side, self.swap_sides)
 
     def __post_init__(self) -> None:
         super().__post_init__()

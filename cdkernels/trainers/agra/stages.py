@@ -1,6 +1,5 @@
 """AGRA's two stages: training on the source, then transfer to the target."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +14,8 @@ from cdkernels.data.samplers import shuffled_batches
 from cdkernels.models.agra import AgraNetwork
 from cdkernels.trainers import processes
 from cdkernels.trainers.agra.classes import class_scores, plot_confusion
-from cdkernels.trainers.agra.network import OneDomain
 from cdkernels.trainers.agra.settings import AgraSettings
-from cdkernels.trainers.features import Feed
+from cdkernels.trainers.features import Draw, Feed, augmented
 from cdkernels.trainers.log import Record
 from cdkernels.trainers.plots import plot_history
 from cdkernels.trainers.run import Run
@@ -51,12 +49,7 @@ class Task:
     target_test: Feed | None
 
     def predict(self, feed: Feed, domain: str) -> np.ndarray:
-        network = OneDomain(self.network, domain).eval()
-        # Every call projects the adjacency again, which moves its last bits. Scoring must not.
-        graph = copy.deepcopy(self.network.GCN.state_dict()) if self.network.local else {}
-        logits = feed.apply(lambda *inputs: network(*inputs)[1], self.run.place)
-        if graph:
-            self.network.GCN.load_state_dict(graph)
+        logits = feed.extract(self.network, lambda network, *inputs: network(*inputs, domain)[1])
         return logits.argmax(1).cpu().numpy()
 
 
@@ -124,7 +117,7 @@ class _AgraStage(Stage):
     @torch.no_grad()
     def _sweep(self, rng: np.random.Generator) -> None:
         """Sets both banks from one augmented pass over each training set."""
-        network, s, place = self.network.eval(), self.settings, self.task.run.place
+        network, s = self.network.eval(), self.settings
         gather = cdkernels.GatherRows(processes.are_joined())
         for feed, bank, domain in (
             (self.task.source, network.SourceMean, "source"),
@@ -135,8 +128,8 @@ class _AgraStage(Stage):
                 np.arange(count), max(1, count // s.batch_size), s.batch_size, rng
             )
             parts = []
-            for inputs in feed.augmented(rows, rng):
-                f = network.features(*map(place, inputs))
+            for inputs in augmented(Draw(feed, rows, rng)):
+                f = network.features(*inputs)
                 parts.append(gather(network.head(f, domain)[0] if s.compat else f))
             if not all(part.isfinite().all() for part in parts):
                 raise NotFiniteError("the network's features are not finite")
@@ -155,12 +148,8 @@ class _AgraStage(Stage):
             shuffled_batches(np.arange(len(f.images)), self.steps, s.batch_size, rng)
             for f in self.feeds
         ]
-        streams = [feed.augmented(rows, rng) for feed, rows in zip(self.feeds, plans, strict=True)]
-        labels = self.task.source.ids[plans[0]]
-        return Epoch(
-            (*map(torch.cat, zip(*inputs, strict=True)), step_labels)
-            for step_labels, *inputs in zip(torch.from_numpy(labels), *streams, strict=True)
-        )
+        draws = [Draw(feed, rows, rng) for feed, rows in zip(self.feeds, plans, strict=True)]
+        return Epoch(augmented(*draws), [self.task.source.ids[plans[0]]])
 
     def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
         (images, landmarks, labels), s = batch, self.settings

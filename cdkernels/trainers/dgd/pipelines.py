@@ -126,7 +126,7 @@ class Pipelines:
                 refit = HeadRefit(name, network, member, data, self.run, self.settings)
                 self.run.fit(refit)
                 classifier, first_label = refit.classifier, member.first_label
-            g = data.feed.apply(network.embed, self.run.place, member.validation_rows).relu()
+            g = data.feed.extract(network, DgdNetwork.embed, member.validation_rows).relu()
             labels = torch.from_numpy(data.labels[member.validation_rows] - first_label).to(
                 g.device
             )

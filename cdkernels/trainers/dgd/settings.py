@@ -2,10 +2,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from cdkernels._errors import InputError
-from cdkernels.data.image_set import ImageSet
-from cdkernels.data.loaders import Loader
-from cdkernels.data.people import CaffeCrop
-from cdkernels.data.pictures import PictureLoader
+from cdkernels.data.preparation import Preparation, Warp, Window
 from cdkernels.models.backbones import BACKBONES
 from cdkernels.models.dgd import OWN_TRUNKS
 from cdkernels.trainers.options import option
@@ -82,18 +79,9 @@ class DgdSettings(Settings):
     unit_features: bool = option(True, "scale retrieval features to length 1")
     masked_features: bool = option(False, "score with the masked feature, as the paper describes")
 
-    def loader(self, images: ImageSet) -> Loader:
-        if self.preprocessing == "warp":
-            return super().loader(images)
-        return PictureLoader(images, CaffeCrop(self.height, self.width, self.levels), self.workers)
-
-    def input_note(self) -> str:
-        if self.preprocessing == "warp":
-            return super().input_note()
-        return (
-            f"RGB, resized to {self.height + 16} x {self.width + 8} (bilinear), cropped centrally "
-            f"to {self.height} x {self.width}, {self.levels}"
-        )
+    def preparation(self) -> Preparation:
+        kind = {"warp": Warp, "window": Window}[self.preprocessing]
+        return kind(self.height, self.width, self.levels)
 
     @property
     def group_rows(self) -> int | None:

@@ -1,7 +1,6 @@
 """Every stage of Domain Guided Dropout is a classification, of one domain or of all."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from cdkernels.models.dgd import DgdNetwork, new_classifier
 from cdkernels.trainers.dgd.joint import JointSet, Member
 from cdkernels.trainers.dgd.schedule import make_optimizer, schedule
 from cdkernels.trainers.dgd.settings import DgdSettings
+from cdkernels.trainers.features import Draw, augmented
 from cdkernels.trainers.log import Record
 from cdkernels.trainers.plots import plot_history
 from cdkernels.trainers.reid import RetrievalTest
@@ -62,9 +62,8 @@ class Classification(Stage):
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
         pool = np.concatenate([member.train_rows for member in self.members])
         rows = shuffled_batches(pool, self.steps, self.settings.batch_size, rng)
-        images = self.data.feed.augmented(rows, rng)
-        labels = torch.from_numpy(self.data.labels[rows] - self.members[0].first_label)
-        return Epoch(zip(images, labels, torch.from_numpy(self.data.domains[rows]), strict=True))
+        labels = self.data.labels[rows] - self.members[0].first_label
+        return Epoch(augmented(Draw(self.data.feed, rows, rng)), [labels, self.data.domains[rows]])
 
     def _logits(self, forward: nn.Module, images: Tensor, domains: Tensor) -> Tensor:
         return forward(images, domains)
@@ -84,7 +83,7 @@ class Classification(Stage):
                 continue
             masked_for = member.index if self.settings.masked_features else None
             features = test.features(
-                partial(self.network.eval(), domains=masked_for), self.run.place
+                self.network, call=lambda network, x, d=masked_for: network(x, d)
             )
             if draw and self.is_shown and not scores:
                 self.run.draw("neighbours.png", test.plot, *features)

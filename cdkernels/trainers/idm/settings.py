@@ -2,10 +2,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from cdkernels._errors import InputError
-from cdkernels.data.image_set import ImageSet
-from cdkernels.data.loaders import Loader
-from cdkernels.data.people import PersonTransform
-from cdkernels.data.pictures import PictureLoader
+from cdkernels.data.preparation import PadCrop, Preparation, Warp
 from cdkernels.models.backbones import BACKBONES
 from cdkernels.trainers.options import option
 from cdkernels.trainers.settings import Settings
@@ -85,17 +82,9 @@ class IdmSettings(Settings):
     def data_folder(self) -> str:
         return self.data_dir
 
-    def loader(self, images: ImageSet) -> Loader:
-        if self.preprocessing == "warp":
-            return super().loader(images)
-        return PictureLoader(
-            images, PersonTransform(self.height, self.width, self.levels), self.workers
-        )
-
-    def input_note(self) -> str:
-        if self.preprocessing == "warp":
-            return super().input_note()
-        return f"RGB, resized to {self.height} x {self.width} (bicubic), {self.levels}"
+    def preparation(self) -> Preparation:
+        kind = {"warp": Warp, "pad-crop": PadCrop}[self.preprocessing]
+        return kind(self.height, self.width, self.levels)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -15,7 +15,7 @@ from cdkernels._errors import InputError
 from cdkernels.data.samplers import identity_batches, shuffled_batches
 from cdkernels.models.reid import ReidNetwork
 from cdkernels.trainers import processes
-from cdkernels.trainers.features import Feed
+from cdkernels.trainers.features import Draw, Feed, augmented
 from cdkernels.trainers.idm.objective import step_losses
 from cdkernels.trainers.idm.settings import IdmSettings
 from cdkernels.trainers.log import Record
@@ -46,9 +46,6 @@ class Task:
     target: Feed
     test: RetrievalTest | None
 
-    def embed(self, feed: Feed) -> Tensor:
-        return feed.apply(self.network.eval(), self.run.place)
-
 
 class _IdmStage(Stage):
     task: Task
@@ -56,7 +53,7 @@ class _IdmStage(Stage):
     def evaluate(self, draw: bool) -> dict[str, float]:
         if (test := self.task.test) is None:
             return {}
-        features = test.features(self.network.eval(), self.task.run.place)
+        features = test.features(self.network)
         if draw:
             self.task.run.draw("neighbours.png", test.plot, *features)
         return test.score(*features)
@@ -80,8 +77,7 @@ class WarmUp(_IdmStage):
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
         source, size = self.task.source, 2 * self.task.settings.batch_size
         rows = shuffled_batches(np.arange(len(source.ids)), self.steps, size, rng)
-        images = source.augmented(rows, rng, parts=2)
-        return Epoch(zip(images, torch.from_numpy(source.ids[rows]), strict=True))
+        return Epoch(augmented(Draw(source, rows, rng, parts=2)), [source.ids[rows]])
 
     def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
         images, labels = batch
@@ -132,11 +128,11 @@ class Adaptation(_IdmStage):
         self.network.classifier.weight[first : first + len(sums) - 1] = normalize(sums[1:])
 
     def prepare(self) -> None:
-        self._centre_classifier(0, self.task.embed(self.task.source), self.task.source.ids)
+        self._centre_classifier(0, self.task.source.extract(self.network), self.task.source.ids)
 
     def _cluster_target(self) -> tuple[np.ndarray, dict[str, float]]:
         settings, first = self.settings, self.task.source_classes
-        features = self.task.embed(self.task.target)
+        features = self.task.target.extract(self.network)
         labels = processes.on_first(
             cdkernels.pseudo_labels,
             features,
@@ -169,19 +165,18 @@ class Adaptation(_IdmStage):
 
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
         source = self.task.source
-        second, (second_ids, facts) = (
-            (self.task.target, self._cluster_target())
-            if self.adapts
-            else (source, (source.ids, {}))
-        )
+        second, second_ids = source, source.ids
+        facts: dict[str, float] = {}
+        if self.adapts:
+            second = self.task.target
+            second_ids, facts = self._cluster_target()
         shape = self.steps, self.settings.batch_size, self.settings.num_instances
-        images, labels = [], []
+        draws, labels = [], []
         for feed, ids in ((source, source.ids), (second, second_ids)):
             rows = identity_batches(ids, feed.images.cameras, *shape, rng)
-            images.append(feed.augmented(rows, rng))
-            labels.append(torch.from_numpy(ids[rows]))
-        joined = map(torch.cat, zip(*images, strict=True))
-        return Epoch(zip(joined, torch.cat(labels, dim=1), strict=True), facts)
+            draws.append(Draw(feed, rows, rng))
+            labels.append(ids[rows])
+        return Epoch(augmented(*draws), [np.concatenate(labels, axis=1)], facts)
 
     def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
         images, labels = batch
