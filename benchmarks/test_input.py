@@ -8,6 +8,7 @@ import torchvision
 from harness import LAYOUTS
 from support import unpack_ward
 
+import cdkernels
 from cdkernels.data.decoding import Decoder, Framing
 from cdkernels.data.image_set import ImageSet, as_files
 from cdkernels.functional import augment_images
@@ -68,7 +69,7 @@ def test_resnet50_extraction(compare, device, files, monkeypatch):
             norm.momentum = 1
         plain(torch.stack([plain_data.Files(files, SIZE)[row] for row in range(0, 192, 12)]))
     network, plain.fc = (
-        create("resnet50", 1, weights=plain.state_dict()).to(device),
+        cdkernels.fuse(create("resnet50", 1, weights=plain.state_dict())).to(device),
         torch.nn.Identity(),
     )
     settings = IdmSettings.from_recipe(recipe="paper", weights="none", device=device)

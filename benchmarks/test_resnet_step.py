@@ -27,6 +27,7 @@ def test_resnet50_step(compare, device, pairs, dtype):
         plain_idm.Network("resnet50", CLASSIFIER_ROWS),
     )
     ours.split_domains(0)
+    cdkernels.fuse(ours)
     assert plain.load_state_dict(ours.state_dict(), strict=False).missing_keys == []
     images = torch.randn(2 * pairs, 3, 256, 128).to(device, memory_format=torch.channels_last)
     labels = torch.arange(2 * pairs, device=device) // 4

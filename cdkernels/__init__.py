@@ -31,6 +31,7 @@ from cdkernels.nn.dsbn import (
     FusedBatchNorm1d,
     FusedBatchNorm2d,
 )
+from cdkernels.nn.fusion import fuse, fusion_report, unfuse
 from cdkernels.nn.gather import GatherRows
 from cdkernels.nn.graph import GraphConvolution, GraphStack
 from cdkernels.nn.idm import IDM
@@ -84,6 +85,8 @@ __all__ = [
     "evaluate_rank",
     "evaluate_retrieval",
     "functional",
+    "fuse",
+    "fusion_report",
     "hafn_loss",
     "impact_scores",
     "initialize_bank",
@@ -98,6 +101,7 @@ __all__ = [
     "safn_loss",
     "single_shot_cmc",
     "train",
+    "unfuse",
 ]
 
 __version__ = "0.1.0"

@@ -148,6 +148,8 @@ def select(x: Tensor, *, has_cuda: bool = False, dtype: torch.dtype | None = Non
                 "and forward-mode differentiation"
             )
         return "reference"
+    if forced is None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+        return "reference"  # plain torch ops, which ONNX and every other runtime knows
     # `x.device.type` takes half a microsecond, which the smallest ops notice.
     device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
     return _resolve(forced, device, dtype or x.dtype, has_cuda)

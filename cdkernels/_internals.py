@@ -16,6 +16,10 @@ _is_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 _in_torch_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
 # Without this, every module counts as hooked, and nothing is fused or folded.
 _has_global_hooks = getattr(torch.nn.modules.module, "_has_any_global_hook", lambda: True)
+# Without this, other hooks seem to be always open, and `save_memory` warns that it saves nothing.
+_top_saved_tensors_hooks = getattr(
+    torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: (object, object)
+)
 
 
 def is_observed() -> bool:
@@ -85,6 +89,33 @@ def has_hooks(module: nn.Module) -> bool:
     own = module._forward_hooks or module._forward_pre_hooks
     own = own or module._backward_hooks or module._backward_pre_hooks
     return bool(own or _has_global_hooks())
+
+
+def is_called_plainly(module: nn.Module) -> bool:
+    """Whether a call of the module runs its class's forward and nothing else."""
+    return "forward" not in module.__dict__ and not has_hooks(module)
+
+
+def innermost_pack_hook() -> Any:
+    """The hook that would pack a tensor saved now, or None. A checkpoint has one."""
+    hooks = _top_saved_tensors_hooks(False)
+    return None if hooks is None else hooks[0]
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor, or a view of it, has been changed in place."""
+    return tensor._version
+
+
+def override_convolution(conv: nn.Conv2d, function: Callable[..., Tensor] | None) -> None:
+    """Makes the layer call `function(x, weight, bias)`, or with None its own convolution again.
+
+    A fused block would stand down for a new `forward`. If torch stops calling this, nothing folds.
+    """
+    if function is None:
+        del conv._conv_forward
+    else:
+        conv._conv_forward = function  # type: ignore[method-assign]
 
 
 class OneDnnConvolution:

@@ -2,6 +2,7 @@ import copy
 import itertools
 
 import pytest
+import timm
 import torch
 from support import assert_all_near, assert_near, golden, gradients, saved_bytes, sweep, under
 from torch import nn
@@ -226,3 +227,74 @@ def test_each_branch_keeps_its_own_momentum(each_backend):
     layer(x)
     assert_near(layer.BN_S.running_mean, x[:4].mean(0))
     assert_near(layer.BN_T.running_mean, x[4:].mean(0) / 2)
+
+
+def test_a_sync_batch_norm_is_split_and_merged_as_it_is():
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(nn.BatchNorm2d(3)))
+    cdkernels.convert_dsbn(model)
+    halves = torch.randn(4, 3, 5, 5), torch.randn(4, 3, 5, 5) + 9
+    assert_near(model(torch.cat(halves)), torch.cat(list(map(nn.BatchNorm2d(3), halves))), 1e-4)
+    cdkernels.convert_bn(model)
+    assert type(model[0]) is nn.SyncBatchNorm
+
+
+def test_synced_branches_do_the_work(monkeypatch):
+    layer = nn.SyncBatchNorm.convert_sync_batchnorm(DSBN2d(3, relu=True))
+    monkeypatch.setattr(nn.SyncBatchNorm, "forward", lambda self, x: x * 2)
+    x = torch.randn(2, 3, 1, 1)
+    assert_near(layer(x, x), (3 * x).relu())
+
+
+@pytest.mark.parametrize("group_size", [None, 2])
+@pytest.mark.parametrize("momentum", [0.3, None])
+def test_hooks_on_branches_fire_and_change_nothing_else(group_size, momentum):
+    plain, rows = randomised(DSBN2d_idm(3, relu=True, group_size=group_size)), []
+    for branch in plain.children():
+        branch.momentum = momentum
+    hooked = copy.deepcopy(plain)
+    hooked.BN_T.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0]))
+    for x in torch.randn(2, 18, 3, 2, 2):
+        assert_near(hooked(x, x), plain(x, x))
+    assert_near(torch.cat(rows)[6:], x[6:12])
+    assert_all_near(hooked.state_dict(), plain.state_dict())
+    with pytest.raises(ValueError, match="multiple of 3 rows"):
+        hooked(x[:4])
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["test_efficientnet", *map(sweep, ["regnetx_002", "mobilenetv3_small_050", "densenet121"])],
+)
+def test_timms_norms_keep_their_activations(name):
+    model, x = timm.create_model(name, num_classes=3).double(), torch.randn(8, 3, 64, 64).double()
+    source, target = copy.deepcopy(model), copy.deepcopy(model)
+    cdkernels.convert_dsbn(model)
+    assert_near(model(x), torch.cat([source(x[:4]), target(x[4:])]), 1e-9)
+    cdkernels.convert_bn(model)
+    assert_all_near(model.state_dict(), target.state_dict())
+    assert_near(model.eval()(x), target.eval()(x))
+
+
+def test_a_name_that_matches_no_layer_gets_a_warning():
+    with pytest.warns(UserWarning, match="contains 'layer2', 'layer10.a', so"):
+        cdkernels.convert_dsbn_idm(small_model(), ["layer1", "layer2", "layer10.a"])
+
+
+@pytest.mark.parametrize("own", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("other", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(4, 3, 2, 2), (3, 1, 1), ()], ids=str)
+def test_the_residual_is_promoted_and_broadcast_as_in_a_sum(own, other, shape):
+    x, residual = torch.randn(4, 3, 2, 2).to(own), torch.randn(shape).to(other).requires_grad_()
+    got, want = cdkernels.FusedBatchNorm2d(3)(x, residual), nn.BatchNorm2d(3)(x) + residual
+    assert got.dtype == want.dtype
+    assert_near(got, want, 2e-2)
+    assert_near(*(torch.autograd.grad(out.sum(), residual)[0] for out in (got, want)))
+
+
+def test_the_layers_take_torchs_arguments():
+    norm = cdkernels.FusedBatchNorm2d(8, 1e-3, 0.2, False, relu=True)
+    assert (norm.eps, norm.momentum, norm.weight, norm.relu) == (1e-3, 0.2, None, True)
+    for named in ({"num_features": 8}, {"planes": 8}):
+        assert cdkernels.FusedBatchNorm1d(**named, dtype=torch.float64).weight.shape == (8,)
+    with pytest.raises(TypeError, match="virtual_batch"):
+        cdkernels.FusedBatchNorm2d(8, virtual_batch=2)

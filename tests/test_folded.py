@@ -30,7 +30,7 @@ def trained(network):
 
 
 def count_folded(network):
-    return sum(isinstance(vars(m).get("_normalize"), FoldedConvolution) for m in network.modules())
+    return sum("_normalize" in vars(m) for m in network.modules())
 
 
 def split_resnet(arch):
@@ -51,7 +51,7 @@ def split_resnet(arch):
 )
 @torch.no_grad()
 def test_features_stay_and_the_network_is_untouched(build, folded):
-    network = trained(build())
+    network = cdkernels.fuse(trained(build()))
     inputs = [torch.randn(3, 3, 32, 24 if isinstance(network, DgdNetwork) else 32, device=DEVICE)]
     if isinstance(network, AgraNetwork):
         inputs.append(torch.randint(8, (3, 5, 2), device=DEVICE))

@@ -127,3 +127,12 @@ def test_single_shot_cmc_is_the_mean_over_every_draw(case):
     arguments[2][3] = 10**6
     with pytest.raises(ValueError, match="probe 3 has no image"):
         cdkernels.single_shot_cmc(*arguments)
+
+
+def test_the_call_of_idms_trainer():
+    arguments = np.array([[2.0, 1.0]]), [0], [0, 1], [0], [1, 1]
+    for use_cython in (True, False):
+        options = {"use_metric_cuhk03": False, "use_cython": use_cython}
+        assert cdkernels.evaluate_rank(*arguments, **options)[1] == 0.5
+    with pytest.raises(ValueError, match="use_metric_cuhk03"):
+        cdkernels.evaluate_rank(*arguments, 50, True)

@@ -58,18 +58,31 @@ def public_surface():
         yield from (f"train {name}: {entry.name}" for entry in fields(method.settings))
 
 
+def accepts_the_calls_of(now, released):
+    """Whether a line only adds arguments that have defaults, or gives defaults to old ones."""
+    (name, _, old), (new_name, _, new) = released.partition("("), now.partition("(")
+    if now == released or name != new_name or not old:
+        return now == released
+    before, after = (parameters_in(text) for text in (old, new))
+    positional = [p.name for p in before.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    kept = all(
+        key in after and p.default in (p.empty, after[key].default) and after[key].kind <= p.kind
+        for key, p in before.items()
+    )
+    optional = (p for key, p in after.items() if key not in before)
+    are_optional = all(p.default is not p.empty or p.kind is p.VAR_POSITIONAL for p in optional)
+    return kept and are_optional and list(after)[: len(positional)] == positional
+
+
+def parameters_in(text):
+    function = eval(f"lambda {re.sub('<.*?>', '0', text[:-1])}: None", {"torch": torch})
+    return inspect.signature(function).parameters
+
+
 def test_every_released_signature_still_holds():
-    """A line may gain keyword-only arguments with defaults, and nothing else may change."""
-
-    def extends(now, released):
-        added = now.removeprefix(released[:-1])
-        starts_keywords = "*" in released or added.startswith(", *, ")
-        return now == released or (
-            added != now and starts_keywords and added.startswith(", ") and "=" in added
-        )
-
     surface, listed = list(public_surface()), (RELEASED / "signatures.txt").read_text().splitlines()
-    assert [line for line in listed if not any(extends(now, line) for now in surface)] == []
+    broken = [old for old in listed if not any(accepts_the_calls_of(now, old) for now in surface)]
+    assert broken == []
     assert [now for now in surface if now not in listed] == [], "add new lines to signatures.txt"
 
 

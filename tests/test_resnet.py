@@ -50,7 +50,7 @@ def test_mixing_at_any_stage(arch, stage):
 
 def test_the_fused_network_matches_the_reference_and_saves_no_more():
     network, x = create("resnet18", 7, group_size=4), torch.randn(16, 3, 32, 32)
-    network.split_domains(0)
+    cdkernels.fuse(network).split_domains(0)
     results = []
     for backend in ("cpu", "reference"):
         with cdkernels.backend(backend):

@@ -74,3 +74,10 @@ def test_a_batch_that_cannot_be_stored_is_an_error():
         enqueue(XBM(2, 2), 1, 2, 3)
     with pytest.raises(ValueError, match=r"\[N, 2\], got \[1, 3\]"):
         XBM(2, 2).enqueue_dequeue(torch.ones(1, 3), torch.ones(1).long())
+
+
+def test_the_authors_name_for_dropping_the_targets_rows():
+    memory = XBM(8, 1)
+    memory.enqueue_dequeue(torch.zeros(6, 1), torch.arange(6))
+    memory.clean_target_domain(2, 3)
+    assert memory.get()[1].tolist() == [0, 1, 5]

@@ -197,6 +197,7 @@ class _LocalNetwork(_AuthorsNetwork):
             CountMeanOfFeatureInCluster(WIDTH, class_num) if useCluster else plain(WIDTH)
             for _ in "st"
         )
+        cdkernels.fuse(self)
 
 
 def _ir(numOfLayer: int) -> str:
@@ -224,15 +225,15 @@ IR, MobileNetV2, VGG = Backbone, Backbone_MobileNetV2, Backbone_VGG
 
 
 def IR_onlyGlobal(numOfLayer: int, *, class_num: int = 7) -> nn.Module:
-    return _AuthorsNetwork(_ir(numOfLayer), class_num, local=False)
+    return cdkernels.fuse(_AuthorsNetwork(_ir(numOfLayer), class_num, local=False))
 
 
 def MobileNetV2_onlyGlobal(*, class_num: int = 7) -> nn.Module:
-    return _AuthorsNetwork("mobilenet", class_num, local=False)
+    return cdkernels.fuse(_AuthorsNetwork("mobilenet", class_num, local=False))
 
 
 def VGG_onlyGlobal(*, class_num: int = 7) -> nn.Module:
-    return _AuthorsNetwork("vgg", class_num, local=False)
+    return cdkernels.fuse(_AuthorsNetwork("vgg", class_num, local=False))
 
 
 @torch.no_grad()

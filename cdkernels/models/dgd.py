@@ -1,5 +1,7 @@
 """The network of Xiao et al. (CVPR 2016), and its head on any other trunk."""
 
+from collections import OrderedDict
+
 import torch
 from torch import Tensor, nn
 
@@ -17,13 +19,18 @@ class Branches(nn.ModuleList):
 
 
 def _convolutions(before: int, width: int, *kernels: int, stride: int = 1) -> nn.Sequential:
-    """Convolution, batch norm and ReLU for each kernel size. The last one has the stride."""
-    layers: list[nn.Module] = []
-    for index, kernel in enumerate(kernels, start=1):
-        step = stride if index == len(kernels) else 1
-        layers.append(nn.Conv2d(before if index == 1 else width, width, kernel, step, kernel // 2))
-        layers.append(cdkernels.FusedBatchNorm2d(width, relu=True))
-    return nn.Sequential(*layers)
+    """Convolution, batch norm and ReLU for each kernel size. The last one has the stride.
+
+    Stored keys number the convolutions and norms alone.
+    """
+    layers: dict[str, nn.Module] = {}
+    for index, kernel in enumerate(kernels):
+        step = stride if index == len(kernels) - 1 else 1
+        inputs = width if index else before
+        layers[str(2 * index)] = nn.Conv2d(inputs, width, kernel, step, kernel // 2)
+        layers[str(2 * index + 1)] = cdkernels.FusedBatchNorm2d(width)
+        layers[f"relu{index}"] = nn.ReLU()
+    return nn.Sequential(OrderedDict(layers))
 
 
 def _inception_trunk() -> tuple[nn.Module, int]:

@@ -1,7 +1,7 @@
 """A throwaway copy of a network for inference, with each batch norm folded into its convolution.
 
 One trial run shows which norms take a convolution's output that nothing else reads. Such a
-convolution then passes its input on, and the norm does the work of both, with its ReLU and residual.
+convolution then only hands its input on, and the norm does the work of both, with its ReLU and residual.
 """
 
 import copy
@@ -19,6 +19,8 @@ from cdkernels.nn.dsbn import _Fusing
 
 # Larger tensors are shared with the original. Smaller ones may change in a call, as an adjacency does.
 SHARED_ELEMENTS = 1024
+# A fused block asks these of a convolution's output before it calls the norm.
+_SHAPE_QUERIES = [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device")]
 
 
 class FoldedConvolution:
@@ -35,8 +37,22 @@ class FoldedConvolution:
         self.geometry: Any = conv.stride, conv.padding, conv.dilation, conv.groups
         self._on_cpu = _internals.OneDnnConvolution.of(self.weight, self.bias, *self.geometry)
 
+    def defer(self, x: Tensor, *_: Any) -> Tensor:
+        """Stands for the convolution's output. It has the shape and dtype, and no values."""
+        sides = zip(x.shape[2:], self.weight.shape[2:], *self.geometry[:3], strict=True)
+        sizes = [
+            (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+            for size, kernel, stride, padding, dilation in sides
+        ]
+        stand_in: Any = self.bias.new_empty(()).expand(len(x), len(self.bias), *sizes)
+        stand_in.source = x
+        return stand_in
+
+    def finish(self, stand_in: Any, residual: Tensor | None, relu: bool) -> Tensor:
+        return self(stand_in.source, residual, relu)
+
     def __call__(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
-        dtype, stride, padding, dilation, groups = self.weight.dtype, *self.geometry
+        dtype, groups = self.weight.dtype, self.geometry[3]
         x = x.to(dtype, memory_format=torch.channels_last)
         if residual is not None:
             residual = residual.to(dtype, memory_format=torch.channels_last)
@@ -53,7 +69,7 @@ class FoldedConvolution:
             return torch.cudnn_convolution_add_relu(
                 x, self.weight, residual, 1, self.bias, *self.geometry
             )
-        y = torch.conv2d(x, self.weight, self.bias, stride, padding, dilation, groups)
+        y = torch.conv2d(x, self.weight, self.bias, *self.geometry)
         y = y if residual is None else y.add_(residual)
         return y.relu_() if relu else y
 
@@ -78,12 +94,12 @@ class _Readers(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if not self._is_paused:
+        if not (self._is_paused or function in _SHAPE_QUERIES):
             self.note_other_use([args, list((kwargs or {}).values())])
         return function(*args, **kwargs or {})
 
-    def convolve(self, conv: nn.Conv2d, x: Tensor) -> Tensor:
-        out = nn.Conv2d.forward(conv, x)
+    def convolve(self, conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        out = torch.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
         self._outputs[id(out)] = conv, out, x, x.clone()
         return out
 
@@ -117,21 +133,20 @@ def folded_copy(
         m for m in network.modules() if isinstance(m, _Fusing) and not _internals.has_hooks(m)
     ]
     for conv in convs:
-        conv.forward = partial(readers.convolve, conv)
+        _internals.override_convolution(conv, partial(readers.convolve, conv))
     for norm in norms:
         norm._normalize = partial(readers.normalize, norm)
     with readers:
         readers.note_other_use(trial(network))
 
     for conv in convs:
-        del conv.forward
+        _internals.override_convolution(conv, None)
     for norm in norms:
         del norm._normalize
         conv, (branch,) = next(iter(readers.sources[norm]), None), norm._branches()
         is_pair = readers.sources[norm] == {conv} and readers.of[conv] == {norm}
-        if is_pair and branch.running_mean is not None:
-            norm._normalize, conv.forward = (
-                FoldedConvolution(conv, branch, dtype),
-                nn.Identity().forward,
-            )
+        if conv is not None and is_pair and branch.running_mean is not None:
+            folded = FoldedConvolution(conv, branch, dtype)
+            _internals.override_convolution(conv, folded.defer)
+            norm._normalize = folded.finish
     return network

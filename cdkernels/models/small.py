@@ -13,7 +13,8 @@ def small_stages() -> dict[str, nn.Module]:
     return {
         name: nn.Sequential(
             nn.Conv2d(before, after, 3, padding=1, bias=False),
-            cdkernels.FusedBatchNorm2d(after, relu=True),
+            cdkernels.FusedBatchNorm2d(after),
+            nn.ReLU(),
             nn.MaxPool2d(2, ceil_mode=True),
         )
         for name, before, after in zip(names, (3, *CHANNELS[:-1]), CHANNELS, strict=True)

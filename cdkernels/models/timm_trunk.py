@@ -55,7 +55,8 @@ class Probe:
         return -declared if is_contradicted else declared
 
 
-def _fuse_batch_norms(trunk: nn.Module) -> None:
+def _swap_batch_norms(trunk: nn.Module) -> None:
+    """Ours have `group_size`. Stored runs hold the keys of a `BatchNormAct2d` under `bn`."""
     for name, old in list(trunk.named_modules()):
         if type(old) in (nn.BatchNorm2d, BatchNormAct2d):
             old_norm: Any = old
@@ -118,7 +119,7 @@ def probed_trunk(
     """The model without its classifier. With `fit_size`, one of a fixed input size is built for ours."""
     try:
         trunk = _build(name, size, weights, fit_size)
-        _fuse_batch_norms(trunk)
+        _swap_batch_norms(trunk)
         return trunk, _probe(trunk, size)
     except (RuntimeError, AssertionError, TypeError, KeyError) as error:
         given = "" if weights is None else " and those `weights`"

@@ -4,6 +4,7 @@ A new layer keeps the old one's state, options, mode, device, dtype and frozen p
 """
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 
 from torch import nn
@@ -18,6 +19,8 @@ from cdkernels.nn.dsbn import (
     FusedBatchNorm1d,
     FusedBatchNorm2d,
     _Fusing,
+    is_plain_norm_class,
+    is_timm_norm_class,
 )
 
 Path = tuple[str, ...]
@@ -45,7 +48,7 @@ def _replace(model: nn.Module, convert: Callable[[Path, nn.Module], nn.Module | 
         setattr(parent, name, new)
 
 
-def _copy_into(new: BatchNorm, old: BatchNorm) -> BatchNorm:
+def _copy_into(new: BatchNorm, old: nn.Module) -> BatchNorm:
     for name in ("eps", "momentum", "affine", "track_running_stats", "training"):
         setattr(new, name, getattr(old, name))
     for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
@@ -54,9 +57,10 @@ def _copy_into(new: BatchNorm, old: BatchNorm) -> BatchNorm:
 
 
 def _split(path: Path, old: nn.Module, three_way: bool) -> nn.Module | None:
-    if not isinstance(old, BatchNorm):
+    if not isinstance(old, BatchNorm | nn.SyncBatchNorm):
         return None
-    if type(old).forward not in (nn.BatchNorm2d.forward, _Fusing.forward):
+    keeps_class = isinstance(old, nn.SyncBatchNorm) or is_timm_norm_class(type(old))
+    if not (keeps_class or is_plain_norm_class(type(old)) or type(old).forward is _Fusing.forward):
         raise TypeError(
             f"{'.'.join(path)}: {type(old).__name__} has its own forward, which conversion would lose"
         )
@@ -65,7 +69,11 @@ def _split(path: Path, old: nn.Module, three_way: bool) -> nn.Module | None:
     if isinstance(old, _Fusing):
         new._set_options(old.relu, old.group_size)
     for name in new.branch_names:
-        _copy_into(getattr(new, name), old)
+        if keeps_class:
+            group = getattr(old, "process_group", None)
+            setattr(new, name, copy.deepcopy(old, {id(group): group}))
+        else:
+            _copy_into(getattr(new, name), old)
     return new
 
 
@@ -73,7 +81,7 @@ def convert_dsbn(model: nn.Module) -> None:
     """Makes each BatchNorm1d and BatchNorm2d two-way, except a BatchNorm1d named `d_bn1`."""
 
     def convert(path: Path, child: nn.Module) -> nn.Module | None:
-        exempt = path[-1] == "d_bn1" and isinstance(child, nn.BatchNorm1d)
+        exempt = path[-1] == "d_bn1" and isinstance(child, nn.BatchNorm1d | nn.SyncBatchNorm)
         return None if exempt else _split(path, child, three_way=False)
 
     _replace(model, convert)
@@ -86,6 +94,14 @@ def convert_dsbn_idm(model: nn.Module, mixup_bn_names: Sequence[str], idm: bool 
     """
     if isinstance(mixup_bn_names, str):
         raise TypeError(f"mixup_bn_names: expected a list of names, got {mixup_bn_names!r}")
+    paths = (path for path, _ in model.named_modules(remove_duplicate=False))
+    names = {name for path in paths for name in path.split(".")}
+    if unmatched := [part for part in mixup_bn_names if not any(part in name for name in names)]:
+        warnings.warn(
+            f"mixup_bn_names: no layer's own name contains {', '.join(map(repr, unmatched))}, so "
+            "nothing becomes three-way for that; give a child's name, such as 'layer1', not a path",
+            stacklevel=2,
+        )
 
     def convert(path: Path, child: nn.Module) -> nn.Module | None:
         listed = any(part in name for name in path for part in mixup_bn_names)
@@ -95,11 +111,15 @@ def convert_dsbn_idm(model: nn.Module, mixup_bn_names: Sequence[str], idm: bool 
 
 
 def _merge(model: nn.Module, kinds: tuple[type[_DSBN], ...], use_target: bool) -> None:
-    def convert(_: Path, old: nn.Module) -> nn.Module | None:
+    def convert(path: Path, old: nn.Module) -> nn.Module | None:
         if not isinstance(old, kinds):
             return None
         branch = getattr(old, "BN_T" if use_target else "BN_S")
         if not old.relu and old.group_size is None:
+            return branch
+        if not is_plain_norm_class(type(branch)):
+            if old.relu:
+                raise TypeError(f"{'.'.join(path)}: a {type(branch).__name__} cannot keep its ReLU")
             return branch
         kind = FusedBatchNorm1d if old.branch_type is nn.BatchNorm1d else FusedBatchNorm2d
         return _copy_into(kind(old.num_features, relu=old.relu, group_size=old.group_size), branch)

@@ -6,10 +6,45 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from cdkernels._internals import add_to_each, buffer_of, child_of, lerp_each, parameter_of
-from cdkernels.ops.dsbn import normalize_domains
+from cdkernels._internals import (
+    add_to_each,
+    buffer_of,
+    child_of,
+    is_called_plainly,
+    lerp_each,
+    parameter_of,
+)
+from cdkernels.ops.dsbn import count_groups, normalize_domains
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d
+DOMAIN_NAMES = ("BN_S", "BN_T", "BN_mix")
+# Each of these acts alike wherever it stands, so one call can serve all of a DSBN's branches.
+_FIXED_ACTIVATIONS = (nn.Identity, nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish)
+
+
+def is_plain_norm_class(kind: type) -> bool:
+    """True for a subclass too, unless it has a forward of its own."""
+    if kind is nn.BatchNorm2d or kind is nn.BatchNorm1d:
+        return True
+    is_batch_norm = issubclass(kind, (nn.BatchNorm1d, nn.BatchNorm2d))
+    return is_batch_norm and kind.forward is nn.BatchNorm2d.forward  # type: ignore[attr-defined]
+
+
+def is_plain_norm(module: nn.Module) -> bool:
+    return is_plain_norm_class(type(module)) and is_called_plainly(module)
+
+
+def is_timm_norm_class(kind: type) -> bool:
+    """Whether it is timm's `BatchNormAct2d`, fused or not. Importing timm would take seconds."""
+    kind = getattr(kind, "_fused_from", kind)
+    return kind.__name__ == "BatchNormAct2d" and kind.__module__ == "timm.layers.norm_act"
+
+
+def timm_activation(norm: Any) -> type | None:
+    """The class of a `BatchNormAct2d`'s activation, if that is all that follows its norm."""
+    drop, act = child_of(norm, "drop"), child_of(norm, "act")
+    is_simple = type(drop) is nn.Identity and is_called_plainly(drop) and is_called_plainly(act)
+    return type(act) if is_simple else None
 
 
 def _filled(rows: list[Any], fills: Sequence[float], x: Tensor, channels: int) -> list[Tensor]:
@@ -23,9 +58,13 @@ def _filled(rows: list[Any], fills: Sequence[float], x: Tensor, channels: int) -
 def _track(branches: Sequence[Any], running: list[Any], statistics: Tensor) -> None:
     """Moves the running statistics, all means and then all variances, toward the batch's."""
     momentum, batch = branches[0].momentum, statistics.unbind()
+    if not torch.compiler.is_compiling():
+        # torch's batch norm saves these for backward, and updates them behind autograd's back. If it
+        # has just run on the same layer, a visible update would make its backward raise.
+        running = [None if row is None else row.data for row in running]
     alike = momentum is not None
     for branch, mean in zip(branches, running, strict=False):
-        alike = alike and branch.training and branch.track_running_stats
+        alike = alike and branch.training and branch.track_running_stats and mean is not None
         alike = alike and branch.momentum == momentum and mean.dtype is statistics.dtype
     if alike:
         lerp_each(running, batch, momentum)
@@ -34,7 +73,7 @@ def _track(branches: Sequence[Any], running: list[Any], statistics: Tensor) -> N
     for index, branch in enumerate(branches):
         if branch.training and branch.track_running_stats:
             count = branch.num_batches_tracked.add_(1)
-            for row in (index, index + len(branches)):
+            for row in () if running[index] is None else (index, index + len(branches)):
                 if branch.momentum is None:
                     running[row].add_((batch[row] - running[row]) / count)
                 else:
@@ -64,7 +103,7 @@ def _normalize(
     running = means + variances
     used = running if any(frozen) else []
     if not complete:
-        zeros, ones, channels = [0.0] * len(branches), [1.0] * len(branches), first.num_features
+        zeros, ones, channels = [0.0] * len(branches), [1.0] * len(branches), x.shape[1]
         weights, biases = _filled(weights, ones, x, channels), _filled(biases, zeros, x, channels)
         used = _filled(used, zeros + ones, x, channels) if used else []
     out, statistics = normalize_domains(
@@ -73,6 +112,37 @@ def _normalize(
     if not all(frozen):
         _track(branches, running, statistics)
     return out
+
+
+def _call_in_groups(branch: Any, rows: Tensor, groups: int) -> list[Tensor]:
+    """Calls a branch on each group, so that its running statistics take one step to their mean."""
+    if groups == 1 or not (branch.training and branch.track_running_stats):
+        return [branch(group) for group in rows.chunk(groups)]
+    momentum, outputs = branch.momentum, []
+    rate = 1 / (int(branch.num_batches_tracked) + 1) if momentum is None else momentum
+    try:
+        for count, group in enumerate(rows.chunk(groups), start=1):
+            # So far the old value weighs 1 - rate, and each group rate / groups.
+            branch.momentum = rate / (groups * (1 - rate) + count * rate)
+            outputs.append(branch(group))
+    finally:
+        branch.momentum = momentum
+    branch.num_batches_tracked.sub_(groups - 1)
+    return outputs
+
+
+def _call_branches(branches: Sequence[Any], x: Tensor, group_size: int | None) -> Tensor:
+    """For branches that do more than normalise: synced ones, hooked ones, or timm's."""
+    if all(is_timm_norm_class(type(branch)) and is_called_plainly(branch) for branch in branches):
+        kinds = [timm_activation(branch) for branch in branches]
+        if kinds[0] in _FIXED_ACTIVATIONS and all(kind is kinds[0] for kind in kinds):
+            out = _normalize(branches, x, None, kinds[0] is nn.ReLU, group_size)
+            return out if kinds[0] is nn.ReLU else branches[0].act(out)
+    # A synced branch may get a single row, so only the batch's division is checked here.
+    groups = count_groups(x, [group_size is None] * len(branches), group_size)
+    parts = zip(branches, x.tensor_split(len(branches)), strict=True)
+    outputs = [out for branch, rows in parts for out in _call_in_groups(branch, rows, groups)]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 class _Fusing(nn.Module):
@@ -98,29 +168,35 @@ class _Fusing(nn.Module):
         return f"{self.num_features}, relu={self.relu}, group_size={self.group_size}"
 
 
-class FusedBatchNorm1d(_Fusing, nn.BatchNorm1d):
-    """`nn.BatchNorm1d`, with its state-dict keys, and the call and options of `DSBN1d`."""
-
+class _FusedBatchNorm(_Fusing):
     def __init__(
-        self, planes: int, *, relu: bool = False, group_size: int | None = None, **options: Any
+        self,
+        planes: int | None = None,
+        *arguments: Any,
+        relu: bool = False,
+        group_size: int | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(planes, **options)
+        super().__init__(*(() if planes is None else (planes,)), *arguments, **options)
         self._set_options(relu, group_size)
 
 
-class FusedBatchNorm2d(_Fusing, nn.BatchNorm2d):
-    """`nn.BatchNorm2d`, with its state-dict keys, and the call and options of `DSBN2d`."""
+class FusedBatchNorm1d(_FusedBatchNorm, nn.BatchNorm1d):
+    """`FusedBatchNorm2d` for [N, C] or [N, C, L] input."""
 
-    def __init__(
-        self, planes: int, *, relu: bool = False, group_size: int | None = None, **options: Any
-    ) -> None:
-        super().__init__(planes, **options)
-        self._set_options(relu, group_size)
+
+class FusedBatchNorm2d(_FusedBatchNorm, nn.BatchNorm2d):
+    """`nn.BatchNorm2d`, with its arguments and state-dict keys, and the call and options of `DSBN2d`.
+
+    Tools that replace every BatchNorm, such as `SyncBatchNorm.convert_sync_batchnorm` and timm's
+    `freeze_batch_norm_2d`, know nothing of `relu` and silently drop it. With them, keep torch's layers
+    and call `fuse`.
+    """
 
 
 class _DSBN(_Fusing):
     branch_type: ClassVar[type[BatchNorm]]
-    branch_names: ClassVar[tuple[str, ...]] = ("BN_S", "BN_T")
+    branch_names: ClassVar[tuple[str, ...]] = DOMAIN_NAMES[:2]
 
     def __init__(self, planes: int, *, relu: bool = False, group_size: int | None = None) -> None:
         super().__init__()
@@ -132,6 +208,14 @@ class _DSBN(_Fusing):
     def _branches(self) -> list[Any]:
         return [child_of(self, name) for name in (self.branch_names if self.training else ["BN_T"])]
 
+    def _normalize(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+        branches, group_size = self._branches(), self.group_size if self.training else None
+        if all(map(is_plain_norm, branches)):
+            return _normalize(branches, x, residual, relu, group_size)
+        out = _call_branches(branches, x, group_size)
+        out = out if residual is None else out + residual
+        return out.relu() if relu else out
+
 
 class DSBN2d(_DSBN):
     """Batch norm with its own parameters and statistics for each half of [source; target].
@@ -139,7 +223,8 @@ class DSBN2d(_DSBN):
     Called `(x, residual=None)`, it returns relu(norm(x) + residual), the ReLU only if `relu` is
     set. With `group_size`, each run of that many rows within a domain is normalised by its own
     statistics, as on separate GPUs, and the running statistics take the groups' mean. In eval mode
-    the whole batch goes through `BN_T`.
+    the whole batch goes through `BN_T`. Branches that have hooks, or are no plain BatchNorm, are
+    called one by one.
     """
 
     branch_type = nn.BatchNorm2d
@@ -155,11 +240,11 @@ class DSBN2d_idm(_DSBN):
     """`DSBN2d` for [source; target; mixed], with a third branch `BN_mix`."""
 
     branch_type = nn.BatchNorm2d
-    branch_names = ("BN_S", "BN_T", "BN_mix")
+    branch_names = DOMAIN_NAMES
 
 
 class DSBN1d_idm(_DSBN):
     """`DSBN1d` for [source; target; mixed], with a third branch `BN_mix`."""
 
     branch_type = nn.BatchNorm1d
-    branch_names = ("BN_S", "BN_T", "BN_mix")
+    branch_names = DOMAIN_NAMES

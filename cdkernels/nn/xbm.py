@@ -77,6 +77,10 @@ class XBM(nn.Module):
         self.reset()
         self._store(feats, targets)
 
+    def clean_target_domain(self, source_classes: int, target_classes: int) -> None:
+        """The IDM authors' name for dropping the labels that follow the source's."""
+        self.drop_labels(source_classes, source_classes + target_classes)
+
     def get_extra_state(self) -> Tensor:
         return torch.tensor([self.ptr, self.is_full])
 

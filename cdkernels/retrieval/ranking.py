@@ -48,13 +48,25 @@ def _score(
 
 
 def evaluate_rank(
-    distmat: Any, q_pids: Any, g_pids: Any, q_camids: Any, g_camids: Any, max_rank: int = 50
+    distmat: Any,
+    q_pids: Any,
+    g_pids: Any,
+    q_camids: Any,
+    g_camids: Any,
+    max_rank: int = 50,
+    use_metric_cuhk03: bool = False,
+    use_cython: bool = True,
 ) -> tuple[np.ndarray, float]:
     """(CMC curve, mAP) of a query x gallery distance matrix, as fractions.
 
     Gallery entries with the query's id and camera are left out, and a query left with no match is
-    skipped. Ties go to the lower gallery row. Both camera arguments may be None.
+    skipped. Ties go to the lower gallery row. Both camera arguments may be None. `use_cython` chose
+    between two implementations of the same result, and either value gives it.
     """
+    if use_metric_cuhk03:
+        raise InputError(
+            "use_metric_cuhk03=True is not offered; single_shot_cmc gives that protocol's curve"
+        )
     matrix = as_matrix("distmat", distmat)
     dtype = torch.float32 if matrix.is_floating_point() and matrix.itemsize <= 4 else torch.float64
     shape = matrix.shape[0], matrix.shape[1]

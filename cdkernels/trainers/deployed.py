@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import ImageSet
 from cdkernels.models.weights import load_weights
+from cdkernels.nn.fusion import install_all
 from cdkernels.trainers.devices import resolve_device
 from cdkernels.trainers.features import Feed
 from cdkernels.trainers.method import Foreign, Method, Signature
@@ -80,7 +81,7 @@ def open_model(
     with torch.random.fork_rng(devices=[]):
         network = method.rebuild(architecture)
     load_weights(network, weights, path)
-    network = method.deploy(network, architecture, domain).eval().to(place)
+    network = install_all(method.deploy(network, architecture, domain).eval().to(place))
     signature = method.signature(settings, architecture)
     dtype = getattr(torch, settings.precision)
     return Deployed(network, method, settings, signature, _digest(weights, domain), dtype)

@@ -19,7 +19,8 @@ from tqdm import tqdm
 import cdkernels
 from cdkernels._console import progress, say, warn
 from cdkernels._errors import InputError, NotFiniteError
-from cdkernels.trainers import processes, storage
+from cdkernels.nn.fusion import install_all
+from cdkernels.trainers import graphs, processes, storage
 from cdkernels.trainers.devices import resolve_device
 from cdkernels.trainers.folder import DataRecord, claim, locked, rates_of
 from cdkernels.trainers.log import Log, Record
@@ -88,7 +89,9 @@ class Run:
     def __init__(self, folder: Path, settings: Settings, data: DataRecord, resume: bool) -> None:
         self.folder, self.settings = folder, settings
         self.device = resolve_device(settings.device)
+        graphs.check_device(settings, self.device)
         self.history: list[Record] = []
+        self._graphed: graphs.Forwards = {}
         self._log = Log(folder, settings.tensorboard)
         with contextlib.ExitStack() as stack:
             processes.on_first(stack.enter_context, locked(folder))
@@ -126,6 +129,7 @@ class Run:
 
     def fit(self, stage: Stage) -> list[Record]:
         """Trains the epochs that the stage's checkpoint lacks. Returns one record per epoch."""
+        install_all(stage.network, self.settings.save_memory)
         scaler = torch.GradScaler(self.device.type, enabled=self.settings.precision == "float16")
         parts: dict[str, Any] = {
             "state_dict": stage.network,
@@ -141,6 +145,9 @@ class Run:
         if not (records or earlier) and (scores := stage.evaluate(draw=False)):
             say(f"before training  {_summary(scores)}")
 
+        # The capture comes before DistributedDataParallel's hooks and the loader's thread.
+        is_graphed = self.settings.cuda_graphs and len(records) < stage.epochs
+        self._graphed = graphs.capture(stage, self.settings, self.device) if is_graphed else {}
         losses = self._wrap(stage)
         total, done = stage.epochs * stage.steps, len(records) * stage.steps
         with progress(stage.name, total, initial=done, unit="step") as bar:
@@ -152,7 +159,7 @@ class Run:
                 stage.draw_history(earlier + records)
                 processes.on_first(self._save, stage, parts, records)
                 processes.on_first(self._log.write, earlier + records)
-        self.history = earlier + records
+        self.history, self._graphed = earlier + records, {}
         processes.on_first(self._log.write, self.history)
         return records
 
@@ -207,7 +214,8 @@ class Run:
     ) -> Record:
         start = time.perf_counter()
         plan = stage.begin_epoch(epoch, self.reseed(stage.name, epoch))
-        means = self._optimise(stage, losses.train(), scaler, plan, epoch * stage.steps, bar)
+        with graphs.installed(self._graphed):
+            means = self._optimise(stage, losses.train(), scaler, plan, epoch * stage.steps, bar)
         processes.average_batch_norm(stage.network)
         if not math.isfinite(means["loss"]):
             raise NotFiniteError("the loss is not finite")

@@ -29,6 +29,8 @@ class Settings:
         "workers",
         "cache",
         "compile",
+        "cuda_graphs",
+        "save_memory",
         "tensorboard",
     }
 
@@ -78,6 +80,13 @@ class Settings:
         choices=("float32", "bfloat16", "float16"),
     )
     compile: bool = option(False, "run the network's training steps through torch.compile")
+    save_memory: bool = option(
+        False,
+        "compute the norms' outputs again in backward: same results, about half the activations",
+    )
+    cuda_graphs: bool = option(
+        False, "replay the trunk as CUDA graphs; this has never run on a GPU"
+    )
     tensorboard: bool = option(True, "write TensorBoard events into the run folder")
     workers: int = option(4, "threads that decode images", least=0, aliases=("-j",))
     cache: str = option(
@@ -152,6 +161,10 @@ class Settings:
     def __post_init__(self) -> None:
         for entry in fields(self):
             object.__setattr__(self, entry.name, checked(entry, getattr(self, entry.name)))
+        if self.cuda_graphs and self.compile:
+            raise InputError("`cuda_graphs` and `compile` exclude each other")
+        if self.cuda_graphs and self.arch.startswith("timm/"):
+            raise InputError("`cuda_graphs` is not offered for timm/ networks")
         for name in ("mean", "std"):
             if len(values := getattr(self, name)) not in (0, 3):
                 raise InputError(f"`{name}`: expected red, green and blue, got {values}")

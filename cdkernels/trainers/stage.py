@@ -1,5 +1,5 @@
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,15 @@ class Epoch:
     facts: dict[str, float] = field(default_factory=dict)  # for the log, such as a cluster count
 
 
+@dataclass
+class Trunk:
+    """The part of a training step that is the same on every step, and so can be a CUDA graph."""
+
+    segments: Sequence[nn.Module]  # each maps one tensor to one tensor, once in a step
+    run: Callable[[Tensor], Any]  # takes images through the segments, in their order
+    images: int  # in a step, over all processes
+
+
 class Stage(ABC):
     """The part of a training stage that belongs to the method. `Run.fit` does the rest."""
 
@@ -34,6 +43,10 @@ class Stage(ABC):
 
     def prepare(self) -> None:  # noqa: B027
         """Runs before the first epoch, but not when resuming."""
+
+    def trunk(self) -> Trunk | None:
+        """None where the stage trains no trunk."""
+        return None
 
     @abstractmethod
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch: ...

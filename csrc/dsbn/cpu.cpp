@@ -105,7 +105,7 @@ void forward(const DsbnForward& p, const Layout& layout) {
   std::vector<float> unbiased(in.parts() * channels);
 
   const auto gather = [&](const Tile& tile) {
-    if (in.is_frozen(tile.part)) return;
+    if (p.replays || in.is_frozen(tile.part)) return;
     if (tile.first == 0) {
       slice_sizes[tile.part * slices + tile.slice] = layout.values_per_channel(tile);
     }
@@ -113,6 +113,7 @@ void forward(const DsbnForward& p, const Layout& layout) {
   };
 
   const auto finish = [&](int64_t part, int64_t first, int64_t last) {
+    if (p.replays) return;
     const Channels tables(in, part);
     float* variance = unbiased.data() + part * channels;
     if (in.is_frozen(part) || slices == 0) {
@@ -160,6 +161,7 @@ void forward(const DsbnForward& p, const Layout& layout) {
   } else {
     for (int64_t part = 0; part < in.parts(); ++part) finish(part, 0, channels);
   }
+  if (p.replays) return;
   sum_groups(in, in.moments, channels, 1.0 / in.groups, p.batch_mean);
   sum_groups(in, unbiased.data(), channels, 1.0 / in.groups, p.batch_var);
 }

@@ -53,7 +53,19 @@ void dsbn_forward(Tensor x, Tensors weights, Tensors biases, OptionalTensor resi
       .out = output_map(out, "out", in.shape),
       .batch_mean = batch,
       .batch_var = batch + in.domains * channels,
+      .replays = false,
   });
+}
+
+// Runs forward's own loop, so the bits are forward's.
+void dsbn_replay(Tensor x, Tensors weights, Tensors biases, Tensor moments, OptionalTensor residual,
+                 bool relu, Tensor out) {
+  DsbnForward replay{};
+  replay.in = read_input(x, weights, biases, moments, 0, relu);
+  replay.residual = residual ? map_data(*residual, "residual", replay.in.shape) : nullptr;
+  replay.out = output_map(out, "out", replay.in.shape);
+  replay.replays = true;
+  dispatch(replay);
 }
 
 void dsbn_backward(Tensor grad_out, Tensor x, Tensors weights, Tensors biases, Tensor moments,
@@ -81,6 +93,9 @@ CDK_SCHEMAS(m) {
       "Tensor[] running, int frozen, float eps, bool relu, Tensor(a!) out, Tensor(b!) moments, "
       "Tensor(c!) statistics) -> ()");
   m.def(
+      "dsbn_replay(Tensor x, Tensor[] weights, Tensor[] biases, Tensor moments, Tensor? residual, "
+      "bool relu, Tensor(a!) out) -> ()");
+  m.def(
       "dsbn_backward(Tensor grad_out, Tensor x, Tensor[] weights, Tensor[] biases, Tensor moments, "
       "Tensor? out, int frozen, bool relu, Tensor(a!) grad_x, Tensor(b!)? grad_residual, "
       "Tensor(c!) grad_affine) -> ()");
@@ -88,6 +103,7 @@ CDK_SCHEMAS(m) {
 
 CDK_KERNELS(m) {
   m.impl("dsbn_forward", TORCH_BOX(&dsbn_forward));
+  m.impl("dsbn_replay", TORCH_BOX(&dsbn_replay));
   m.impl("dsbn_backward", TORCH_BOX(&dsbn_backward));
 }
 

@@ -34,6 +34,7 @@ struct DsbnForward {
   double eps;
   void* out;
   float *batch_mean, *batch_var;  // [domains, C]
+  bool replays;                   // `moments` is given, and only `out` is written
 
   template <Isa>
   void run() const;

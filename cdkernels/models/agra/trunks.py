@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -51,12 +52,11 @@ class IrUnit(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        project, step = self.shortcut_layer, self.stride
-        shortcut = x[..., ::step, ::step] if project is None else project(x)
-        *layers, norm = self.res_layer
-        for layer in layers:
-            x = layer(x)
-        return norm(x, shortcut)
+        if self.shortcut_layer is None:
+            shortcut = x[..., :: self.stride, :: self.stride]
+        else:
+            shortcut = self.shortcut_layer(x)
+        return self.res_layer(x) + shortcut
 
 
 def _ir_units(before: int, after: int, count: int) -> list[nn.Module]:
@@ -86,11 +86,7 @@ class InvertedResidual(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        *layers, norm = self.conv
-        shortcut = x if self.adds else None
-        for layer in layers:
-            x = layer(x)
-        return norm(x, shortcut)
+        return self.conv(x) + x if self.adds else self.conv(x)
 
 
 def _inverted(before: int, *groups: tuple[int, int, int, int]) -> list[nn.Module]:
@@ -118,11 +114,10 @@ def _mobilenet() -> Trunk:
 
 
 def _plain(*widths: int, bias: bool = True) -> list[nn.Module]:
-    """Convolution, batch norm and ReLU. The fused ReLU leaves an identity, to keep the numbering."""
     layers: list[nn.Module] = []
     for before, after in itertools.pairwise(widths):
         conv = nn.Conv2d(before, after, 3, padding=1, bias=bias)
-        layers += [conv, FusedBatchNorm2d(after, relu=True), nn.Identity()]
+        layers += [conv, FusedBatchNorm2d(after), nn.ReLU()]
     return layers
 
 
@@ -137,10 +132,12 @@ def _vgg() -> Trunk:
 
 
 def light_landmark_networks(before: int, width: int) -> list[nn.Module]:
-    return [
-        nn.Sequential(_conv(before, width, 3, 2), FusedBatchNorm2d(width, relu=True), *tail(width))
-        for _ in range(LANDMARKS)
-    ]
+    def network() -> nn.Module:
+        layers = [_conv(before, width, 3, 2), FusedBatchNorm2d(width), nn.ReLU(), *tail(width)]
+        names = ["0", "1", "relu", "2", "3"]  # stored keys do not count the first ReLU
+        return nn.Sequential(OrderedDict(zip(names, layers, strict=True)))
+
+    return [network() for _ in range(LANDMARKS)]
 
 
 def _small() -> Trunk:

@@ -1,5 +1,6 @@
 """Batch norm per domain and per group of rows, with the residual add and ReLU that follow it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from cdkernels._backends import select
 from cdkernels._errors import InputError
 from cdkernels._internals import mark_without_gradient
 from cdkernels.ops._fused import Launch, distinct, fused_op, refuse_double_backward
+from cdkernels.ops._replay import current_scope, note_plain_norm
 from cdkernels.ops._tensors import (
     check_floating,
     check_same_device,
@@ -47,6 +49,30 @@ def dsbn_forward(
     x, residual = dense(x, layout), dense(residual, layout)
     launch(x, weights, biases, residual, running, frozen, eps, relu, *outputs)
     return outputs
+
+
+@fused_op
+def dsbn_replay(
+    launch: Launch,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    moments: Tensor,
+    residual: Tensor | None,
+    relu: bool,
+) -> Tensor:
+    """The output of `dsbn_forward` from its `moments`, bit for bit."""
+    layout = memory_format(x)
+    out = torch.empty_like(x, memory_format=layout)
+    launch(dense(x, layout), weights, biases, moments, dense(residual, layout), relu, out)
+    return out
+
+
+def _replay(
+    backend: str, relu: bool, residual: Tensor | None, x: Tensor, moments: Tensor, *affine: Tensor
+) -> Tensor:
+    domains = len(affine) // 2
+    return dsbn_replay(backend, x, affine[:domains], affine[domains:], moments, residual, relu)
 
 
 @fused_op
@@ -91,6 +117,9 @@ class _Normalize(torch.autograd.Function):
             groups, frozen, eps, relu,
         )  # fmt: skip
         ctx.options, ctx.has_residual = options, residual is not None
+        if (scope := current_scope()) is not None and any(ctx.needs_input_grad):
+            replay = functools.partial(_replay, backend, relu)
+            scope.offer(out, replay, residual, x, moments, *affine)
         # Without a residual, backward finds the ReLU's mask from x.
         ctx.save_for_backward(x, moments, out if relu and residual is not None else None, *affine)
         mark_without_gradient(ctx, statistics)
@@ -109,7 +138,7 @@ class _Normalize(torch.autograd.Function):
         return None, grad_x, grad_residual, *grad_affine.unbind(), *of_running
 
 
-def _count_groups(x: Tensor, frozen: Sequence[bool], group_size: int | None) -> int:
+def count_groups(x: Tensor, frozen: Sequence[bool], group_size: int | None) -> int:
     rows, domains = x.shape[0], len(frozen)
     layout = _LAYOUTS.get(domains, f"{domains} domains")
     if rows % domains:
@@ -149,6 +178,16 @@ def _check_rows(rows: list[Tensor], x: Tensor) -> None:
         check_shape("a domain's weight, bias or running statistic", row, x.shape[1])
 
 
+def _as_addends(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """Promotes the dtypes as `+` does, and broadcasts the residual."""
+    check_same_device(x, residual)
+    sizes = zip(reversed(residual.shape), reversed(x.shape), strict=False)
+    if residual.dim() > x.dim() or any(own != 1 and own != size for own, size in sizes):
+        check_shape("residual", residual, *x.shape)
+    dtype = x.dtype if residual.dim() == 0 else torch.promote_types(x.dtype, residual.dtype)
+    return x.to(dtype), residual.to(dtype).expand_as(x)
+
+
 def normalize_domains(
     x: Tensor,
     weights: list[Tensor],
@@ -169,16 +208,15 @@ def normalize_domains(
     domains, channels = len(weights), weights[0].shape[0]
     if x.dim() < 2 or x.shape[1] != channels:
         raise ValueError(f"x: expected shape [N, {channels}, ...], got {list(x.shape)}")
-    if residual is not None:
-        if residual.shape != x.shape or residual.device != x.device:
-            check_shape("residual", residual, *x.shape)
-            check_same_device(x, residual)
-        if residual.dtype is not x.dtype:
-            residual = residual.to(x.dtype)
-    groups, backend = _count_groups(x, frozen, group_size), select(x)
+    if residual is not None and (
+        residual.dtype is not x.dtype or residual.shape != x.shape or residual.device != x.device
+    ):
+        x, residual = _as_addends(x, residual)
+    groups, backend = count_groups(x, frozen, group_size), select(x)
     rows = weights + biases + running
     if backend == "reference":
         _check_rows(rows, x)
+        note_plain_norm()
         return reference.normalize_domains(
             x, weights, biases, running, frozen, residual, relu, groups, eps
         )
@@ -213,8 +251,8 @@ def domain_batch_norm(
 
     `weight`, `bias` and the running statistics are [D, C]. Each run of `group_size` rows (default:
     a whole domain) is normalised by its own statistics, except in the domains that `frozen` flags,
-    which use the running ones. Returns the output, in the dtype and layout of x, and each domain's
-    mean and unbiased variance averaged over its groups. No input is changed.
+    which use the running ones. Returns the output, in the layout of x and the dtype of a sum, and
+    each domain's mean and unbiased variance averaged over its groups. No input is changed.
     """
     check_shape("weight", weight, "domains", "C")
     domains, channels = weight.shape

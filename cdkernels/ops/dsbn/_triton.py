@@ -193,6 +193,26 @@ def _affine(moments, weights, biases, part, parts, groups, channels, C: tl.const
 
 
 @triton.jit(do_not_specialize=SIZES)
+def _replay_kernel(
+    x, residual, weights, biases, moments, out,
+    rows, spans, span_tiles, parts, groups, RELU: tl.constexpr,
+    C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
+):  # fmt: skip
+    """Forward's output again, rounded as it was."""
+    part, span, channels = _locate(spans, C, BLOCK_C)
+    mean, scale, shift = _affine(moments, weights, biases, part, parts, groups, channels, C)
+    tile = span * span_tiles
+    while tile < (span + 1) * span_tiles:
+        at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
+        y = tl.fma(load_float(x + at, mask) - mean, scale, shift)
+        if residual is not None:
+            y += load_float(residual + at, mask)
+        tl.store(out + at, relu(y) if RELU else y, mask=mask)
+        tile += 1
+
+
+@triton.jit(do_not_specialize=SIZES)
 def _span_gradients_kernel(
     grad_out, x, out, moments, weights, biases, partial, gated,
     rows, spans, span_tiles, parts, groups, RELU: tl.constexpr,
@@ -279,7 +299,7 @@ def _input_gradient_kernel(
 class _Grid(NamedTuple):
     programs: int
     partial_size: int
-    numbers: dict[str, Any]  # what all four kernels take
+    numbers: dict[str, Any]  # what every kernel takes
     block_s: int
 
 
@@ -332,6 +352,26 @@ def dsbn_forward(
         x=x, residual=residual, weights=tuple(weights), biases=tuple(biases),
         running_means=tuple(running[:domains]) or None, running_vars=tuple(running[domains:]) or None,
         partial=partial, out=out, moments=moments, statistics=statistics,
+    )  # fmt: skip
+
+
+@planned
+def _plan_replay(
+    shape: Sequence[int], contiguous: bool, domains: int, parts: int, relu: bool
+) -> Launch:
+    grid = _grid(shape, contiguous, parts, merges=False)
+    numbers = grid.numbers | {"parts": parts, "groups": parts // domains, "RELU": relu}
+    return Launch(_replay_kernel, grid.programs, **numbers)
+
+
+def dsbn_replay(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], moments: Tensor,
+    residual: Tensor | None, relu: bool, out: Tensor,
+) -> None:  # fmt: skip
+    replay = _plan_replay(x.shape, x.is_contiguous(), len(weights), moments.shape[1], relu)
+    replay(
+        x=x, residual=residual, weights=tuple(weights), biases=tuple(biases), moments=moments,
+        out=out,
     )  # fmt: skip
 
 

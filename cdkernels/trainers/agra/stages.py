@@ -20,7 +20,7 @@ from cdkernels.trainers.log import Record
 from cdkernels.trainers.plots import plot_history
 from cdkernels.trainers.run import Run
 from cdkernels.trainers.schedules import rise_and_fall
-from cdkernels.trainers.stage import Batch, Epoch, Stage
+from cdkernels.trainers.stage import Batch, Epoch, Stage, Trunk
 
 # The authors' base rate in the source stage, and the epochs after which it drops tenfold.
 _SOURCE_RATES: dict[str, tuple[float, tuple[int, ...]]] = {
@@ -96,6 +96,11 @@ class _AgraStage(Stage):
             1, *(len(feed.images) // self.settings.batch_size for feed in feeds)
         )
         self.architecture = task.description | {"adapted": adapts}
+
+    def trunk(self) -> Trunk:
+        segments = [getattr(self.network, name) for name in self.network.stage_names]
+        images = len(self.feeds) * self.settings.batch_size
+        return Trunk(segments, nn.Sequential(*segments), images)
 
     def _make_optimizer(self, lr: float, weight_decay: float) -> None:
         s = self.settings

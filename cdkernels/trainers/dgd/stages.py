@@ -19,7 +19,7 @@ from cdkernels.trainers.log import Record
 from cdkernels.trainers.plots import plot_history
 from cdkernels.trainers.reid import RetrievalTest
 from cdkernels.trainers.run import Run
-from cdkernels.trainers.stage import Batch, Epoch, Stage
+from cdkernels.trainers.stage import Batch, Epoch, Stage, Trunk
 
 
 def retrieval_scores(
@@ -58,6 +58,11 @@ class Classification(Stage):
         self.epochs = -(-self.schedule.steps // settings.iters)
         self.steps = -(-self.schedule.steps // self.epochs)
         self.optimizer = make_optimizer(network, settings)
+
+    def trunk(self) -> Trunk | None:
+        if not isinstance(self.network, DgdNetwork):
+            return None
+        return Trunk([self.network.trunk], self.network.trunk, self.settings.batch_size)
 
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
         pool = np.concatenate([member.train_rows for member in self.members])

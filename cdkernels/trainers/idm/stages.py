@@ -23,7 +23,7 @@ from cdkernels.trainers.plots import plot_history
 from cdkernels.trainers.reid import RetrievalTest
 from cdkernels.trainers.run import Run
 from cdkernels.trainers.schedules import rise_and_fall
-from cdkernels.trainers.stage import Batch, Epoch, Stage
+from cdkernels.trainers.stage import Batch, Epoch, Stage, Trunk
 
 PANELS = {
     "Target retrieval": ["mAP", "rank1"],
@@ -49,6 +49,11 @@ class Task:
 
 class _IdmStage(Stage):
     task: Task
+
+    def trunk(self) -> Trunk:
+        network = self.task.network
+        segments = [getattr(network, name) for name in network.stage_names]
+        return Trunk(segments, network.trunk_output, 2 * self.task.settings.batch_size)
 
     def evaluate(self, draw: bool) -> dict[str, float]:
         if (test := self.task.test) is None:
