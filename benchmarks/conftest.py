@@ -51,9 +51,9 @@ def compare(benchmark, request):
 def report(benchmark, request):
     """Adds a row for seconds that a benchmark has measured by itself."""
 
-    def add(seconds, note=""):
+    def add(seconds, note="", peaks=None):
         benchmark.pedantic(benchmark.extra_info.update, kwargs={"seconds": seconds, "note": note})
-        ROWS.append((request.node.name.removeprefix("test_"), seconds, {}, note))
+        ROWS.append((request.node.name.removeprefix("test_"), seconds, peaks or {}, note))
 
     return add
 

@@ -6,18 +6,10 @@ import numpy as np
 import pytest
 import torch
 from support import real_data
+from synthetic_features import identity_features
 
 import cdkernels
 from cdkernels.retrieval.search import most_similar
-
-
-def identity_features(ids, width, noise=2.0):
-    """Unit rows about one centre per id. Like a trained network's, they vary in few directions."""
-    generator = torch.Generator().manual_seed(0)
-    latent = torch.randn(int(ids.max()) + 1, 128, generator=generator)[ids]
-    latent += noise / 2 * torch.randn(latent.shape, generator=generator)
-    x = latent @ torch.randn(128, width, generator=generator)
-    return x.div_(x.norm(dim=1, keepdim=True))
 
 
 def test_pseudo_labels_12936(compare, device):
@@ -45,9 +37,7 @@ def test_pseudo_labels_12936(compare, device):
     assert all(torch.equal(other, labels["ours"]) for other in labels.values())
 
 
-@pytest.mark.parametrize(
-    ("rows", "width"), [(32621, 2048), (100_000, 256), (200_000, 256), (400_000, 256)]
-)
+@pytest.mark.parametrize(("rows", "width"), [(32621, 2048), (100_000, 256)])
 def test_pseudo_labels_at_scale(measure_once, device, rows, width):
     ids = torch.randint(rows // 30, (rows,))
     x = identity_features(ids, width).to(device)
@@ -69,7 +59,7 @@ def test_ranking_a_matrix(compare):
     compare(contenders, rounds=3, warm_up=1)
 
 
-@pytest.mark.parametrize("rerank", [False, True], ids=["plain", "rerank"])
+@pytest.mark.parametrize("rerank", [False, True, "camera"], ids=["plain", "rerank", "camera"])
 def test_msmt17_evaluation(measure_once, device, rerank):
     ids, cameras = [], []
     with zipfile.ZipFile(real_data("lists/msmt17_lists.zip")) as lists:

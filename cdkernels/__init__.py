@@ -21,6 +21,7 @@ from cdkernels.nn.adversarial import (
 )
 from cdkernels.nn.banks import ClusterBank, GaussianBank, MeanBank, initialize_bank
 from cdkernels.nn.bridge import BridgeFeatLoss, BridgeProbLoss, CrossEntropyLabelSmooth, DivLoss
+from cdkernels.nn.cluster_memory import ClusterMemory
 from cdkernels.nn.convert import convert_bn, convert_bn_idm, convert_dsbn, convert_dsbn_idm
 from cdkernels.nn.dropout import DomainGuidedDropout
 from cdkernels.nn.dsbn import (
@@ -36,6 +37,7 @@ from cdkernels.nn.gather import GatherRows
 from cdkernels.nn.graph import GraphConvolution, GraphStack
 from cdkernels.nn.idm import IDM
 from cdkernels.nn.impact import ImpactAccumulator, impact_scores
+from cdkernels.nn.pooling import GeneralizedMeanPooling
 from cdkernels.nn.triplet import TripletLoss, TripletLossXBM
 from cdkernels.nn.xbm import XBM
 from cdkernels.ops.crop import crop_landmarks
@@ -50,6 +52,7 @@ __all__ = [
     "BridgeFeatLoss",
     "BridgeProbLoss",
     "ClusterBank",
+    "ClusterMemory",
     "CrossEntropyLabelSmooth",
     "DSBN1d",
     "DSBN1d_idm",
@@ -62,6 +65,7 @@ __all__ = [
     "FusedBatchNorm2d",
     "GatherRows",
     "GaussianBank",
+    "GeneralizedMeanPooling",
     "GraphConvolution",
     "GraphStack",
     "ImpactAccumulator",

@@ -69,7 +69,7 @@ class Model:
         return scored.names, [classes[index] for index in best.tolist()], probabilities.numpy()
 
     def evaluate(
-        self, data: PathLike, rerank: bool = False, *, plot: PathLike | None = None
+        self, data: PathLike, rerank: bool | str = False, *, plot: PathLike | None = None
     ) -> dict[str, Any]:
         """The scores on a data set's test part, as fractions: mAP and CMC, or accuracy and recall.
 
@@ -172,7 +172,7 @@ class Result:
 def train(
     method: str, *, out: PathLike, recipe: str | None = None, resume: bool = False, **settings: Any
 ) -> Result:
-    """Trains "idm", "dgd" or "agra" into the folder `out`.
+    """Trains "idm", "dgd", "agra" or "cluster-contrast" into the folder `out`.
 
     The caller's seeds, device, cuDNN flags and process group are as they were when it returns. If a
     process group exists, all its processes must call this together, and they share the work.

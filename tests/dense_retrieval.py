@@ -62,6 +62,14 @@ def pseudo_labels(
     return torch.from_numpy(clustering.fit_predict(compute_jaccard_distance(features, k1, k2)))
 
 
+def dbscan(distances: np.ndarray, eps: float, min_samples: int) -> torch.Tensor:
+    from sklearn.cluster import DBSCAN
+
+    is_far = np.asarray(distances) > np.float32(eps)
+    clustering = DBSCAN(eps=0.5, min_samples=min_samples, metric="precomputed")
+    return torch.from_numpy(clustering.fit_predict(is_far.astype(np.float32)))
+
+
 def re_ranking(
     q_g: Any, q_q: Any, g_g: Any, k1: int = 20, k2: int = 6, lambda_value: float = 0.3
 ) -> np.ndarray:

@@ -105,6 +105,8 @@ def quick_command(method, folder):
         )
         return "train", method, *data, *common, "--source-iters", 20, "--iters", 3
     a, b = write_digits(folder / "source.npz"), write_digits(folder / "target.npz", 900)
+    if method == "cluster-contrast":
+        return "train", method, "--target", b, *common, "--iters", 4, "--k1", 10
     if method == "dgd":
         return "train", method, "--domain", a, b, *common, "--iters", 4
     return (

@@ -13,7 +13,7 @@ from runs import call, checkpoint, history, result, write_classes, write_digits
 from support import ROOT, assert_near
 
 import cdkernels
-from cdkernels.compat import agra
+from cdkernels.compat import agra, ca_jaccard, spcl
 from cdkernels.trainers.methods import METHODS, method_named
 from cdkernels.trainers.storage import FORMAT_VERSION
 
@@ -37,6 +37,8 @@ def public_surface():
         (cdkernels, cdkernels.__all__),
         (cdkernels.functional, cdkernels.functional.__all__),
         (agra, compat),
+        (spcl, spcl.__all__),
+        (ca_jaccard, ca_jaccard.__all__),
     ):
         for name in sorted(names):
             if (value := getattr(module, name)) is cdkernels.InputError:
@@ -140,7 +142,7 @@ def pins(folder):
 @pytest.mark.parametrize("stored", ["format1-idm-timm"], indirect=True)
 def test_training_and_resuming_give_the_first_releases_losses(stored, tmp_path):
     want = pins(tmp_path)
-    result("train", *want["command"].split(), "--out", "fresh")
+    result("train", *want["command"].split(), "--mu2", 0.1, "--out", "fresh")
     resume(stored)
     for folder, key in (("fresh", "losses"), ("run", "resumed_losses")):
         assert [r["loss"] for r in history(tmp_path / folder)] == pytest.approx(want[key], rel=1e-3)

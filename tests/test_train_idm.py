@@ -93,3 +93,11 @@ def test_the_demo_adapts_through_the_compiled_kernel(tmp_path):
     assert after > max(before + 5, 85)
     assert re.search(r"Back end: (cpu|triton)\nFused IDM speed-up", out)
     assert (tmp_path / "history.png").exists()
+
+
+def test_a_collapsed_mixing_weight_gets_one_warning(train):
+    status, _, err = call(
+        *train, "--mu2", 50, "--mu3", 0, "--lr", 0.02, "--iters", 6, "--epochs", 3
+    )
+    assert status == 0
+    assert len(re.findall(r"cdkernels: warning: .* collapsed .* --mu2", err)) == 1

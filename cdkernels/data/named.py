@@ -20,6 +20,12 @@ class NamedImages:
     names: list[str]
     parts: list[ImageSet]
 
+    @property
+    def cameras(self) -> np.ndarray | None:
+        """None unless every image has one."""
+        known = [part.cameras for part in self.parts if part.cameras is not None]
+        return np.concatenate(known) if len(known) == len(self.parts) else None
+
     def picture(self, row: int) -> Image.Image:
         for part in self.parts:
             if row < len(part):

@@ -14,7 +14,7 @@ from cdkernels.models.reid import ReidNetwork
 
 def create(
     arch: str,
-    num_classes: int,
+    num_classes: int | None,
     *,
     idm: bool = True,
     height: int = 32,

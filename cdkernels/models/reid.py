@@ -14,6 +14,7 @@ class ReidNetwork(nn.Module):
 
     In training it returns (logits, pooled features), and with `mix_at` also lam; the first two then
     have [source; target; mixed] rows. In eval mode it returns the neck's output at unit length.
+    Without `num_classes` there is no classifier, and training returns that too.
     `idm_channels` gives each stage's width where the network should hold IDM modules.
     """
 
@@ -22,7 +23,7 @@ class ReidNetwork(nn.Module):
         stages: Mapping[str, nn.Module],
         pool: nn.Module,
         width: int,
-        num_classes: int,
+        num_classes: int | None,
         idm_channels: Sequence[int] = (),
         num_features: int = 0,
         dropout: float = 0.0,
@@ -39,8 +40,10 @@ class ReidNetwork(nn.Module):
         self.feat = nn.Linear(width, num_features) if num_features else None
         self.feat_bn = cdkernels.FusedBatchNorm1d(self.width)
         self.drop = nn.Dropout(dropout)
-        self.classifier = nn.Linear(self.width, num_classes, bias=False)
-        nn.init.normal_(self.classifier.weight, std=0.001)
+        self.classifier = None
+        if num_classes is not None:
+            self.classifier = nn.Linear(self.width, num_classes, bias=False)
+            nn.init.normal_(self.classifier.weight, std=0.001)
         if self.feat is not None:
             nn.init.kaiming_normal_(self.feat.weight, mode="fan_out")
             nn.init.zeros_(self.feat.bias)
@@ -63,9 +66,10 @@ class ReidNetwork(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
         x, lam = self.trunk_output(x)
-        pooled = self.gather(self.gap(x).flatten(1), 2 if lam is None else 3)
+        domains = 1 if self.classifier is None else 2 if lam is None else 3
+        pooled = self.gather(self.gap(x).flatten(1), domains)
         neck = self.feat_bn(pooled if self.feat is None else self.feat(pooled))
-        if not self.training:
+        if not self.training or self.classifier is None:
             return normalize(neck.float())
         logits = self.classifier(self.drop(neck if self.feat is None else neck.relu()))
         return (logits, pooled) if lam is None else (logits, pooled, self.gather(lam))

@@ -37,55 +37,46 @@ def as_matrix(name: str, value: Any) -> Tensor:
     return value.detach()
 
 
-def _first_row(flags: Tensor) -> int | None:
-    return int(flags.nonzero()[0]) if flags.any() else None
+def checked_lengths(name: str, x: Tensor, first_row: int = 0) -> Tensor:
+    lengths = torch.linalg.vector_norm(x, dim=1)
+    if not (is_fine := lengths < 1e18).all():
+        row = int(is_fine.byte().argmin())
+        is_finite = x[row].isfinite().all()
+        problem = "is too large to square in float32" if is_finite else "holds NaN or infinity"
+        raise InputError(f"{name}: row {first_row + row} {problem}")
+    return lengths
 
 
 def as_features(name: str, value: Any) -> Tensor:
     """Contiguous, finite float32 rows."""
     x = as_matrix(name, value).float().contiguous()
-    row = _first_row(~(torch.linalg.vector_norm(x, dim=1) < 1e18))
-    if row is not None:
-        problem = (
-            "is too large to square in float32"
-            if x[row].isfinite().all()
-            else "holds NaN or infinity"
-        )
-        raise InputError(f"{name}: row {row} {problem}")
+    checked_lengths(name, x)
     return x
 
 
-def as_unit_features(value: Any) -> Tensor:
-    x = as_features("features", value)
-    norms = torch.linalg.vector_norm(x, dim=1, keepdim=True)
-    if (row := _first_row(norms[:, 0] == 0)) is not None:
-        raise InputError(f"features: row {row} is zero, so it has no direction")
-    deviation = (norms - 1).abs().max()
-    if deviation > 1e-2:  # more than the rounding of 16-bit features
-        warnings.warn(
-            f"the features' lengths run from {norms.min():.3g} to {norms.max():.3g}; the Jaccard "
-            "distance is defined on unit vectors, so each row is scaled to length 1",
-            stacklevel=3,
-        )
-    return x if deviation < 1e-5 else x / norms
+def _as_vector(name: str, values: Any, count: int) -> np.ndarray:
+    array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    if array.shape != (count,):
+        raise InputError(f"{name}: expected {count} values, got shape {list(array.shape)}")
+    return array
+
+
+def as_labels(name: str, values: Any, count: int) -> np.ndarray:
+    """Numbers ids or cameras from 0."""
+    return np.unique(_as_vector(name, values, count), return_inverse=True)[1].astype(np.int64)
 
 
 def as_codes(name: str, query: Any, gallery: Any, shape: tuple[int, int]) -> list[np.ndarray]:
-    """Numbers the ids or cameras of both sides alike, from 0."""
-    sides = []
-    for side, values, count in zip(("query", "gallery"), (query, gallery), shape, strict=True):
-        array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
-        if array.shape != (count,):
-            raise InputError(
-                f"{side} {name}: expected {count} values, got shape {list(array.shape)}"
-            )
-        sides.append(array)
-    return np.split(
-        np.unique(np.concatenate(sides), return_inverse=True)[1].astype(np.int64), [shape[0]]
+    """Numbers the ids or cameras of both sides alike."""
+    sides = (
+        _as_vector(f"query {name}", query, shape[0]),
+        _as_vector(f"gallery {name}", gallery, shape[1]),
     )
+    return np.split(as_labels(name, np.concatenate(sides), sum(shape)), [shape[0]])
 
 
-def check_counts(**counts: int) -> None:
+def check_counts(*, least: int = 1, **counts: int) -> None:
     for name, value in counts.items():
-        if not isinstance(value, numbers.Integral) or value < 1:
-            raise InputError(f"{name}: expected a positive integer, got {value!r}")
+        if not isinstance(value, numbers.Integral) or value < least:
+            kind = "a positive integer" if least else "0 or a positive integer"
+            raise InputError(f"{name}: expected {kind}, got {value!r}")

@@ -7,18 +7,20 @@ from torch import Tensor
 from cdkernels._backends import select
 from cdkernels.retrieval._inputs import row_blocks
 from cdkernels.retrieval._routines import routines
+from cdkernels.retrieval.rows import Rows
 
 
-def centre_of(x: Tensor) -> Tensor:
-    """An origin near the rows' mean, about which the expanded square does not cancel.
+def centre_of(x: Tensor | Rows) -> Tensor:
+    """An origin among the rows, about which the expanded square does not cancel.
 
-    It lies on a power-of-two grid as coarse as the rows' spread, so that features on a lattice
-    keep their exact ties.
+    It is made of medians, so a few corrupt values do not move it. It lies on a power-of-two grid as
+    coarse as the rows' spread, so that features on a lattice keep their exact ties.
     """
-    sample = x[:: max(1, len(x) // 1024)].cpu().numpy().astype(np.float64)
-    spread = np.sqrt(sample.var(0).mean())
+    sample = x[:: max(1, len(x) // 128)].cpu().double()
+    middle = sample.median(0).values
+    spread = float((sample - middle).square().mean(1).median().sqrt())
     grid = 2.0 ** np.floor(np.log2(max(spread, 1e-30)))
-    return torch.from_numpy((sample.mean(0) / grid).round() * grid).to(x)
+    return ((middle / grid).round() * grid).to(x.device, torch.float32)
 
 
 def distance_block(
@@ -51,14 +53,14 @@ def block_slack(x: Tensor) -> float:
     return screening_slack(x.shape[1])
 
 
-def exact_distances(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
+def exact_distances(x: Rows, first: Tensor, second: Tensor) -> Tensor:
     """|x[first] - x[second]|^2, summed in float64 and rounded once, so alike on every device."""
-    out = x.new_full(first.shape, torch.nan)
-    if x.is_cuda:
-        for pairs in row_blocks(len(out), 4 * x.shape[1]):
+    if x.data.is_cuda:
+        out = torch.empty(len(first), dtype=torch.float32, device=x.device)
+        for pairs in row_blocks(len(out), 4 * x.width):
             out[pairs] = (x[first[pairs]].double() - x[second[pairs]]).square_().sum(1)
         return out
-    out = out.cpu()
+    distances = np.full(len(first), np.nan, np.float32)
     pairs_on_host = (rows.int().cpu().numpy() for rows in (first, second))
-    routines().fill_pair_distances(x.cpu().numpy(), *pairs_on_host, out.numpy())
-    return out.to(x.device)
+    routines().fill_pair_distances(*x.on_host(), *pairs_on_host, distances)
+    return torch.from_numpy(distances).to(x.device)

@@ -1,7 +1,5 @@
-"""The k-reciprocal Jaccard distance (Zhong et al., CVPR 2017), and DBSCAN on it."""
+"""Pseudo-labels: the k-reciprocal Jaccard distance, and DBSCAN on it."""
 
-import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,52 +7,14 @@ import torch
 from torch import Tensor
 
 from cdkernels._errors import InputError
-from cdkernels.retrieval._inputs import as_matrix, as_unit_features, check_counts
-from cdkernels.retrieval._routines import progress_bar, routines
-from cdkernels.retrieval.distances import exact_distances
-from cdkernels.retrieval.neighbours import Neighbours, nearest_neighbours
+from cdkernels.retrieval._inputs import check_counts
+from cdkernels.retrieval.index import dense_distances, neighbourhoods
+from cdkernels.retrieval.rows import as_unit_rows
+from cdkernels.retrieval.sharing import Team
+from cdkernels.retrieval.variants import for_clustering
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
-
-MOST_DENSE_ROWS = 40_000  # a 6 GiB matrix
-
-
-def row_scaled(distances: np.ndarray, largest: np.ndarray, power: int) -> np.ndarray:
-    """(distance / its row's largest)^power. A row of zeros stays zero."""
-    return (distances / np.where(largest > 0, largest, 1)) ** power
-
-
-def build_index(
-    neighbours: Neighbours,
-    k1: int,
-    k2: int,
-    distances_of: Callable[[np.ndarray, np.ndarray], np.ndarray],
-    power: int = 1,
-) -> Any:
-    """The sparse weights. `distances_of(i, j)` supplies the pairs that the search did not keep."""
-    arrays = routines()
-    # Python rounds half to even, as the authors' NumPy does.
-    values, columns, starts = arrays.expanded_sets(*neighbours[:2], k1, round(k1 / 2))
-    rows = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
-    unknown = np.isnan(values)
-    values[unknown] = distances_of(rows[unknown], columns[unknown])
-    scaled = row_scaled(values, neighbours.largest[rows], power)
-    return arrays.JaccardIndex(neighbours.rows, k2, scaled, columns, starts)
-
-
-def index_features(
-    x: Tensor, k1: int, k2: int, engine: str, progress: bool, power: int = 1
-) -> tuple[Any, np.ndarray]:
-    """The sparse weights of some features, and each row's largest squared distance."""
-    check_counts(k1=k1, k2=k2)
-
-    def distances_of(*pairs: np.ndarray) -> np.ndarray:
-        return exact_distances(x, *(torch.from_numpy(p).to(x.device) for p in pairs)).cpu().numpy()
-
-    with progress_bar("neighbours", progress) as report:
-        neighbours = nearest_neighbours(x, max(k1 + 1, k2), engine, report)
-    return build_index(neighbours, k1, k2, distances_of, power), neighbours.largest
 
 
 def check_radius(name: str, value: float) -> None:
@@ -72,30 +32,42 @@ def jaccard_graph(
     *,
     engine: str = "native",
     progress: bool = False,
+    variant: str = "idm",
+    cameras: Any = None,
+    k1_intra: int = 5,
+    k1_inter: int = 20,
+    k2_intra: int = 2,
+    k2_inter: int = 4,
+    group: Any = None,
 ) -> "csr_matrix":
-    """The Jaccard distances of at most `max_distance` among features [N, D], zeros included.
+    """The Jaccard distances of at most `max_distance`, as a sparse matrix that stores its zeros.
 
-    Rows that are not unit length are scaled to it, with a warning. `engine="faiss"` finds the same
-    neighbours through faiss, on every GPU that it sees.
+    Each row i gets weights V[i] on its reciprocal neighbours, averaged over its nearest rows. Then
+
+        s = sum over l of min(V[i, l], V[j, l]),    distance = 1 - s / (2 - s)
+
+    Args:
+        max_distance: At least 0 and below 1. The other arguments are those of `pseudo_labels`.
+
+    Returns:
+        A SciPy CSR matrix [N, N] of float32, which is symmetric.
+
+    Raises:
+        InputError: As `pseudo_labels` does, and for over 16,384 identical rows, whose pairs would
+            all be stored.
+
+    Example:
+        >>> features = nn.functional.normalize(torch.randn(100, 16))
+        >>> cdkernels.jaccard_graph(features, variant="spcl").shape
+        (100, 100)
     """
     from scipy.sparse import csr_matrix
 
     check_radius("max_distance", max_distance)
-    x = as_unit_features(features)
-    index, _ = index_features(x, k1, k2, engine, progress)
-    return csr_matrix(index.graph(max_distance), shape=(len(x), len(x)))
-
-
-def cluster_graph(graph: "csr_matrix", eps: float, min_samples: int) -> np.ndarray:
-    """DBSCAN's labels, for an `eps` no larger than the graph's `max_distance`."""
-    from sklearn.cluster import DBSCAN
-
-    # DBSCAN needs only who is within eps. Equal distances spare it from sorting every row.
-    within = graph.copy()
-    within.data = (graph.data <= np.float32(eps)).astype(np.float32)
-    within.eliminate_zeros()
-    clustering = DBSCAN(eps=1.0, min_samples=min_samples, metric="precomputed")
-    return clustering.fit_predict(within).astype(np.int64)
+    rows, by_camera = as_unit_rows(features), ((k1_intra, k1_inter), (k2_intra, k2_inter))
+    definition = for_clustering(variant, len(rows), k1, k2, cameras, *by_camera)
+    found = neighbourhoods(rows, definition, engine, Team(group), progress)
+    return csr_matrix(found.graph(max_distance), shape=(len(rows), len(rows)))
 
 
 def pseudo_labels(
@@ -107,12 +79,52 @@ def pseudo_labels(
     *,
     engine: str = "native",
     progress: bool = False,
+    variant: str = "idm",
+    cameras: Any = None,
+    k1_intra: int = 5,
+    k1_inter: int = 20,
+    k2_intra: int = 2,
+    k2_inter: int = 4,
+    group: Any = None,
 ) -> Tensor:
-    """DBSCAN's cluster of each row under the Jaccard distance: int64 on the CPU, -1 for outliers."""
+    """DBSCAN's cluster of each row under the k-reciprocal Jaccard distance, in linear memory.
+
+    Args:
+        features: [N, D], as a tensor on any device, an array, a memory-mapped array or a list. Rows
+            that are not of unit length are scaled to it, with a warning.
+        k1: The neighbours from which a row's reciprocal set is made.
+        k2: The neighbours over which its weights are averaged.
+        eps: DBSCAN's radius, at least 0 and below 1.
+        min_samples: The rows within `eps`, itself included, that make a row a core of a cluster.
+        engine: "native" and "faiss" find the same, exact neighbours; "faiss" uses every GPU that it
+            sees. "approximate" is faster for 100,000 rows and more. It prints the recall that it
+            measured to standard error, and warns if that is below 80%.
+        progress: Show a bar on standard error.
+        variant: "idm", "spcl" for SpCL's and Cluster Contrast's distance, or "camera" for CA-Jaccard.
+        cameras: [N] numbers or names. Only "camera" uses them.
+        k1_intra, k1_inter: For "camera", in the place of `k1`: within and across cameras.
+        k2_intra, k2_inter: For "camera", in the place of `k2`.
+        group: A `torch.distributed` group. Its processes call with the same arguments, share the
+            search, and each get the result of a single process.
+
+    Returns:
+        [N] int64 on the CPU. Clusters are numbered from 0, and an outlier is -1.
+
+    Raises:
+        InputError: A row is zero or not finite, or an option is out of range.
+
+    Example:
+        >>> people = torch.eye(16)[:3].repeat_interleave(20, 0)
+        >>> features = nn.functional.normalize(people + 0.02 * torch.randn(60, 16))
+        >>> cdkernels.pseudo_labels(features, k1=15).bincount()
+        tensor([20, 20, 20])
+    """
     check_radius("eps", eps)
     check_counts(min_samples=min_samples)
-    graph = jaccard_graph(features, k1, k2, eps, engine=engine, progress=progress)
-    return torch.from_numpy(cluster_graph(graph, eps, min_samples))
+    rows, by_camera = as_unit_rows(features), ((k1_intra, k1_inter), (k2_intra, k2_inter))
+    definition = for_clustering(variant, len(rows), k1, k2, cameras, *by_camera)
+    found = neighbourhoods(rows, definition, engine, Team(group), progress)
+    return torch.from_numpy(found.clusters([eps], min_samples)[0])
 
 
 def compute_jaccard_distance(
@@ -124,15 +136,31 @@ def compute_jaccard_distance(
     source_features: Any = None,
     use_gpu: bool = False,
 ) -> Tensor:
-    """The dense N x N Jaccard distance, float32 on the CPU, for up to 40,000 rows."""
+    """IDM's Jaccard distance as a dense matrix, under its authors' signature.
+
+    SpCL's function has the same name and other values: that is in `cdkernels.compat.spcl`.
+
+    Args:
+        target_features: [N, D], for up to 40,000 rows.
+        k1, k2: As in `pseudo_labels`.
+        print_flag: Show a bar where standard error is a terminal.
+        lambda_value: Must be 0, as it always is in IDM. `source_features` then has no effect.
+        use_gpu: Search for neighbours on the GPU.
+
+    Returns:
+        [N, N] float32 on the CPU.
+
+    Raises:
+        InputError: There are too many rows, or one is zero or not finite.
+
+    Example:
+        >>> features = nn.functional.normalize(torch.randn(100, 16))
+        >>> cdkernels.compute_jaccard_distance(features).shape
+        torch.Size([100, 100])
+    """
     if lambda_value != 0:
         raise InputError("lambda_value: expected 0; IDM never uses the source-feature term")
-    features = as_matrix("features", target_features)
-    if len(features) > MOST_DENSE_ROWS:
-        raise InputError(
-            f"a dense matrix of {len(features)} rows takes {4 * len(features) ** 2 / 2**30:.0f} GiB, "
-            f"and the limit is {MOST_DENSE_ROWS} rows; use jaccard_graph or pseudo_labels"
-        )
-    x = as_unit_features(features.cuda() if use_gpu else features)
-    index, _ = index_features(x, k1, k2, "native", print_flag and sys.stderr.isatty())
-    return torch.from_numpy(index.dense_rows(0, len(x), 0))
+    distances = dense_distances(
+        target_features, lambda count: for_clustering("idm", count, k1, k2), print_flag, use_gpu
+    )
+    return torch.from_numpy(distances)

@@ -9,52 +9,65 @@ SparseRows = tuple[np.ndarray, np.ndarray, np.ndarray]  # values, columns, row s
 
 
 def fill_pair_distances(
-    features: np.ndarray, first: np.ndarray, second: np.ndarray, distances: np.ndarray
+    features: np.ndarray,
+    lengths: np.ndarray | None,
+    first: np.ndarray,
+    second: np.ndarray,
+    distances: np.ndarray,
 ) -> None:
     """Replaces each NaN by that pair's squared distance, summed in float64."""
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        values = features[rows].astype(np.float32)
+        return values if lengths is None else values / lengths[rows, None]
+
     missing = np.flatnonzero(np.isnan(distances))
     for block in row_blocks(len(missing), 64 * features.shape[1]):
         pairs = missing[block]
-        difference = features[first[pairs]].astype(np.float64) - features[second[pairs]]
+        difference = read(first[pairs]).astype(np.float64) - read(second[pairs])
         distances[pairs] = np.einsum("ij,ij->i", difference, difference)
 
 
-def _top(neighbours: np.ndarray, n: int) -> csr_matrix:
-    """Ones at each row's n nearest."""
-    nearest, count = neighbours[:, :n], len(neighbours)
-    starts = np.arange(count + 1) * nearest.shape[1]
-    return csr_matrix(
-        (np.ones(nearest.size, np.float32), nearest.flatten(), starts), (count, count)
-    )
+def _counts(lists: np.ndarray) -> csr_matrix:
+    """How often each row's list names each row."""
+    count, length = lists.shape
+    entries = np.ones(lists.size, np.float32), lists.flatten(), np.arange(count + 1) * length
+    return csr_matrix(entries, (count, count))
 
 
-def expanded_sets(neighbours: np.ndarray, distances: np.ndarray, k1: int, half: int) -> SparseRows:
-    """E(i): R(i, k1), with each R(j, half) of its members that lies more than 2/3 inside it.
+def _mutual(lists: np.ndarray) -> csr_matrix:
+    return csr_matrix((listed := _counts(lists)).multiply(listed.T))
 
-    R(i, k) holds those of i's k + 1 nearest that have i among theirs. The values are NaN: unknown.
+
+def reciprocal_sets(
+    neighbours: np.ndarray, distances: np.ndarray, first: int, second: int, half: int
+) -> SparseRows:
+    """The rows that have i in their list and are in i's, for the first list and for the second.
+
+    A member's own such set over `half` columns joins too, if it lies more than 2/3 inside the first.
+    The values are NaN: unknown.
     """
-    cores, halves = (
-        csr_matrix(t.multiply(t.T)) for t in (_top(neighbours, k + 1) for k in (k1, half))
-    )
+    cores, halves = _mutual(neighbours[:, :first]), _mutual(neighbours[:, :half])
     joined = csr_matrix((cores @ halves.T).multiply(cores))
     joined.data = (3 * joined.data > 2 * np.diff(halves.indptr)[joined.indices]).astype(np.float32)
-    sets = (cores + joined @ halves).sorted_indices()
+    sets = (
+        cores + joined @ halves + _mutual(neighbours[:, first : first + second])
+    ).sorted_indices()
     return np.full(sets.nnz, np.nan, np.float32), sets.indices.astype(np.int32), sets.indptr
 
 
 class JaccardIndex:
     """J(i, j) = 1 - s / (2 - s), with s = sum_l min(V[i, l], V[j, l]).
 
-    A row of V is the softmax of minus the scaled distances over E(i), averaged over the k2 nearest.
+    A row of V is the softmax of minus the distances over its set, averaged over the listed rows.
     """
 
-    def __init__(self, neighbours: np.ndarray, k2: int, *sets: np.ndarray) -> None:
-        scaled, columns, starts = sets
-        closeness = np.exp(-scaled)
+    def __init__(self, averaged: np.ndarray, *sets: np.ndarray) -> None:
+        distances, columns, starts = sets
+        closeness = np.exp(-distances)
         closeness /= np.repeat(np.add.reduceat(closeness, starts[:-1]), np.diff(starts))
-        weights = csr_matrix((closeness, columns, starts), (len(neighbours),) * 2)
-        averaged = _top(neighbours, k2) @ weights / min(k2, neighbours.shape[1])
-        self._by_row = averaged.sorted_indices()
+        weights = csr_matrix((closeness, columns, starts), (len(averaged),) * 2)
+        self._by_row = (_counts(averaged) @ weights / averaged.shape[1]).sorted_indices()
         self._by_column = self._by_row.T.tocsr()
 
     def _row(self, i: int) -> np.ndarray:
@@ -76,6 +89,15 @@ class JaccardIndex:
             rows.append(csr_matrix((row[near], near, [0, len(near)]), (1, len(row))))
         stacked = vstack(rows, format="csr")
         return stacked.data, stacked.indices, stacked.indptr
+
+    def clusters(self, eps: float, min_samples: int) -> np.ndarray:
+        from sklearn.cluster import DBSCAN
+
+        # DBSCAN needs only who is within eps. Equal distances spare it from sorting every row.
+        values, columns, starts = self.graph(eps)
+        within = csr_matrix((np.ones_like(values), columns, starts), self._by_row.shape)
+        clustering = DBSCAN(eps=1.0, min_samples=min_samples, metric="precomputed")
+        return clustering.fit_predict(within).astype(np.int64)
 
 
 def rank_matches(

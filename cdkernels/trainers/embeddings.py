@@ -6,8 +6,8 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -74,20 +74,48 @@ def _read_names(listing: Path, count: int) -> list[str]:
     return [from_text_cell(row["path"]) for row in rows]
 
 
+class _Origin(NamedTuple):
+    images: str
+    split: str | None
+    model: str
+
+
+def _read_origin(origin: Path) -> _Origin | None:
+    if not origin.exists():  # version 0.1 wrote none
+        return None
+    try:
+        return _Origin(**json.loads(origin.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{origin}: not as embed wrote it ({error!r})") from error
+
+
 def _read(path: Path, model: Deployed) -> Embeddings:
-    _, listing, origin = files_of(path)
+    _, listing, origin_file = files_of(path)
     values = open_matrix(path)
     names = _read_names(listing, len(values))
-    if not origin.exists():  # version 0.1 wrote none
+    if (origin := _read_origin(origin_file)) is None:
         return Embeddings(names, values)
-    try:
-        facts = json.loads(origin.read_bytes())
-        images, split, digest = facts["images"], facts["split"], facts["model"]
-    except (ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{origin}: not as embed wrote it ({error!r})") from error
-    if digest != model.digest:
+    if origin.model != model.digest:
         warn(f"{path} was embedded by another model or for another domain, so matches may be wrong")
-    return Embeddings(names, values, lambda: named_images(images, split))
+    return Embeddings(names, values, lambda: named_images(origin.images, origin.split))
+
+
+def images_behind(path: Path, count: int, data: str, split: str | None) -> NamedImages:
+    """The images of a file of features, row for row. What `embed` wrote beside it must agree."""
+    _, listing, origin_file = files_of(path)
+    if split is None and (origin := _read_origin(origin_file)):
+        split = origin.split
+    images = named_images(data, split)
+    if len(images.names) != count:
+        raise InputError(
+            f"{path} has {count} rows, but {data} has {len(images.names)} images; if one part of it "
+            "was embedded, name that with `split`"
+        )
+    noted = _read_names(listing, count) if listing.exists() else images.names
+    for row, (name, other) in enumerate(zip(noted, images.names, strict=True)):
+        if PurePath(name).name != PurePath(other).name:
+            raise InputError(f"row {row} of {path} is {name}, but {data} has {other} there")
+    return images
 
 
 def features_of(model: Deployed, given: Any, split: str | None = None) -> Embeddings:

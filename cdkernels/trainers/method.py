@@ -59,7 +59,7 @@ class Method(ABC, Generic[S]):
 
     @abstractmethod
     def evaluate(
-        self, model: "Deployed", data: Domain, *, rerank: bool, plot: Path | None
+        self, model: "Deployed", data: Domain, *, rerank: bool | str, plot: Path | None
     ) -> Scores: ...
 
     def recognise(self, weights: dict[str, Tensor]) -> Foreign | None:

@@ -22,6 +22,9 @@ METHODS = {
     "agra": Entry(
         "cdkernels.trainers.agra:Agra", "adapt a classifier of faces to an unlabelled target"
     ),
+    "cluster-contrast": Entry(
+        "cdkernels.trainers.contrast:ClusterContrast", "train re-identification without labels"
+    ),
 }
 
 

@@ -36,6 +36,10 @@ def rank() -> int:
     return distributed.get_rank() if are_joined() else 0
 
 
+def group() -> Any:
+    return distributed.group.WORLD if are_joined() else None
+
+
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
     """Uses the caller's process group, or makes one under torchrun and destroys it afterwards."""
@@ -47,7 +51,7 @@ def joined() -> Iterator[None]:
             # torch imports this lazily, and its default arguments would then hold the group for ever.
             # Gloo's threads would outlive the run, and abort it if they wanted the GIL at exit.
             importlib.import_module("torch.distributed.nn")
-            # The timeout is long because the others wait while the first clusters a large set.
+            # The timeout is long because the others wait while the first reads or saves a large set.
             backends = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
             distributed.init_process_group(backends, timeout=timedelta(hours=2))
             stack.callback(distributed.destroy_process_group)

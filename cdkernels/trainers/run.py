@@ -156,6 +156,7 @@ class Run:
                     records.append(self._run_epoch(stage, losses, scaler, epoch, bar))
                 except NotFiniteError as error:
                     raise self._divergence(stage, epoch, error) from error
+                stage.remark_on(records)
                 stage.draw_history(earlier + records)
                 processes.on_first(self._save, stage, parts, records)
                 processes.on_first(self._log.write, earlier + records)

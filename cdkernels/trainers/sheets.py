@@ -18,7 +18,9 @@ class Cell(NamedTuple):
     caption: str = ""
 
 
-def draw_sheet(path: Path, title: str, lines: Sequence[Sequence[Cell]]) -> None:
+def draw_sheet(
+    path: Path, title: str, lines: Sequence[Sequence[Cell]], chart: Image.Image | None = None
+) -> None:
     """One image in one axes: an axes per picture would take a second for each epoch."""
     cells = {
         (row, column): cell for row, line in enumerate(lines) for column, cell in enumerate(line)
@@ -31,6 +33,7 @@ def draw_sheet(path: Path, title: str, lines: Sequence[Sequence[Cell]]) -> None:
     down = GAP + SIDE + 2 * FRAME + CAPTION * any(cell.caption for cell in cells.values())
     used = across * max(map(len, lines))
     width, height = max(used, LEAST_WIDTH), TITLE + down * len(lines)
+    height += chart.height if chart else 0
 
     sheet = Image.new("RGB", (width, height), "white")
     figure = Figure(figsize=(width / DPI, height / DPI))
@@ -40,6 +43,8 @@ def draw_sheet(path: Path, title: str, lines: Sequence[Sequence[Cell]]) -> None:
         sheet.paste(picture, (middle - picture.width // 2, top))
         if caption := cells[row, column].caption:
             axes.text(middle, top + picture.height + 2, caption, ha="center", va="top", size=7)
+    if chart:
+        sheet.paste(chart, ((width - chart.width) // 2, height - chart.height))
     axes.imshow(sheet, interpolation="none")
     axes.text(width / 2, TITLE / 2, title, ha="center", va="center", size=10)
     axes.set_axis_off()

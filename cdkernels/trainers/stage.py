@@ -66,5 +66,8 @@ class Stage(ABC):
     def evaluate(self, draw: bool) -> dict[str, float]:
         """The scores, if there is anything to score on. With `draw`, also their picture."""
 
+    def remark_on(self, records: list[dict[str, Any]]) -> None:  # noqa: B027
+        """Runs after each epoch, to tell the user what this stage's records show."""
+
     def draw_history(self, history: list[dict[str, Any]]) -> None:  # noqa: B027
         """Runs after each epoch, with the records of this stage and of those before it."""

@@ -90,13 +90,14 @@ class RowSum {
   int64_t used_ = 0;
 };
 
-// R(i, k): those of i's k + 1 nearest that have i among their own k + 1 nearest.
-SparseRows reciprocal_sets(Neighbours neighbours, int64_t k) {
-  const int64_t n = std::min(k + 1, neighbours.k);
+// Those of i's list that have i in their own. The list is the columns [begin, begin + n).
+SparseRows mutual_sets(Neighbours neighbours, int64_t begin, int64_t n) {
   return build_rows(neighbours.count, [=] {
     return [=](int64_t i, SparseRows& out) {
-      for (const int32_t j : std::span(neighbours.row(i), n)) {
-        if (std::count(neighbours.row(j), neighbours.row(j) + n, static_cast<int32_t>(i))) {
+      const auto list_of = [=](int64_t row) { return std::span(neighbours.row(row) + begin, n); };
+      for (const int32_t j : list_of(i)) __builtin_prefetch(list_of(j).data());
+      for (const int32_t j : list_of(i)) {
+        if (std::count(list_of(j).begin(), list_of(j).end(), static_cast<int32_t>(i))) {
           out.columns.push_back(j);
           out.values.push_back(1);
         }
@@ -127,22 +128,53 @@ SparseRows transposed(const SparseRows& rows) {
 template <class F>
 void for_each_overlap(const SparseRows& by_row, const SparseRows& by_column, int64_t i, float least,
                       RowSum& sum, const F& f) {
+  for (const int32_t column : columns_of(by_row, i)) {  // they lie all over memory
+    __builtin_prefetch(by_column.columns.data() + by_column.starts[column]);
+    __builtin_prefetch(by_column.values.data() + by_column.starts[column]);
+  }
   for (int64_t at = by_row.starts[i]; at < by_row.starts[i + 1]; ++at) {
     sum.add(by_column, by_row.columns[at], by_row.values[at]);
   }
   sum.drain(least, [&](int32_t j, float s) { f(j, i == j ? 0 : std::max(0.0f, 1 - s / (2 - s))); });
 }
 
+// J <= d where s >= 2 (1 - d) / (2 - d). The rounded J has the last word.
+float least_overlap(float distance) { return 2 * (1 - distance) / (2 - distance) - 1e-5f; }
+
+// Joined rows, each set under its lowest row.
+class Components {
+ public:
+  explicit Components(int64_t count) : parents_(count) {
+    std::iota(parents_.begin(), parents_.end(), 0);
+  }
+
+  int32_t lowest(int32_t i) {
+    for (; parents_[i] != i; i = parents_[i]) parents_[i] = parents_[parents_[i]];
+    return i;
+  }
+
+  void join(int32_t i, int32_t j) {
+    const int32_t a = lowest(i), b = lowest(j);
+    parents_[std::max(a, b)] = std::min(a, b);
+  }
+
+ private:
+  std::vector<int32_t> parents_;
+};
+
 }  // namespace
 
-SparseRows expanded_sets(Neighbours neighbours, const float* distances, int64_t k1, int64_t half) {
-  const SparseRows cores = reciprocal_sets(neighbours, k1),
-                   halves = reciprocal_sets(neighbours, half);
+SparseRows reciprocal_sets(Neighbours neighbours, const float* distances, int64_t first,
+                           int64_t second, int64_t half) {
+  const SparseRows cores = mutual_sets(neighbours, 0, first),
+                   others = mutual_sets(neighbours, first, second),
+                   halves = mutual_sets(neighbours, 0, half);
   return build_rows(neighbours.count, [&] {
     return [&, in_core = std::vector<char>(neighbours.count), members = RowSum(neighbours.count)](
                int64_t i, SparseRows& out) mutable {
       for (const int32_t j : columns_of(cores, i)) in_core[j] = true;
       members.add(cores, i, 1);
+      members.add(others, i, 1);
       for (const int32_t j : columns_of(cores, i)) {
         size_t shared = 0;
         for (const int32_t l : columns_of(halves, j)) shared += in_core[l];
@@ -160,8 +192,8 @@ SparseRows expanded_sets(Neighbours neighbours, const float* distances, int64_t 
   });
 }
 
-JaccardIndex::JaccardIndex(Neighbours neighbours, int64_t k2, SparseRows sets) {
-  parallel_for(neighbours.count, kRowCost, [&](int64_t begin, int64_t end) {
+JaccardIndex::JaccardIndex(Neighbours averaged, SparseRows sets) {
+  parallel_for(averaged.count, kRowCost, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const std::span row(sets.values.data() + sets.starts[i],
                           sets.values.data() + sets.starts[i + 1]);
@@ -170,22 +202,22 @@ JaccardIndex::JaccardIndex(Neighbours neighbours, int64_t k2, SparseRows sets) {
       for (float& value : row) value /= total;
     }
   });
-  const int64_t n = std::min(k2, neighbours.k);
-  by_row_ = build_rows(neighbours.count, [&] {
-    return [&, sum = RowSum(neighbours.count)](int64_t i, SparseRows& out) mutable {
-      for (const int32_t j : std::span(neighbours.row(i), n)) sum.add(sets, j, 1);
+  const int64_t n = averaged.k;
+  by_row_ = build_rows(averaged.count, [&] {
+    return [&, sum = RowSum(averaged.count)](int64_t i, SparseRows& out) mutable {
+      for (const int32_t j : std::span(averaged.row(i), n)) sum.add(sets, j, 1);
       sum.drain(0, [&](int32_t column, float total) {
         out.columns.push_back(column);
         out.values.push_back(total / n);
       });
     };
   });
+  sets = {};
   by_column_ = transposed(by_row_);
 }
 
 SparseRows JaccardIndex::graph(float max_distance) const {
-  // J <= d where s >= 2 (1 - d) / (2 - d). The rounded J has the last word.
-  const float least = 2 * (1 - max_distance) / (2 - max_distance) - 1e-5f;
+  const float least = least_overlap(max_distance);
   return build_rows(size(), [&] {
     return [&, sum = RowSum(size())](int64_t i, SparseRows& out) mutable {
       for_each_overlap(by_row_, by_column_, i, least, sum, [&](int32_t j, float distance) {
@@ -195,6 +227,38 @@ SparseRows JaccardIndex::graph(float max_distance) const {
       });
     };
   });
+}
+
+// J is symmetric, so of two core rows the one that finishes later sees that the other is one.
+std::vector<int64_t> JaccardIndex::clusters(float eps, int64_t min_samples) const {
+  Components components(size());
+  std::vector<char> is_core(size());
+  std::vector<std::pair<int32_t, int32_t>> fringe;  // a row that is no core, and a neighbour of it
+  std::mutex mutex;
+  parallel_for(size(), kRowCost, [&](int64_t begin, int64_t end) {
+    RowSum sum(size());
+    std::vector<int32_t> near;
+    for (int64_t i = begin; i < end; ++i) {
+      near.clear();
+      for_each_overlap(by_row_, by_column_, i, least_overlap(eps), sum, [&](int32_t j, float d) {
+        if (d <= eps) near.push_back(j);
+      });
+      const std::lock_guard lock(mutex);
+      is_core[i] = std::ssize(near) >= min_samples;
+      for (const int32_t j : near) {
+        if (!is_core[i]) fringe.emplace_back(i, j);
+        if (is_core[i] && is_core[j]) components.join(i, j);
+      }
+    }
+  });
+  std::vector<int64_t> labels(size(), -1);
+  for (int64_t i = 0, count = 0; i < size(); ++i) {
+    if (is_core[i]) labels[i] = components.lowest(i) == i ? count++ : labels[components.lowest(i)];
+  }
+  for (const auto& [i, j] : fringe) {
+    if (is_core[j] && (labels[i] < 0 || labels[j] < labels[i])) labels[i] = labels[j];
+  }
+  return labels;
 }
 
 void JaccardIndex::fill_rows(int64_t begin, int64_t end, int64_t first_column, float* out) const {

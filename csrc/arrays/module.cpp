@@ -1,11 +1,13 @@
 // The bindings. Each checks its arrays, then runs without the GIL.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <limits>
+#include <optional>
 #include <string>
 
 #include "arrays/params.h"
@@ -40,8 +42,7 @@ const T* indices(const Array<T>& array, const char* name, std::vector<int64_t> s
   return data;
 }
 
-template <class T>
-std::pair<int64_t, int64_t> matrix_shape(const Array<T>& array, const char* name) {
+std::pair<int64_t, int64_t> matrix_shape(const py::array& array, const char* name) {
   require(array.ndim() == 2 && std::max(array.shape(0), array.shape(1)) < INT32_MAX,
           std::string(name) + " as a matrix with sides below 2^31");
   return {array.shape(0), array.shape(1)};
@@ -50,6 +51,26 @@ std::pair<int64_t, int64_t> matrix_shape(const Array<T>& array, const char* name
 Features features_of(const Array<float>& array) {
   const auto [count, width] = matrix_shape(array, "features");
   return {array.data(), count, width};
+}
+
+template <class T>
+using Optional = std::optional<Array<T>>;
+
+StoredRows stored_rows(const py::array& array, const Optional<float>& lengths) {
+  require(array.dtype().kind() == 'f' && array.itemsize() <= 8 &&
+              array.dtype().byteorder() == '=' && (array.flags() & py::array::c_style),
+          "contiguous features of float16, float32 or float64");
+  const auto [count, width] = matrix_shape(array, "features");
+  return {array.data(), count, width, array.itemsize(),
+          lengths ? shaped(*lengths, "lengths", {count}) : nullptr};
+}
+
+KeyLists lists_of(Array<int64_t>& array, int64_t count) {
+  const int64_t k = matrix_shape(array, "keys").second;
+  const int64_t* keys = shaped(array, "keys", {count, k});
+  const auto is_key = [=](int64_t key) { return key == kNoKey || (key & UINT32_MAX) < count; };
+  require(std::all_of(keys, keys + count * k, is_key), "keys of the features' rows");
+  return {array.mutable_data(), k};
 }
 
 Neighbours neighbours_of(const Array<int32_t>& array) {
@@ -93,28 +114,63 @@ void configure(int64_t threads, int64_t isa) {
   configured_threads = threads;
 }
 
-py::tuple nearest_neighbours(const Array<float>& x, const Array<float>& centre, int64_t k,
-                             const py::object& progress) {
-  const Features features = features_of(x);
-  require(0 < k && k <= features.count, "k between 1 and the number of rows");
-  Array<int32_t> neighbours({features.count, k});
-  Array<float> distances({features.count, k}), largest(features.count);
-  const NeighbourSearch search{features,
-                               shaped(centre, "centre", {features.width}),
-                               k,
-                               neighbours.mutable_data(),
-                               distances.mutable_data(),
-                               largest.mutable_data()};
+void search_cells(const py::array& x, const Optional<float>& lengths, const Array<float>& centre,
+                  const Array<int32_t>& members, const Array<int64_t>& starts, int64_t part,
+                  int64_t parts, const Optional<int32_t>& cameras, Array<int64_t> same_camera,
+                  Array<int64_t> other_cameras, Optional<float> largest,
+                  const py::object& progress) {
+  const StoredRows rows = stored_rows(x, lengths);
+  const int64_t* start = indices(starts, "starts", {starts.size()}, members.size() + 1);
+  require(std::is_sorted(start, start + starts.size()), "rising starts");
+  require(0 <= part && part < parts, "a part among the parts");
+  if (largest) shaped(*largest, "largest", {rows.count});
+  const NeighbourSearch search{
+      .rows = rows,
+      .centre = shaped(centre, "centre", {rows.width}),
+      .members = indices(members, "members", {members.size()}, rows.count),
+      .starts = start,
+      .cells = starts.size() - 1,
+      .part = part,
+      .parts = parts,
+      .cameras = cameras ? shaped(*cameras, "cameras", {rows.count}) : nullptr,
+      .same_camera = lists_of(same_camera, rows.count),
+      .other_cameras = lists_of(other_cameras, rows.count),
+      .largest = largest ? largest->mutable_data() : nullptr,
+  };
   run_released([&] { dispatch(search); }, progress);
-  return py::make_tuple(neighbours, distances, largest);
 }
 
-void fill_pair_distances(const Array<float>& x, const Array<int32_t>& first,
-                         const Array<int32_t>& second, Array<float> distances) {
-  const Features features = features_of(x);
+py::tuple nearest_directions(const py::array& x, const Optional<float>& lengths,
+                             const Array<float>& centre, const Array<int32_t>& members,
+                             const Array<float>& unit_rows, int64_t n) {
+  const StoredRows rows = stored_rows(x, lengths);
+  const Features directions = features_of(unit_rows);
+  require(directions.width == rows.width && 0 < n && n <= directions.count,
+          "at least n directions, as wide as the features");
+  const int64_t count = members.size();
+  Array<int32_t> nearest({count, n});
+  Array<float> lowest(count);
+  const NearestDirections task{
+      .rows = rows,
+      .centre = shaped(centre, "centre", {rows.width}),
+      .members = indices(members, "members", {count}, rows.count),
+      .count = count,
+      .directions = directions,
+      .n = n,
+      .nearest = nearest.mutable_data(),
+      .lowest = lowest.mutable_data(),
+  };
+  run_released([&] { dispatch(task); });
+  return py::make_tuple(nearest, lowest);
+}
+
+void fill_pair_distances(const py::array& x, const Optional<float>& lengths,
+                         const Array<int32_t>& first, const Array<int32_t>& second,
+                         Array<float> distances) {
+  const StoredRows rows = stored_rows(x, lengths);
   const int64_t pairs = distances.size();
-  const PairDistances task{features, pairs, indices(first, "first", {pairs}, features.count),
-                           indices(second, "second", {pairs}, features.count),
+  const PairDistances task{rows, pairs, indices(first, "first", {pairs}, rows.count),
+                           indices(second, "second", {pairs}, rows.count),
                            distances.mutable_data()};
   run_released([&] { dispatch(task); });
 }
@@ -150,34 +206,41 @@ py::tuple rank_matches(const Array<Real>& distances, const Array<int64_t>& by_id
   return py::make_tuple(first_rank, average_precision);
 }
 
-py::tuple expand(const Array<int32_t>& nearest, const Array<float>& distances, int64_t k1,
-                 int64_t half) {
+py::tuple sets_of(const Array<int32_t>& nearest, const Array<float>& distances, int64_t first,
+                  int64_t second, int64_t half) {
   const Neighbours neighbours = neighbours_of(nearest);
   const float* known = shaped(distances, "distances", {neighbours.count, neighbours.k});
-  require(0 <= half && half <= k1 && k1 < INT32_MAX, "0 <= half <= k1 < 2^31");
-  return to_tuple(run_released([&] { return expanded_sets(neighbours, known, k1, half); }));
+  require(0 <= half && half <= first && 0 <= second && second <= neighbours.k - first,
+          "lists within the neighbours' columns");
+  return to_tuple(
+      run_released([&] { return reciprocal_sets(neighbours, known, first, second, half); }));
 }
 
-JaccardIndex make_index(const Array<int32_t>& nearest, int64_t k2, const Array<float>& values,
+JaccardIndex make_index(const Array<int32_t>& averaged, const Array<float>& values,
                         const Array<int32_t>& columns, const Array<int64_t>& starts) {
-  const Neighbours neighbours = neighbours_of(nearest);
+  const Neighbours neighbours = neighbours_of(averaged);
   const int64_t entries = values.size(), count = neighbours.count;
   const int64_t* start = indices(starts, "starts", {count + 1}, entries + 1);
   const int32_t* column = indices(columns, "columns", {entries}, count);
   const float* value = values.data();
-  require(k2 > 0 && std::is_sorted(start, start + count + 1), "a positive k2 and rising starts");
+  require(neighbours.k > 0 && std::is_sorted(start, start + count + 1),
+          "rows to average, and rising starts");
   // This keeps every weight positive, which the sums rely on.
-  require(std::all_of(value, value + entries, [](float d) { return 0 <= d && d <= 2; }),
-          "distances scaled by their row's largest");
+  require(std::all_of(value, value + entries, [](float d) { return 0 <= d && d <= 8; }),
+          "distances of unit rows, or scaled by their row's largest");
   return run_released([&] {
     return JaccardIndex(
-        neighbours, k2,
+        neighbours,
         {{start, start + count + 1}, {column, column + entries}, {value, value + entries}});
   });
 }
 
 py::tuple graph(const JaccardIndex& index, float max_distance) {
   return to_tuple(run_released([&] { return index.graph(max_distance); }));
+}
+
+Array<int64_t> clusters(const JaccardIndex& index, float eps, int64_t min_samples) {
+  return to_array(run_released([&] { return index.clusters(eps, min_samples); }));
 }
 
 Array<float> dense_rows(const JaccardIndex& index, int64_t begin, int64_t end,
@@ -195,16 +258,22 @@ Array<float> dense_rows(const JaccardIndex& index, int64_t begin, int64_t end,
 
 PYBIND11_MODULE(_arrays, m) {
   m.def("configure", &configure);
-  m.def("nearest_neighbours", &nearest_neighbours);
-  m.def("fill_pair_distances", &fill_pair_distances, py::arg("features"), py::arg("first"),
-        py::arg("second"), py::arg("distances").noconvert());
+  // What is written to must not be a converted copy.
+  m.def("search_cells", &search_cells, py::arg("features"), py::arg("lengths"), py::arg("centre"),
+        py::arg("members"), py::arg("starts"), py::arg("part"), py::arg("parts"),
+        py::arg("cameras"), py::arg("same_camera").noconvert(),
+        py::arg("other_cameras").noconvert(), py::arg("largest").noconvert(), py::arg("progress"));
+  m.def("nearest_directions", &nearest_directions);
+  m.def("fill_pair_distances", &fill_pair_distances, py::arg("features"), py::arg("lengths"),
+        py::arg("first"), py::arg("second"), py::arg("distances").noconvert());
   m.def("distance_block", &distance_block);
   m.def("rank_matches", &rank_matches<float>);
   m.def("rank_matches", &rank_matches<double>);
-  m.def("expanded_sets", &expand);
+  m.def("reciprocal_sets", &sets_of);
   py::class_<JaccardIndex>(m, "JaccardIndex")
       .def(py::init(&make_index))
       .def("graph", &graph)
+      .def("clusters", &clusters)
       .def("dense_rows", &dense_rows);
 }
 

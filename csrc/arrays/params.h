@@ -18,14 +18,51 @@ struct Features {
   const float* row(int64_t i) const { return data + i * width; }
 };
 
-// Each row's k nearest rows by (float32 squared distance, index), itself first.
-struct NeighbourSearch {
-  Features features;
-  const float* centre;
+// Features as the user stores them. Row i stands for its values in float32, over lengths[i].
+struct StoredRows {
+  const void* data;
+  int64_t count, width;
+  int64_t value_bytes;   // 2, 4 or 8: float16, float32 or float64
+  const float* lengths;  // or null
+};
+
+// A neighbour is a key: the bits of its float32 squared distance, then its row. Keys sort as
+// (distance, row) does.
+constexpr int64_t kNoKey = INT64_MAX;
+
+// Each row's k smallest keys in rising order, without the row itself; kNoKey where it has fewer.
+struct KeyLists {
+  int64_t* keys;  // [count, k]
   int64_t k;
-  int32_t* neighbours;  // [count, k]
-  float* distances;     // [count, k]
-  float* largest;       // [count]: the squared distance to the farthest row
+};
+
+// Improves the lists by every pair of rows that share a cell. One cell of all rows is the exact
+// search. Of `parts` equal shares of the work it does one.
+struct NeighbourSearch {
+  StoredRows rows;
+  const float* centre;
+  const int32_t* members;  // the cells' rows, each at most once in a cell
+  const int64_t* starts;   // [cells + 1]
+  int64_t cells, part, parts;
+  const int32_t* cameras;  // or null for one camera
+  KeyLists same_camera, other_cameras;
+  float* largest;  // [count], or null: the squared distance to the farthest row met
+
+  template <Isa>
+  void run() const;
+};
+
+// For some rows, the `n` directions that have the largest products with row - centre, best first.
+// The products are those of Note [Screening], so near ties may fall either way.
+struct NearestDirections {
+  StoredRows rows;
+  const float* centre;
+  const int32_t* members;
+  int64_t count;
+  Features directions;
+  int64_t n;
+  int32_t* nearest;  // [count, n]
+  float* lowest;     // [count]: the smallest product
 
   template <Isa>
   void run() const;
@@ -33,7 +70,7 @@ struct NeighbourSearch {
 
 // Replaces each NaN in `distances` by the exact squared distance of that pair.
 struct PairDistances {
-  Features features;
+  StoredRows rows;
   int64_t pairs;
   const int32_t *first, *second;
   float* distances;
@@ -81,18 +118,24 @@ struct Neighbours {
   const int32_t* row(int64_t i) const { return data + i * k; }
 };
 
-// Each row's expanded k-reciprocal set, in rising order. A member's value is its squared distance
-// where `distances` holds it, and NaN otherwise.
-SparseRows expanded_sets(Neighbours neighbours, const float* distances, int64_t k1, int64_t half);
+// Each row's reciprocal set, in rising order. The neighbours' first `first` columns are one list
+// and the next `second` another; j is a member if it and i are in each other's list of one kind.
+// With a positive `half` the set is expanded by the sets of that many columns. A member's value is
+// its squared distance where `distances` holds it, and NaN otherwise.
+SparseRows reciprocal_sets(Neighbours neighbours, const float* distances, int64_t first,
+                           int64_t second, int64_t half);
 
-// The weights V after averaging over k2 neighbours, by row and by column.
+// The weights V after averaging, by row and by column.
 class JaccardIndex {
  public:
-  // `sets` holds each member's scaled distance.
-  JaccardIndex(Neighbours neighbours, int64_t k2, SparseRows sets);
+  // `averaged` lists the rows that each row is the mean of, and `sets` holds each member's
+  // distance.
+  JaccardIndex(Neighbours averaged, SparseRows sets);
 
   int64_t size() const { return by_row_.starts.size() - 1; }
   SparseRows graph(float max_distance) const;
+  // DBSCAN's labels. The graph is never stored, so a dense one costs time but no memory.
+  std::vector<int64_t> clusters(float eps, int64_t min_samples) const;
   // Rows [begin, end) from column `first_column` on, dense.
   void fill_rows(int64_t begin, int64_t end, int64_t first_column, float* out) const;
 

@@ -107,7 +107,7 @@ class Agra(Method[AgraSettings]):
         )
 
     def evaluate(
-        self, model: "Deployed", data: Domain, *, rerank: bool, plot: Path | None
+        self, model: "Deployed", data: Domain, *, rerank: bool | str, plot: Path | None
     ) -> Scores:
         """Scores the test split, or every image of a set that has no splits."""
         classes = model.signature.classes

@@ -80,7 +80,9 @@ class Dgd(RetrievalMethod[DgdSettings]):
             )
         return rebuild(architecture)
 
-    def score(self, test: RetrievalTest, query: Tensor, gallery: Tensor, rerank: bool) -> Scores:
+    def score(
+        self, test: RetrievalTest, query: Tensor, gallery: Tensor, rerank: bool | str
+    ) -> Scores:
         return retrieval_scores(test, query, gallery, rerank)
 
     def export_weights(self, network: nn.Module) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ from cdkernels.trainers.stage import Batch, Epoch, Stage, Trunk
 
 
 def retrieval_scores(
-    test: RetrievalTest, query: Tensor, gallery: Tensor, rerank: bool = False
+    test: RetrievalTest, query: Tensor, gallery: Tensor, rerank: bool | str = False
 ) -> dict[str, float]:
     """mAP and CMC over the whole gallery, and the paper's single-shot CMC."""
     matched = np.isin(test.query.ids, test.gallery.ids)

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 import cdkernels
-from cdkernels._console import say
 from cdkernels.data.image_set import renumbered
 from cdkernels.models.catalogue import create
+from cdkernels.trainers.clustering import check_cameras
 from cdkernels.trainers.features import Feed
 from cdkernels.trainers.idm.network import infer_architecture, rebuild
 from cdkernels.trainers.idm.settings import IdmSettings
 from cdkernels.trainers.idm.stages import Adaptation, Task, WarmUp
 from cdkernels.trainers.method import Architecture, Data, Foreign, Scores
 from cdkernels.trainers.pretrained import trunk_weights
-from cdkernels.trainers.reid import RetrievalMethod, RetrievalTest
+from cdkernels.trainers.reid import RetrievalMethod, final_scores, retrieval_weights, test_of
 from cdkernels.trainers.run import Run
 
 
@@ -43,6 +43,8 @@ class Idm(RetrievalMethod[IdmSettings]):
         (source,), (target,) = data["source"], data["target"]
         source_images, source_classes = renumbered(source.split("train", labelled=True))
         target_images = target.split("train")
+        if settings.arm != "source-only":
+            check_cameras(target, settings)
         # Every target image could become its own cluster.
         arguments = _network_arguments(settings, source_classes + len(target_images))
         weights = trunk_weights(settings.weights, settings.arch)
@@ -51,9 +53,7 @@ class Idm(RetrievalMethod[IdmSettings]):
             settings.stage if arguments["idm"] else None
         )
         source_feed, target_feed = Feed(source_images, settings), Feed(target_images, settings)
-        test = RetrievalTest(target, settings) if target.has_labelled("query", "gallery") else None
-        if test is None:
-            say(f"{target.path} has no labelled query and gallery, so it cannot be scored")
+        test = test_of(target, settings)
 
         run = open_run()
         run.reseed("network")
@@ -63,14 +63,7 @@ class Idm(RetrievalMethod[IdmSettings]):
         )
         if settings.warmup_iters:
             run.fit(WarmUp(task))
-        scored = [record for record in run.fit(Adaptation(task)) if "mAP" in record]
-        if not scored:
-            return {}
-        best = max(scored, key=lambda record: record["mAP"])
-        say(
-            f"best epoch, picked with the target's test labels: {best['epoch']}, mAP {best['mAP']:.1%}"
-        )
-        return {key: scored[-1][key] for key in ("mAP", "rank1", "rank5", "rank10")}
+        return final_scores(run.fit(Adaptation(task)))
 
     def rebuild(self, architecture: Architecture) -> nn.Module:
         return rebuild(architecture)
@@ -91,10 +84,4 @@ class Idm(RetrievalMethod[IdmSettings]):
         return Foreign(settings, architecture, no_classifier | weights)
 
     def export_weights(self, network: nn.Module) -> dict[str, Tensor]:
-        """A ResNet's keys become torchvision's."""
-        state = network.state_dict()
-        stem = "conv." if "conv.conv1.weight" in state else ""
-        used = {
-            key: value for key, value in state.items() if not key.startswith(("idm", "classifier."))
-        }
-        return {key.removeprefix(stem): value for key, value in used.items()}
+        return retrieval_weights(network)

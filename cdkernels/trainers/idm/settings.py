@@ -1,18 +1,17 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from cdkernels._errors import InputError
-from cdkernels.data.preparation import PadCrop, Preparation, Warp
-from cdkernels.models.backbones import BACKBONES
+from cdkernels.trainers.clustering import ClusteringSettings
 from cdkernels.trainers.options import option
-from cdkernels.trainers.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
-class IdmSettings(Settings):
+class IdmSettings(ClusteringSettings):
     method: ClassVar[str] = "idm"
     recipes: ClassVar[dict[str, dict[str, Any]]] = {
-        "small": {},
+        # The bridge loss on features is 0 where nothing is mixed. At the paper's weight it drives the
+        # mixing weight there within a few steps.
+        "small": {"mu2": 0.01},
         "paper": {
             "arch": "resnet50_idm",
             "weights": "imagenet",
@@ -41,12 +40,6 @@ class IdmSettings(Settings):
         "no-idm keeps pseudo-labels and DSBN but does not mix; source-only never sees the target",
         choices=("idm", "no-idm", "source-only"),
     )
-    arch: str = option("small", f"small, {BACKBONES}", aliases=("-a",))
-    preprocessing: str = option(
-        "warp",
-        "warp jitters small images; pad-crop flips, crops and erases as the paper does",
-        choices=("warp", "pad-crop"),
-    )
     features: int = option(0, "width of a linear layer before the neck; 0 for none", least=0)
     dropout: float = option(0.0, "dropout before the classifier", least=0, below=1.0)
     layer: str = option("", "the layer of a timm/ network after which IDM mixes")
@@ -59,12 +52,6 @@ class IdmSettings(Settings):
     stage: int = option(0, "the trunk stage after which IDM mixes", least=0)
     warmup_iters: int = option(600, "steps on the source alone before the main stage", least=0)
     warmup_lr: float = option(4e-3, "their highest learning rate", least=0, is_rate=True)
-    num_instances: int = option(4, "images per identity in a batch; 0 shuffles", least=0)
-    k1: int = option(20, "neighbours of the Jaccard distance", least=1)
-    k2: int = option(6, "neighbours averaged by the Jaccard distance", least=1)
-    eps: float = option(0.5, "DBSCAN's radius", least=0)
-    min_samples: int = option(4, "DBSCAN's least neighbourhood", least=1)
-    engine: str = option("native", "the neighbour search", choices=("native", "faiss"))
     margin: float = option(0.3, "margin of the triplet losses", least=0)
     mu1: float = option(0.7, "weight of the bridge loss on predictions", least=0)
     mu2: float = option(0.1, "weight of the bridge loss on features", least=0)
@@ -72,7 +59,6 @@ class IdmSettings(Settings):
     use_xbm: bool = option(False, "add the triplet loss against a cross-batch memory")
     ratio: float = option(1.0, "memory size over the number of training images", least=0)
     drop_stale_targets: bool = option(False, "forget the memory's target rows at each clustering")
-    step_size: int = option(6, "epochs between tenfold drops of the learning rate", least=1)
 
     @classmethod
     def data_settings(cls) -> set[str]:
@@ -81,17 +67,3 @@ class IdmSettings(Settings):
     @property
     def data_folder(self) -> str:
         return self.data_dir
-
-    def preparation(self) -> Preparation:
-        kind = {"warp": Warp, "pad-crop": PadCrop}[self.preprocessing]
-        return kind(self.height, self.width, self.levels)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.num_instances and self.batch_size % self.num_instances:
-            raise InputError(
-                f"`batch_size` {self.batch_size} is not a multiple of `num_instances` "
-                f"{self.num_instances}"
-            )
-        if not 0 < self.eps < 1:
-            raise InputError(f"`eps`: expected a value between 0 and 1, got {self.eps}")

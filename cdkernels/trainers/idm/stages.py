@@ -1,36 +1,28 @@
 """IDM's two stages: an optional warm-up on the source, then adaptation to the target."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 
 import cdkernels
-from cdkernels._console import say
+from cdkernels._console import warn
 from cdkernels._errors import InputError
 from cdkernels.data.samplers import identity_batches, shuffled_batches
 from cdkernels.models.reid import ReidNetwork
-from cdkernels.trainers import processes
+from cdkernels.trainers.clustering import cluster, unit_means
 from cdkernels.trainers.features import Draw, Feed, augmented
 from cdkernels.trainers.idm.objective import step_losses
 from cdkernels.trainers.idm.settings import IdmSettings
 from cdkernels.trainers.log import Record
-from cdkernels.trainers.plots import plot_history
-from cdkernels.trainers.reid import RetrievalTest
+from cdkernels.trainers.reid import ReidStage, RetrievalTest
 from cdkernels.trainers.run import Run
 from cdkernels.trainers.schedules import rise_and_fall
-from cdkernels.trainers.stage import Batch, Epoch, Stage, Trunk
+from cdkernels.trainers.stage import Batch, Epoch
 
-PANELS = {
-    "Target retrieval": ["mAP", "rank1"],
-    "Losses": ["loss", "ce", "triplet", "xbm", "bridge_prob", "bridge_feat", "diversity"],
-    "Pseudo-labels": ["clusters", "outliers"],
-    "Mixing weight of the source": ["lam_mean", "lam_std"],
-}
+COLLAPSED = 0.02  # a mean mixing weight this near to 0 or 1
 
 
 @dataclass
@@ -47,24 +39,17 @@ class Task:
     test: RetrievalTest | None
 
 
-class _IdmStage(Stage):
-    task: Task
+class _IdmStage(ReidStage):
+    panels = (
+        ("Target retrieval", ("mAP", "rank1")),
+        ("Losses", ("loss", "ce", "triplet", "xbm", "bridge_prob", "bridge_feat", "diversity")),
+        ("Pseudo-labels", ("clusters", "outliers")),
+        ("Mixing weight of the source", ("lam_mean", "lam_std")),
+    )
 
-    def trunk(self) -> Trunk:
-        network = self.task.network
-        segments = [getattr(network, name) for name in network.stage_names]
-        return Trunk(segments, network.trunk_output, 2 * self.task.settings.batch_size)
-
-    def evaluate(self, draw: bool) -> dict[str, float]:
-        if (test := self.task.test) is None:
-            return {}
-        features = test.features(self.network)
-        if draw:
-            self.task.run.draw("neighbours.png", test.plot, *features)
-        return test.score(*features)
-
-    def draw_history(self, history: list[Record]) -> None:
-        self.task.run.draw("history.png", plot_history, history, PANELS)
+    def __init__(self, task: Task) -> None:
+        super().__init__(task.run, task.network, task.test, 2 * task.settings.batch_size)
+        self.task = task
 
 
 class WarmUp(_IdmStage):
@@ -73,7 +58,8 @@ class WarmUp(_IdmStage):
     name, epochs, rate_setting = "warm-up", 1, "warmup_lr"
 
     def __init__(self, task: Task) -> None:
-        self.task, self.network, self.steps = task, task.network, task.settings.warmup_iters
+        super().__init__(task)
+        self.steps = task.settings.warmup_iters
         self.architecture = {"create": task.create_arguments, "dsbn": False}
         self.optimizer = torch.optim.AdamW(
             self.network.parameters(), task.settings.warmup_lr, weight_decay=0.05, fused=True
@@ -101,11 +87,10 @@ class Adaptation(_IdmStage):
     """
 
     is_main = True
-    network: ReidNetwork
     companions: cdkernels.XBM | None
 
     def __init__(self, task: Task) -> None:
-        self.task, self.network = task, task.network
+        super().__init__(task)
         self.settings = settings = task.settings
         self.name, self.epochs, self.steps = settings.arm, settings.epochs, settings.iters
         self.adapts = settings.arm != "source-only"
@@ -128,45 +113,30 @@ class Adaptation(_IdmStage):
     @torch.no_grad()
     def _centre_classifier(self, first: int, features: Tensor, labels: np.ndarray) -> None:
         """Points classifier row first + c at the mean feature of label c. Label -1 has no row."""
-        sums = torch.zeros(labels.max() + 2, features.shape[1])
-        sums.index_add_(0, torch.from_numpy(labels) + 1, features.cpu())
-        self.network.classifier.weight[first : first + len(sums) - 1] = normalize(sums[1:])
+        means = unit_means(features, labels)
+        self.network.get_parameter("classifier.weight")[first : first + len(means)] = means
 
     def prepare(self) -> None:
         self._centre_classifier(0, self.task.source.extract(self.network), self.task.source.ids)
 
-    def _cluster_target(self) -> tuple[np.ndarray, dict[str, float]]:
-        settings, first = self.settings, self.task.source_classes
-        features = self.task.target.extract(self.network)
-        labels = processes.on_first(
-            cdkernels.pseudo_labels,
-            features,
-            settings.k1,
-            settings.k2,
-            settings.eps,
-            settings.min_samples,
-            engine=settings.engine,
-            progress=sys.stderr.isatty(),
-        )
-        clusters = labels.cpu().numpy()
-        count, outliers = int(clusters.max()) + 1, int((clusters < 0).sum())
-        if count < 2:
-            advice = "raise" if 2 * outliers > len(clusters) else "lower"
-            raise InputError(
-                f"found {count} clusters and {outliers} outliers among {len(clusters)} target "
-                f"images with eps {settings.eps}, and training needs two clusters: {advice} "
-                "`eps`, or lower `k1`"
-            )
-        if count * settings.num_instances < settings.batch_size and settings.num_instances:
-            say(f"only {count} clusters, so a batch repeats some; a lower `eps` or `k1` gives more")
-        self.num_classes = first + count
+    def _cluster_target(self, epoch: int) -> tuple[np.ndarray, dict[str, float]]:
+        target, first = self.task.target, self.task.source_classes
+        features = target.extract(self.network)
+        clusters, facts = cluster(features, target.images.cameras, self.settings, epoch)
+        self.num_classes = first + int(facts["clusters"])
         self._centre_classifier(first, features, clusters)
-        if settings.drop_stale_targets and self.companions is not None:
+        if self.settings.drop_stale_targets and self.companions is not None:
             self.companions.drop_labels(first)
-        return np.where(clusters < 0, -1, first + clusters), {
-            "clusters": count,
-            "outliers": outliers,
-        }
+        return np.where(clusters < 0, -1, first + clusters), facts
+
+    def remark_on(self, records: list[Record]) -> None:
+        weights = [record.get("lam_mean", 0.5) for record in records[-2:]]
+        *before, now = (min(weight, 1 - weight) < COLLAPSED for weight in weights)
+        if now and not any(before):
+            warn(
+                f"the source's mixing weight has collapsed to {weights[-1]:.3f}, so the mixed rows copy "
+                "one domain; a lower `mu2` or a higher `mu3` keeps it away from 0 and 1"
+            )
 
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
         source = self.task.source
@@ -174,7 +144,7 @@ class Adaptation(_IdmStage):
         facts: dict[str, float] = {}
         if self.adapts:
             second = self.task.target
-            second_ids, facts = self._cluster_target()
+            second_ids, facts = self._cluster_target(epoch)
         shape = self.steps, self.settings.batch_size, self.settings.num_instances
         draws, labels = [], []
         for feed, ids in ((source, source.ids), (second, second_ids)):

@@ -1,0 +1,33 @@
+import torch
+from torch import Tensor, nn
+
+from cdkernels.ops._tensors import check_shape, widened
+
+
+class GeneralizedMeanPooling(nn.Module):
+    """Generalised-mean pooling (Radenović et al., TPAMI 2019), from [B, C, H, W] to [B, C, 1, 1].
+
+        out = (mean over H and W of max(x, eps)^p)^(1 / p)
+
+    It works in float32, whose range the powers need, and returns that for 16-bit maps too.
+
+    Args:
+        p: The first value of the exponent, which is learned. 1 is the mean; a large one nears the max.
+        eps: The least value of an entry. Smaller ones get no gradient.
+
+    Example:
+        >>> cdkernels.GeneralizedMeanPooling()(torch.rand(2, 8, 4, 4)).shape
+        torch.Size([2, 8, 1, 1])
+    """
+
+    def __init__(self, p: float = 3.0, eps: float = 1e-6) -> None:
+        super().__init__()
+        if not (p > 0 and eps > 0):
+            raise ValueError(f"expected a positive p and eps, got {p} and {eps}")
+        self.p, self.eps = nn.Parameter(torch.full((1,), float(p))), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_shape("x", x, "B", "C", "H", "W")
+        # One logarithm serves the power and both of its gradients; `pow` would take three.
+        powers = (widened(x).clamp(min=self.eps).log() * self.p).exp()
+        return powers.mean((2, 3), keepdim=True).pow(1 / self.p)
