@@ -16,7 +16,7 @@ setup: .venv/built
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install "torch>=2.11" torchvision "setuptools>=77" ninja pybind11
-	$(BIN)/pip install --no-build-isolation -e ".[train,dev,$(FAISS)]"
+	$(BIN)/pip install --no-build-isolation -e ".[train,landmarks,dev,$(FAISS)]"
 	touch $@
 
 .venv/built: setup.py $(NATIVE) | .venv/installed

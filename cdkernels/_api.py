@@ -79,10 +79,11 @@ class Model:
             >>> model.evaluate("market")["mAP"]
         """
         from cdkernels.data import read_domain
+        from cdkernels.data.summary import announce
 
         deployed, picture = self._deployed, None if plot is None else Path(plot)
         return deployed.method.evaluate(
-            deployed, read_domain(Path(data)), rerank=rerank, plot=picture
+            deployed, announce(read_domain(Path(data))), rerank=rerank, plot=picture
         )
 
     def search(

@@ -2,10 +2,10 @@
 
 import contextlib
 import csv
-import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO
 
 import numpy as np
@@ -33,9 +33,10 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode(errors="surrogateescape"))
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, newline: str | None = None) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig", newline=newline) as file:
+            return file.read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error
@@ -45,7 +46,7 @@ def open_matrix(path: Path) -> np.ndarray:
     """A .npy file, mapped instead of read."""
     try:
         array = np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise InputError(f"{path}: not a .npy file of numbers ({error})") from error
     if array.ndim != 2:
         raise InputError(f"{path}: expected a matrix, got shape {list(array.shape)}")
@@ -66,6 +67,7 @@ def from_text_cell(cell: str) -> str:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([header, *rows])
-    write_text(path, text.getvalue())
+    # The writer quotes only those line breaks that its terminator has, so it gets both.
+    lines: list[str] = []
+    csv.writer(SimpleNamespace(write=lines.append)).writerows([header, *rows])
+    write_text(path, "".join(line.removesuffix("\r\n") + "\n" for line in lines))

@@ -150,9 +150,13 @@ class OneDnnConvolution:
 
     def __call__(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
         ops = torch.ops.mkldnn
-        if self._packed is None:
+        if self._packed is None and not is_observed():  # a tracer cannot look into packed weights
             self._packed = ops._reorder_convolution_weight(self._weight, *self._geometry, x.shape)
-        arguments = self._packed, self._bias, *self._geometry
+        arguments = (
+            self._weight if self._packed is None else self._packed,
+            self._bias,
+            *self._geometry,
+        )
         if residual is None:
             return ops._convolution_pointwise.default(
                 x, *arguments, "relu" if relu else "none", [], ""

@@ -4,8 +4,10 @@ import argparse
 import contextvars
 import functools
 import importlib
+import io
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -16,6 +18,8 @@ from cdkernels.cli._shared import as_flags
 COMMANDS = {
     "demo": "adapt a model between two digit sets, with no download",
     "check": "test every back end against the reference on this machine",
+    "inspect": "show how a data set is read",
+    "landmarks": "find the faces in photographs, and write a manifest",
     "train": "train a model",
     "evaluate": "score a trained model on a data set",
     "embed": "write the features of images",
@@ -25,7 +29,7 @@ COMMANDS = {
     "export": "write a model that runs without cdkernels",
 }
 _TRAINING = "PIL matplotlib mlxtend onnx onnxruntime onnxscript tensorboard timm torchvision"
-EXTRAS = dict.fromkeys(_TRAINING.split(), "train") | {"faiss": "faiss"}
+EXTRAS = dict.fromkeys(_TRAINING.split(), "train") | {"faiss": "faiss", "cv2": "landmarks"}
 
 
 def _parsed(name: str, command: ModuleType, words: Sequence[str]) -> argparse.Namespace:
@@ -39,12 +43,17 @@ def _parsed(name: str, command: ModuleType, words: Sequence[str]) -> argparse.Na
     return arguments
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    _console.warn(" ".join(str(message).split()))
+
+
 def _run(name: str, words: Sequence[str]) -> int | None:
     # A command's module is imported only when it runs, so each needs only its own dependencies.
     command = importlib.import_module(f"cdkernels.cli.{name}")
     arguments = _parsed(name, command, words)
     _console.spelling.set(functools.partial(as_flags, settings=vars(arguments)))
-    with _console.heartbeat():
+    with _console.heartbeat(), warnings.catch_warnings():
+        warnings.showwarning = _show_warning
         return command.run(arguments)
 
 
@@ -67,6 +76,8 @@ def _status(name: str, words: Sequence[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be valid text
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser("cdkernels", description="Cross-domain recognition, fused.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

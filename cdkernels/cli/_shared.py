@@ -70,7 +70,10 @@ def opened_model(arguments: argparse.Namespace) -> "Deployed":
 
 def keep_inputs(out: Path, *inputs: Path) -> None:
     """Refuses an output that would take the place of an input, or of a run's own files."""
-    for path in inputs:
+    for given in inputs:
+        path = (
+            given if given.exists() else Path(str(given).partition(":")[2] or given)
+        )  # LAYOUT:PATH
         own = [path / name for name in ("checkpoint.pt", "settings.json", "metrics.jsonl")]
         if out.resolve() in {file.resolve() for file in (path, *own, *path.glob("stages/*"))}:
             raise InputError(f"{out} would overwrite an input")

@@ -97,5 +97,6 @@ def run(arguments: argparse.Namespace) -> None:
         )
     if arguments.plot and images is not None:
         from cdkernels.trainers.cluster_sheet import plot_clusters
+        from cdkernels.trainers.plots import try_drawing
 
-        plot_clusters(arguments.plot, results[radii[0]], images)
+        try_drawing(arguments.plot, plot_clusters, results[radii[0]], images)

@@ -2,12 +2,11 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from cdkernels._console import warn
 from cdkernels._errors import InputError
 from cdkernels._files import as_text_cell, write_csv
 from cdkernels.cli._shared import add_image_arguments, keep_inputs, opened_model
 from cdkernels.trainers.embeddings import features_of, files_of
-from cdkernels.trainers.plots import picture_format
+from cdkernels.trainers.plots import picture_format, try_drawing
 from cdkernels.trainers.search import plot_matches, search
 
 
@@ -51,7 +50,4 @@ def run(arguments: argparse.Namespace) -> None:
     write_csv(arguments.out, ["query", "rank", "match", "similarity"], lines())
     print(f"{arguments.out}: {rows.shape[1]} matches for each of {len(rows)} queries")
     if arguments.plot:
-        try:
-            plot_matches(arguments.plot, queries, gallery, rows, similarities)
-        except InputError as error:
-            warn(f"{arguments.plot} was not drawn: {error}")
+        try_drawing(arguments.plot, plot_matches, queries, gallery, rows, similarities)

@@ -7,7 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from cdkernels._errors import InputError
-from cdkernels.data.image_set import SPLITS, Domain, ImageSet, numbered
+from cdkernels.data.image_set import SPLITS, Domain, ImageSet
+from cdkernels.data.labels import numbered
+
+MOST_GIB = 64  # unpacked; an archive is held in memory
 
 
 def _pixels(path: Path, key: str, images: np.ndarray) -> np.ndarray:
@@ -56,22 +59,38 @@ def _per_face(
     return values
 
 
-def read_archive(path: Path) -> Domain:
+def _arrays(path: Path) -> dict[str, np.ndarray]:
+    faults = OSError, ValueError, TypeError, EOFError, OverflowError, zipfile.BadZipFile, zlib.error
     try:
         with np.load(path, allow_pickle=False) as archive:
-            arrays = dict(archive)
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            size = sum(member.file_size for member in archive.zip.infolist()) / 2**30
+            if size <= MOST_GIB:
+                return dict(archive)
+    except MemoryError as error:
+        raise InputError(
+            f"{path}: damaged, or its arrays are too large for memory ({error})"
+        ) from error
+    except faults as error:
         raise InputError(
             f"{path}: not a readable .npz archive of plain arrays ({error})"
         ) from error
+    raise InputError(
+        f"{path}: unpacks to {size:.0f} GiB, and the limit is {MOST_GIB}; use image files"
+    )
+
+
+def read_archive(path: Path, as_first_release: bool = False) -> Domain:
+    arrays = _arrays(path)
     keys = {split: key for split in SPLITS if (key := f"{split}_images") in arrays}
     if not keys:
         raise InputError(
             f"{path}: expected an array train_images, query_images, gallery_images or test_images, "
             f"found {', '.join(arrays) or 'none'}"
         )
-    ids, names = numbered(_column(path, arrays, "pids", "labels"))
-    cameras, _ = numbered(_column(path, arrays, "camids"))
+    ids, names = numbered(
+        _column(path, arrays, "pids", "labels"), f"{path}: the ids", as_first_release
+    )
+    cameras, _ = numbered(_column(path, arrays, "camids"), f"{path}: the cameras", as_first_release)
     splits = {
         split: ImageSet(
             _pixels(path, key, arrays[key]),

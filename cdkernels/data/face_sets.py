@@ -1,7 +1,7 @@
-"""Reads the ten expression sets as AGRA's authors lay them out."""
+"""Reads the ten expression sets as AGRA's authors lay them out, and RAF-DB as it is issued."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,12 +26,18 @@ class Layout:
     lists: tuple[str, str]  # train, test
     images: str
     boxes: int | str | None
-    landmarks: int | str
+    landmarks: int | str | None
     labels: str  # what is stored for each of EXPRESSIONS
     label_field: int = -1
     members: str | None = None  # where a list is a folder: the files that each make a sample
     split_by_prefix: bool = False
     has_other_labels: bool = False
+    suffixes: tuple[str, str, str] = (
+        "",
+        "",
+        "",
+    )  # in the names of images, boxes and landmark files
+    attributes: int = 0  # the fields after the landmarks in their file
 
     @property
     def least_fields(self) -> int:
@@ -45,9 +51,14 @@ _EXPW = "list/Landmarks_5/{}_list_5landmarks.txt"
 _SFEW = "{list}/Annotations/Bboxs/{label}"
 
 # fmt: off
-LAYOUTS = (
+_LAYOUTS = (
     Layout("RAF", (_RAF, _RAF), "Image/original", "Annotation/boundingbox", "Annotation/Landmarks_5",
            "1 2 3 4 5 6 7", 1, split_by_prefix=True),
+    Layout("RAF-original", (_RAF, _RAF), "Image/original", "Annotation/boundingbox", "Annotation/manual",
+           "1 2 3 4 5 6 7", 1, split_by_prefix=True, suffixes=("", "_boundingbox", "_manu_attri"),
+           attributes=3),
+    Layout("RAF-aligned", (_RAF, _RAF), "Image/aligned", None, None,
+           "1 2 3 4 5 6 7", 1, split_by_prefix=True, suffixes=("_aligned", "", "")),
     Layout("Asian", _PAIR, "images", 1, _MARKS, "3 6 5 1 4 9 0", has_other_labels=True),
     Layout("CK+", ("Train/CK+_Train_crop", "Val/CK+_Val_crop"), "{list}/{label}", None,
            "{list}/landmark_5/{label}|landmark_5/{label}",
@@ -56,7 +67,7 @@ LAYOUTS = (
     Layout("SFEW", ("Train", "Val"), "{list}/imgs/{label}", _SFEW,
            "{list}/Annotations/Landmarks_5/{label}",
            "Surprise Fear Disgust Happy Sad Angry Neutral", members=_SFEW),
-    Layout("FER2013", _PAIR, "images", None, _MARKS, _FER),
+    Layout("FER2013-lists", _PAIR, "images", None, _MARKS, _FER),
     Layout("ExpW", (_EXPW.format("train"), _EXPW.format("val")), "data/image/origin", 2, 7, _FER, 6),
     Layout("MMI", (_ONE, _ONE), "images", "annos/bbox", _MARKS, _FER, 1),
     Layout("Oulu", (_ONE, _ONE), "images", None, f"{_MARKS}/VL_Acropped/Strong", _IN_ORDER, 1),
@@ -64,35 +75,44 @@ LAYOUTS = (
            "annos/5_landmarks", "2 5 4 1 3 6 0"),
 )
 # fmt: on
+LAYOUTS = {layout.name.lower(): layout for layout in _LAYOUTS}
 
 
-def find_layout(root: Path) -> Layout | None:
-    """Two pairs of sets share their list names. Their rows, folders or name tell them apart."""
+def _lists(root: Path, layout: Layout) -> list[Path]:
+    named = [
+        root / (layout.members or "{list}").format(list=name, label="") for name in layout.lists
+    ]
+    return [path for path in named if path.exists()]
 
-    def lists(layout: Layout) -> list[Path]:
-        found = [
-            root / (layout.members or "{list}").format(list=name, label="") for name in layout.lists
-        ]
-        return [path for path in found if path.exists()]
+
+def has_lists(root: Path, layout: Layout) -> bool:
+    return bool(_lists(root, layout))
+
+
+def fitting_layouts(root: Path) -> list[str]:
+    """Some sets share their list names. Their rows, folders or name tell them apart."""
 
     def fields_fit(layout: Layout) -> bool:
-        return len(next(list_lines(lists(layout)[0]), ("", ""))[1].split()) >= layout.least_fields
+        first_row = next(list_lines(_lists(root, layout)[0]), ("", ""))[1]
+        return len(first_row.split()) >= layout.least_fields
 
-    tests: list[Callable[[Layout], bool]] = [
-        fields_fit,
-        lambda layout: all(
-            (root / f).is_dir() for f in (layout.boxes, layout.landmarks) if isinstance(f, str)
-        ),
-        lambda layout: layout.name.lower() in root.resolve().name.lower(),
-    ]
-    candidates = [layout for layout in LAYOUTS if lists(layout)]
-    for test in tests:
+    def has_folders(layout: Layout) -> bool:
+        parts = layout.images, layout.boxes, layout.landmarks
+        return all((root / part).is_dir() for part in parts if isinstance(part, str))
+
+    def is_named(layout: Layout) -> bool:
+        return layout.name.lower().split("-")[0] in root.resolve().name.lower()
+
+    candidates = [layout for layout in _LAYOUTS if has_lists(root, layout)]
+    for test in (fields_fit, has_folders, is_named):
         if len(candidates) > 1:
             candidates = list(filter(test, candidates)) or candidates
-    if len(candidates) > 1:
-        names = " or ".join(layout.name for layout in candidates)
-        raise InputError(f"{root}: its files fit two sets; put {names} in the folder's name")
-    return candidates[0] if candidates else None
+    if all(
+        layout.lists[0] == _RAF for layout in candidates
+    ):  # editions of one set, the richest first
+        with_images = [layout for layout in candidates if (root / layout.images).is_dir()]
+        candidates = (with_images or candidates)[:1]
+    return [layout.name.lower() for layout in candidates]
 
 
 def _numbers(place: object, fields: Sequence[str], count: int) -> list[int]:
@@ -123,11 +143,12 @@ def _read_split(root: Path, layout: Layout, split: str, listing: str) -> ImageSe
         options = [root / t.format(list=listing, label=label) for t in template.split("|")]
         return next((option for option in options if option.is_dir()), options[0])
 
-    def annotation(source: int | str, count: int) -> list[int]:
+    def annotation(source: int | str, count: int, suffix: str, ignored: int = 0) -> list[int]:
         if isinstance(source, int):
             return _numbers(place, fields[source : source + count], count)
-        file = listed_file(place, folder(source), name.rsplit(".", 1)[0] + ".txt")
-        return _numbers(file, read_text(Path(file)).split(), count)
+        file = listed_file(place, folder(source), f"{stem}{suffix}.txt")
+        values = read_text(Path(file)).split()
+        return _numbers(file, values[:count] if len(values) == count + ignored else values, count)
 
     for place, fields in _rows(root, layout, listing):
         if len(fields) < layout.least_fields:
@@ -144,13 +165,17 @@ def _read_split(root: Path, layout: Layout, split: str, listing: str) -> ImageSe
             continue
         if not is_image(name):
             name += ".png" if (folder(layout.images) / f"{name}.png").exists() else ".jpg"
-        files.append(listed_file(place, folder(layout.images), name))
+        (stem, extension), (of_image, of_box, of_marks) = name.rsplit(".", 1), layout.suffixes
+        files.append(listed_file(place, folder(layout.images), f"{stem}{of_image}.{extension}"))
         ids.append(labels.index(label))
-        boxes.append([math.nan] * 4 if layout.boxes is None else annotation(layout.boxes, 4))
-        landmarks.append(annotation(layout.landmarks, 10))
+        boxes.append(
+            [math.nan] * 4 if layout.boxes is None else annotation(layout.boxes, 4, of_box)
+        )
+        if layout.landmarks is not None:
+            landmarks.append(annotation(layout.landmarks, 10, of_marks, layout.attributes))
     if skipped:
         say(f"{root / listing}: leaving out {skipped} images of classes other than AGRA's seven")
-    points = np.reshape(landmarks, (-1, 5, 2))
+    points = None if layout.landmarks is None else np.reshape(landmarks, (-1, 5, 2))
     return ImageSet(
         as_files(files), np.array(ids, np.int64), None, np.reshape(boxes, (-1, 4)), points
     )

@@ -1,28 +1,19 @@
 import hashlib
-import re
-import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from cdkernels._errors import InputError
+from cdkernels.data.labels import printable
+from cdkernels.data.pictures import upright_rgb
 
 SPLITS = ("train", "query", "gallery", "test", "val")
 # AGRA's classes, in its order.
 EXPRESSIONS = ("surprise", "fear", "disgust", "happy", "sad", "angry", "neutral")
-
-
-def upright_rgb(image: Image.Image) -> Image.Image:
-    upright = ImageOps.exif_transpose(image)
-    if upright.mode == "RGB":
-        return upright
-    if upright.mode.startswith("I;16"):  # Pillow would clip these levels, not scale them
-        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-    return upright.convert("RGB")
 
 
 def _digest(stored: np.ndarray | str | Path) -> bytes:
@@ -79,7 +70,9 @@ class ImageSet:
             return Image.fromarray(stored).convert("RGB")
         try:
             with Image.open(stored) as image:
-                return upright_rgb(image)
+                return upright_rgb(image, str(stored))
+        except InputError:
+            raise
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(f"{stored}: cannot read the image ({error})") from error
 
@@ -92,10 +85,12 @@ class Domain:
     splits: dict[str, ImageSet]
     id_names: tuple[str, ...] | None = None  # what each id stands for, where the ids were text
     given_name: str = ""
+    layout: str = "arrays"  # how it was read
 
     @property
     def name(self) -> str:
-        return self.given_name or self.path.resolve().name.removesuffix(".npz").removesuffix(".csv")
+        own = self.path.resolve().name.removesuffix(".npz").removesuffix(".csv")
+        return self.given_name or printable(own)
 
     def split(self, name: str, *, labelled: bool = False) -> ImageSet:
         images = self.splits.get(name)
@@ -119,25 +114,6 @@ def from_files(rows: Sequence[tuple[str | Path, int, int]]) -> ImageSet:
     """From (file, id, camera) rows."""
     ids, cameras = np.array([row[1:] for row in rows], np.int64).reshape(-1, 2).T
     return ImageSet(as_files(row[0] for row in rows), ids, cameras)
-
-
-def numbered(
-    texts: Mapping[str, Sequence[str]],
-) -> tuple[dict[str, np.ndarray], tuple[str, ...] | None]:
-    """Each split's ids as integers, and their names. Whole numbers stand for themselves.
-
-    Other text is numbered in sorted order, alike in every split, and "-1" stays junk.
-    """
-    texts = {
-        s: [unicodedata.normalize("NFC", text) for text in column] for s, column in texts.items()
-    }
-    names = sorted({text for column in texts.values() for text in column})
-    whole = {n: int(found[1]) for n in names if (found := re.fullmatch(r"(-?\d{1,18})(\.0+)?", n))}
-    are_numbers = len(set(whole.values())) == len(names)
-    names = [name for name in names if name != "-1"]
-    codes = whole if are_numbers else {"-1": -1} | {name: i for i, name in enumerate(names)}
-    ids = {split: np.array([codes[t] for t in column], np.int64) for split, column in texts.items()}
-    return ids, None if are_numbers else tuple(names)
 
 
 def concatenate(parts: Sequence[ImageSet]) -> ImageSet:

@@ -9,6 +9,8 @@ from pathlib import Path
 from cdkernels._errors import InputError
 from cdkernels._files import read_text
 
+DEEPEST = 100
+
 # Formats that Pillow cannot open are among them, so that such a file is named and not left out.
 _IMAGE = re.compile(
     r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|hei[cf]|p[pgn]m)$", re.IGNORECASE
@@ -23,14 +25,36 @@ def contents(folder: str | Path) -> tuple[list[str], list[str]]:
     """The sorted names of a folder's images and of its folders, without hidden and system ones."""
     with os.scandir(folder) as scan:
         entries = [e for e in scan if e.name[0] != "." and e.name not in ("__MACOSX", "@eaDir")]
-    images = sorted(e.name for e in entries if is_image(e.name) and not e.is_dir())
+    images = sorted(e.name for e in entries if _IMAGE.search(e.name) and not e.is_dir())
     return images, sorted(e.name for e in entries if e.is_dir())
 
 
-def images_below(folder: str | Path) -> list[str]:
-    images, folders = contents(folder)
-    deeper = [file for name in folders for file in images_below(f"{folder}/{name}")]
-    return [f"{folder}/{name}" for name in images] + deeper
+def _walk(top: str | Path) -> Iterator[tuple[str, list[str]]]:
+    """Each folder with its images' names, in sorted order and before its own folders."""
+    waiting = [(str(top), 0)]
+    while waiting:
+        folder, depth = waiting.pop()
+        if depth > DEEPEST:
+            raise InputError(f"{top}: has folders more than {DEEPEST} deep, which is the limit")
+        images, names = contents(folder)
+        if names and os.path.islink(folder):  # noqa: PTH114
+            _check_is_no_loop(Path(folder))
+        yield folder, images
+        waiting += [(f"{folder}/{name}", depth + 1) for name in reversed(names)]
+
+
+def _check_is_no_loop(link: Path) -> None:
+    target = link.resolve()
+    if any(above.resolve().is_relative_to(target) for above in link.absolute().parents):
+        raise InputError(f"{link}: a link to a folder above it, so its images would repeat")
+
+
+def images_below(top: str | Path) -> list[str]:
+    return [f"{folder}/{name}" for folder, images in _walk(top) for name in images]
+
+
+def holds_images(top: str | Path) -> bool:
+    return any(images for _, images in _walk(top))
 
 
 def list_lines(file: Path) -> Iterator[tuple[str, str]]:

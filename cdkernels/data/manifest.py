@@ -1,7 +1,5 @@
 """Reads a CSV manifest: `path`, and optionally `id`, `camera`, `split`, a box and landmarks."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Sequence
@@ -9,71 +7,69 @@ from pathlib import Path
 
 import numpy as np
 
-from cdkernels._console import say
+from cdkernels._console import say, warn
 from cdkernels._errors import InputError
-from cdkernels._files import read_text
-from cdkernels.data.image_set import SPLITS, Domain, ImageSet, as_files, numbered
+from cdkernels.data import table
+from cdkernels.data.image_set import SPLITS, Domain, ImageSet, as_files
+from cdkernels.data.labels import SPLIT_WORDS, numbered, plain_word
 from cdkernels.data.listing import listed_file
 
 BOX = ("left", "top", "right", "bottom")
 LANDMARKS = tuple(f"{axis}{point}" for point in range(1, 6) for axis in "xy")
 COLUMNS = ("path", "id", "camera", "split", *BOX, *LANDMARKS)
+_SAME_NAMES = dict.fromkeys(("label", "class", "pid"), "id")
+_SAME_NAMES |= dict.fromkeys(("cam", "camid", "cameraid"), "camera")
+# These count where the file has none of the names above. `image_id` numbers rows, and is not among them.
 _OTHER_NAMES = {
-    "label": "id",
-    "class": "id",
-    "pid": "id",
-    "cam": "camera",
-    "camid": "camera",
-    "cameraid": "camera",
+    "id": re.compile(
+        r"(identity|individual|person|subject|vehicle|animal|class|label|emotion|expression)"
+        r"(id|name|label|index|idx|number|no)?|vid|reid"
+    ),
+    "camera": re.compile(r"cam(era)?(name|label|index|idx|number|num|no)"),
 }
 
 Row = tuple[str, dict[str, str]]  # its place, for messages, and its cells by column
 
 
-def _columns(cells: Sequence[str]) -> list[str]:
-    names = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
-    return [_OTHER_NAMES.get(name, name) for name in names]
+def _with_other_names(path: Path, header: list[str], rows: list[table.Row]) -> list[str]:
+    header = list(header)
+    for column, pattern in _OTHER_NAMES.items():
+        others = [name for name in header if pattern.fullmatch(name)]
+        if others and column in header:
+            index = header.index(column)
+            if len({cells[index] for _, cells in rows}) < len(rows) or len(rows) == 1:
+                continue
+            warn(
+                f"{path}: its {column} column differs in every row, so it is taken to number the rows"
+            )
+            header[index] = "rownumber"
+        if len(others) == 1:
+            header[header.index(others[0])] = column
+        elif others:
+            warn(
+                f"{path}: any of {', '.join(others)} could give the {column}; rename one to {column}"
+            )
+    return header
 
 
-def _header(path: Path, lines: list[str]) -> tuple[int, str]:
-    """The index and the separator of the first line that has a column `path`."""
-    for index, line in enumerate(lines[:50]):
-        for separator in sorted(",;\t", key=line.count, reverse=True):
-            if "path" in _columns(line.split(separator)):
-                return index, separator
-    raise InputError(
-        f"{path}, line 1: expected a header with a column named path, in UTF-8 and separated by "
-        f"commas, semicolons or tabs, got {''.join(lines[:1]).strip()[:60]!r}"
-    )
-
-
-def _rows(path: Path) -> list[Row]:
-    lines = io.StringIO(read_text(path)).readlines()
-    first, separator = _header(path, lines)
-    reader = csv.reader(lines[first:], delimiter=separator, skipinitialspace=True)
-    rows, place = [], f"{path}, line {first + 1}"
-    try:
-        header = _columns(next(reader))
-        if twice := next((name for name in COLUMNS if header.count(name) > 1), None):
-            raise InputError(f"{place}: two columns give the {twice}")
-        for group in (BOX, LANDMARKS):
-            if 0 < len(absent := [name for name in group if name not in header]) < len(group):
-                raise InputError(
-                    f"{place}: expected all of {', '.join(group)}; {absent[0]} is absent"
-                )
-        if unused := [name for name in header if name and name not in COLUMNS]:
-            say(f"{path}: not using the columns {', '.join(unused)}")
-        for cells in reader:
-            place, cells = f"{path}, line {first + reader.line_num}", [c.strip() for c in cells]
-            if any(cells[len(header) :]):
-                raise InputError(f"{place}: {len(cells)} cells under {len(header)} columns")
-            if any(cells):
-                rows.append((place, dict(zip(header, cells + [""] * len(header), strict=False))))
-    except csv.Error as error:
-        raise InputError(f"{place}: the next row is not valid CSV ({error})") from error
-    if not rows:
-        raise InputError(f"{path}: has a header and no rows")
-    return rows
+def _rows(path: Path, as_first_release: bool) -> list[Row]:
+    (place, names), rows = table.read_table(path, "path")
+    header = [_SAME_NAMES.get(name, name) for name in names]
+    if twice := next((name for name in COLUMNS if header.count(name) > 1), None):
+        raise InputError(f"{place}: two columns give the {twice}")
+    for group in (BOX, LANDMARKS):
+        if 0 < len(absent := [name for name in group if name not in header]) < len(group):
+            raise InputError(f"{place}: expected all of {', '.join(group)}; {absent[0]} is absent")
+    header = header if as_first_release else _with_other_names(path, header, rows)
+    if unused := [name for name in header if name and name not in COLUMNS]:
+        say(f"{path}: not using the columns {', '.join(unused)}")
+    labels = [index for index, name in enumerate(header) if name in ("id", "camera")]
+    for place, cells in rows:
+        if any("\n" in cells[index] or "\r" in cells[index] for index in labels):
+            raise InputError(
+                f"{place}: an id or camera goes on in the next line; is a quote not closed?"
+            )
+    return [(place, dict(zip(header, cells, strict=True))) for place, cells in rows]
 
 
 def _is_filled(rows: list[Row], column: str) -> bool:
@@ -96,18 +92,20 @@ def _pixels(row: Row, columns: Sequence[str]) -> list[float]:
     return [float(cells[name]) for name in columns]
 
 
-def read_manifest(path: Path) -> Domain:
+def read_manifest(path: Path, as_first_release: bool = False) -> Domain:
     parts: dict[str, list[Row]] = {}
-    for place, cells in _rows(path):
-        if (split := cells.get("split", "train").lower()) not in SPLITS:
-            raise InputError(f"{place}: expected a split among {', '.join(SPLITS)}, got {split!r}")
+    for place, cells in _rows(path, as_first_release):
+        if (split := SPLIT_WORDS.get(plain_word(word := cells.get("split", "train")))) is None:
+            raise InputError(f"{place}: expected a split among {', '.join(SPLITS)}, got {word!r}")
         parts.setdefault(split, []).append((place, cells))
-    (ids, names), (cameras, _) = (
-        numbered(
-            {s: [c[key] for _, c in rows] for s, rows in parts.items() if _is_filled(rows, key)}
-        )
-        for key in ("id", "camera")
-    )
+
+    def column(key: str) -> tuple[dict[str, np.ndarray], tuple[str, ...] | None]:
+        filled = {
+            s: [c[key] for _, c in rows] for s, rows in parts.items() if _is_filled(rows, key)
+        }
+        return numbered(filled, f"{path}: the {key}s", as_first_release)
+
+    (ids, names), (cameras, _) = column("id"), column("camera")
     splits, folder = {}, str(path.parent)
     for split, rows in parts.items():
         files = as_files(listed_file(place, folder, cells["path"]) for place, cells in rows)

@@ -11,7 +11,9 @@ from PIL import Image
 
 from cdkernels._errors import InputError
 from cdkernels.data import read_images
-from cdkernels.data.image_set import ImageSet, as_files, upright_rgb
+from cdkernels.data.image_set import ImageSet, as_files
+from cdkernels.data.layouts import split_layout
+from cdkernels.data.pictures import upright_rgb
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,10 @@ class NamedImages:
         raise IndexError(row)
 
 
-def _from_path(path: Path, split: str | None) -> NamedImages:
+def _from_path(given: Path, split: str | None) -> NamedImages:
     """A file goes by its path within the folder, and an array's image by its split and row."""
-    parts, folder = read_images(path, split), f"{path if path.is_dir() else path.parent}/"
+    parts, path = read_images(given, split), split_layout(given)[1]
+    folder = f"{path if path.is_dir() else path.parent}/"
     names = [
         part.name(row).removeprefix(folder) if part.images.dtype == object else f"{name} {row}"
         for name, part in parts.items()
@@ -51,7 +54,7 @@ def _from_list(items: Sequence[Any]) -> NamedImages:
     for index, item in enumerate(items):
         if isinstance(item, Image.Image):
             names.append(f"image {index}")
-            stored.append(np.asarray(upright_rgb(item)))
+            stored.append(np.asarray(upright_rgb(item, names[-1])))
         elif isinstance(item, str | os.PathLike):
             names.append(os.fspath(item))
             stored.append(names[-1])

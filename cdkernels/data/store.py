@@ -50,7 +50,8 @@ class Store:
     def __init__(self, decoder: Decoder, place: str, device: torch.device) -> None:
         self.images, self.framing, self._decoder = decoder.images, decoder.framing, decoder
         decoded = _decode_all(decoder, place)
-        self._pixels, self.sizes = (None, decoder.sizes) if decoded is None else decoded
+        self._pixels = None if decoded is None else decoded[0]
+        self.sizes = decoder.sizes if decoded is None else decoded[1]
         self.resident: Tensor | None = None
         may_move = place == "auto" and device.type == "cuda"
         if may_move and self._pixels is not None and _fits_on(device, self._pixels.nbytes):

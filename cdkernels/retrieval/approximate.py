@@ -5,6 +5,7 @@ cells of its nearest few, and only rows that share a cell are compared. Then eac
 a cell of its own neighbours, which finds neighbours' neighbours. Every distance that is kept is exact.
 """
 
+import functools
 import math
 import warnings
 
@@ -132,13 +133,13 @@ def search(rows: Rows, members: np.ndarray, wanted: Wanted, team: Team, report: 
     cells = _neighbourhoods(members, lists)
     search_cells(rows, centre, cells, wanted, lists, team, lambda done: report(0.8 + 0.2 * done))
 
-    in_pieces = {"most_values": BLOCK_ELEMENTS // 4}
+    search_exactly = functools.partial(certified.search, most_values=BLOCK_ELEMENTS // 4)
     if len(short := _short_of_neighbours(members, wanted, lists)):
-        certified.search(rows, short[team.share(len(short))], members, wanted, lists, **in_pieces)
+        search_exactly(rows, short[team.share(len(short))], members, wanted, lists)
         team.merge(lists)
     places = rng.permutation(len(members))[:SAMPLE_ROWS]
     exact, sample = Lists.empty(len(rows), wanted, rows.device), members[places]
-    certified.search(rows, sample, members, wanted, exact, **in_pieces)
+    search_exactly(rows, sample, members, wanted, exact)
     _report_recall(*(torch.cat([keys[sample] for keys in both.keys], 1) for both in (lists, exact)))
 
     lists = lists.cpu()

@@ -57,6 +57,6 @@ def nearest_neighbours(
                 f"approximate neighbours: recall 100%, since {len(members)} rows are searched exactly"
             )
         lists = _exact(rows, members, wanted, engine, team, report)
-    for equal in map(torch.from_numpy, copies):
-        lists.put(equal[listed:], lists, equal[listed - 1 : listed])
+    for alike in map(torch.from_numpy, copies):
+        lists.put(alike[listed:], lists, alike[listed - 1 : listed])
     return lists, [equal[listed:] for equal in copies]

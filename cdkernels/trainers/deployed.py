@@ -13,6 +13,7 @@ from cdkernels.models.weights import load_weights
 from cdkernels.nn.fusion import install_all
 from cdkernels.trainers.devices import resolve_device
 from cdkernels.trainers.features import Feed
+from cdkernels.trainers.foreign_keys import with_named_stages
 from cdkernels.trainers.method import Foreign, Method, Signature
 from cdkernels.trainers.methods import METHODS, method_named
 from cdkernels.trainers.settings import Settings
@@ -49,9 +50,12 @@ class Deployed:
 
 def _recognised(path: Path, weights: dict[str, Tensor]) -> tuple[Method, Foreign]:
     for method in map(method_named, METHODS):
-        if foreign := method.recognise(weights):
+        if foreign := method.recognise(with_named_stages(weights)):
             return method, foreign
-    raise InputError(f"{path}: not a checkpoint of cdkernels, or of the authors of its methods")
+    raise InputError(
+        f"{path}: not a checkpoint of cdkernels, or of the authors of its methods. "
+        "Another code base's ResNet can be the start of a run: train takes it as its weights"
+    )
 
 
 def _digest(weights: dict[str, Tensor], domain: str) -> str:

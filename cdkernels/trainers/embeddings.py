@@ -22,6 +22,7 @@ from cdkernels._files import (
     write_csv,
     write_text,
 )
+from cdkernels.data.layouts import split_layout, with_layout
 from cdkernels.data.named import NamedImages, named_images
 from cdkernels.trainers.deployed import Deployed
 
@@ -53,7 +54,12 @@ def write(
     with atomic_file(path) as file:
         np.save(file, embedded.values)
     write_csv(listing, ["row", "path"], enumerate(map(as_text_cell, embedded.names)))
-    facts = {"images": str(images.resolve()), "split": split, "model": model.digest}
+    layout, place = split_layout(images)
+    facts = {
+        "images": str(with_layout(layout, place.resolve())),
+        "split": split,
+        "model": model.digest,
+    }
     write_text(origin, json.dumps(facts, indent=2) + "\n")
 
 

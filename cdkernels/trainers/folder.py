@@ -21,7 +21,7 @@ from cdkernels.trainers.storage import CHECKPOINT, FORMAT_VERSION, check_version
 from cdkernels.trainers.upgrade import upgraded_settings
 
 SETTINGS, LOCK = "settings.json", ".lock"
-# For each setting that names data, each set's {"name": ..., "splits": {split: digest}}.
+# For each setting that names data, each set's {"name": ..., "layout": ..., "splits": {split: digest}}.
 DataRecord = dict[str, list[dict[str, Any]]]
 
 

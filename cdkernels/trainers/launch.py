@@ -1,6 +1,7 @@
 """Starts a run: merges its settings, reads its data, and borrows the process's global state."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,9 @@ import cdkernels
 from cdkernels._console import heartbeat
 from cdkernels._errors import InputError
 from cdkernels.data import read_domain
+from cdkernels.data.image_set import Domain
+from cdkernels.data.layouts import first_releases_layout
+from cdkernels.data.summary import announce
 from cdkernels.trainers import processes
 from cdkernels.trainers.devices import resolve_device
 from cdkernels.trainers.folder import (
@@ -65,23 +69,27 @@ def _merged(
 
 
 def _read_data(settings: Settings, stored: Description | None) -> Data:
-    """A set keeps the name that it had when the run began, since stages and scores go by it."""
-    data = {name: list(map(read_domain, paths)) for name, paths in settings.data_paths().items()}
-    for name, sets in data.items():
+    """A set keeps the layout and the name that it had when the run began. Stages go by the name."""
+
+    def read(path: Path, record: dict[str, Any]) -> Domain:
+        layout = record.get("layout")
+        if stored and stored.data is None and path.exists():
+            layout = first_releases_layout(path)
+        return announce(replace(read_domain(path, layout), given_name=record.get("name", "")))
+
+    data = {}
+    for name, paths in settings.data_paths().items():
         earlier = (stored.data or {}).get(name, []) if stored else []
-        for index, record in enumerate(earlier[: len(sets)]):
-            sets[index] = replace(sets[index], given_name=record["name"])
+        data[name] = list(map(read, paths, itertools.chain(earlier, itertools.repeat({}))))
     return data
 
 
 def _record_of(data: Data) -> DataRecord:
-    return {
-        name: [
-            {"name": domain.name, "splits": {k: part.digest() for k, part in domain.splits.items()}}
-            for domain in sets
-        ]
-        for name, sets in data.items()
-    }
+    def record(domain: Domain) -> dict[str, Any]:
+        digests = {split: part.digest() for split, part in domain.splits.items()}
+        return {"name": domain.name, "layout": domain.layout, "splits": digests}
+
+    return {name: list(map(record, sets)) for name, sets in data.items()}
 
 
 def train_on(

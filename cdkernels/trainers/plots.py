@@ -1,6 +1,6 @@
 """The pictures in a run folder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
+from cdkernels._console import warn
 from cdkernels._errors import InputError
 from cdkernels._files import atomic_file
 
@@ -27,13 +29,30 @@ def picture_format(path: Path) -> str:
 def save(figure: Figure, path: Path) -> None:
     """Whole or not at all, since plots are rewritten while the user looks at them."""
     kind = picture_format(path)
+    for text in figure.findobj(Text):  # a name such as $5_$10 is no formula
+        text.set(parse_math=False, usetex=False)
     with atomic_file(path if path.suffix else path.with_suffix(".png")) as file:
         figure.savefig(file, format=kind, dpi=DPI)
 
 
-def legend_below(axes: Axes) -> None:
+def try_drawing(path: Path, plot: Callable[..., None], *arguments: Any) -> None:
+    """Calls plot(path, *arguments). A picture that fails, for whatever reason, costs no result."""
+    try:
+        plot(path, *arguments)
+    except Exception as error:
+        warn(f"{path} was not drawn: {' '.join(str(error).split())}")
+
+
+def legend_below(axes: Axes, lines: Sequence[Any]) -> None:
+    """Left to find the lines, matplotlib would skip a name that starts with an underscore."""
     axes.legend(
-        loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, fontsize="small", frameon=False
+        lines,
+        [line.get_label() for line in lines],
+        loc="upper center",
+        bbox_to_anchor=(0.5, -0.2),
+        ncols=2,
+        fontsize="small",
+        frameon=False,
     )
 
 
@@ -53,12 +72,12 @@ def plot_history(
         for key in keys:
             if points := [(i + 1, r[key]) for i, r in enumerate(history) if key in r]:
                 axes.plot(*zip(*points, strict=True), marker=".", label=key)
+        legend_below(axes, list(axes.lines))
         for start in starts[1:]:
             axes.axvline(start + 0.5, color="grey", linestyle="--", linewidth=0.8)
         axes.set(title=title, xlabel=f"epoch: {stages}", xlim=(0.5, len(history) + 0.5))
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         axes.locator_params(nbins=5)
-        legend_below(axes)
     save(figure, path)
 
 

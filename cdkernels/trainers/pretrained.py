@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from cdkernels._errors import InputError
-from cdkernels.models.backbones import is_backbone
+from cdkernels.models.backbones import RESNETS, is_backbone
+from cdkernels.trainers.foreign_keys import resnet_trunk
 from cdkernels.trainers.storage import load_checkpoint, weights_in
 
 
@@ -27,7 +28,9 @@ def trunk_weights(weights: str, arch: str) -> dict[str, Tensor] | None:
         cure = "a file, such as resnet50_ibn_a.pth.tar" if is_backbone(arch) else "none"
         raise InputError(f"`weights` {weights}: there are none to fetch for {arch}; give {cure}")
     if (name := _timm_name(weights, arch)) is None:
-        return weights_in(load_checkpoint(Path(weights)))
+        state = weights_in(load_checkpoint(file := Path(weights)))
+        is_whole_agra = "output_layer.0.weight" in state
+        return resnet_trunk(state, file) if arch in RESNETS and not is_whole_agra else state
     import timm
 
     try:
@@ -38,16 +41,23 @@ def trunk_weights(weights: str, arch: str) -> dict[str, Tensor] | None:
         ) from error
 
 
+def _levels_in(file: Path) -> dict[str, Any]:
+    """fast-reid stores them, for levels up to 255. Otherwise they are ImageNet's."""
+    state = weights_in(load_checkpoint(file)) if file.is_file() else {}
+    stored = {name: state.get(f"pixel_{name}") for name in ("mean", "std")}
+    return {k: () if v is None else tuple((v.flatten() / 255).tolist()) for k, v in stored.items()}
+
+
 def levels_of_weights(weights: str, arch: str) -> dict[str, Any]:
     """The settings `mean` and `std` of a backbone's weights. Random weights have none.
 
-    A file does not say how it was trained, so it gets those of its architecture's default weights.
+    A file that does not say how it was trained gets those of its architecture's default weights.
     """
     arch = arch.removesuffix("_idm")
     if weights == "none" or not is_backbone(arch):
         return {}
     if not any(name.startswith("timm/") for name in (weights, arch)):
-        return {"mean": (), "std": ()}  # ImageNet's
+        return _levels_in(Path(weights))
     import timm
 
     name = _timm_name(weights, arch) or arch.removeprefix("timm/")

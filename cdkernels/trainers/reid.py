@@ -11,13 +11,15 @@ from torch import Tensor, nn
 
 import cdkernels
 from cdkernels._console import say
+from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain
+from cdkernels.data.summary import why_unscorable, without_junk
 from cdkernels.models.reid import ReidNetwork
 from cdkernels.trainers import processes
 from cdkernels.trainers.features import Feed, Use
 from cdkernels.trainers.log import Record
 from cdkernels.trainers.method import Architecture, Method, S, Scores, Signature
-from cdkernels.trainers.plots import plot_history
+from cdkernels.trainers.plots import plot_history, try_drawing
 from cdkernels.trainers.run import Run
 from cdkernels.trainers.settings import Settings
 from cdkernels.trainers.sheets import Cell, draw_sheet
@@ -31,8 +33,10 @@ class RetrievalTest:
     """A domain's queries and gallery."""
 
     def __init__(self, domain: Domain, settings: Settings, use: Use = "scoring") -> None:
-        self.query = Feed(domain.split("query", labelled=True), settings, use)
-        self.gallery = Feed(domain.split("gallery", labelled=True), settings, use)
+        query, gallery = (domain.split(name, labelled=True) for name in ("query", "gallery"))
+        if reason := why_unscorable(domain):
+            raise InputError(f"{domain.path} {reason}")
+        self.query, self.gallery = (Feed(without_junk(x), settings, use) for x in (query, gallery))
 
     def features(self, network: nn.Module, **options: Any) -> tuple[Tensor, Tensor]:
         """`options` are those of `Feed.extract`."""
@@ -72,10 +76,9 @@ class RetrievalTest:
 
 
 def test_of(target: Domain, settings: Settings) -> RetrievalTest | None:
-    if target.has_labelled("query", "gallery"):
-        return RetrievalTest(target, settings)
-    say(f"{target.path} has no labelled query and gallery, so it cannot be scored")
-    return None
+    if not target.has_labelled("query", "gallery"):  # any other reason was said when it was read
+        say(f"{target.path} has no labelled query and gallery, so it cannot be scored")
+    return None if why_unscorable(target) else RetrievalTest(target, settings)
 
 
 def final_scores(records: list[Record]) -> Scores:
@@ -140,7 +143,11 @@ class RetrievalMethod(Method[S]):
         self, model: "Deployed", data: Domain, *, rerank: bool | str, plot: Path | None
     ) -> Scores:
         test = RetrievalTest(data, model.settings, "once")
+        if rerank == "camera" and test.query.images.cameras is None:
+            raise InputError(
+                f"re-ranking by camera needs each image's camera; {data.path} gives none"
+            )
         features = test.features(model.network, dtype=model.dtype)
         if plot:
-            test.plot(plot, *features)
+            try_drawing(plot, test.plot, *features)
         return self.score(test, *features, rerank)

@@ -17,13 +17,14 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 import cdkernels
-from cdkernels._console import progress, say, warn
+from cdkernels._console import progress, say
 from cdkernels._errors import InputError, NotFiniteError
 from cdkernels.nn.fusion import install_all
 from cdkernels.trainers import graphs, processes, storage
 from cdkernels.trainers.devices import resolve_device
 from cdkernels.trainers.folder import DataRecord, claim, locked, rates_of
 from cdkernels.trainers.log import Log, Record
+from cdkernels.trainers.plots import try_drawing
 from cdkernels.trainers.settings import Settings
 from cdkernels.trainers.stage import Batch, Epoch, Stage
 
@@ -44,6 +45,7 @@ def seed_part(settings: Settings, name: str, epoch: int = -1) -> np.random.Gener
 
 def _summary(values: dict[str, float]) -> str:
     brief = {name: v for name, v in values.items() if "/" not in name or name.endswith("/mAP")}
+    brief.pop("recall", None)  # it counts absent classes as 0; balanced_accuracy does not
     return "  ".join(f"{name} {value:.4g}" for name, value in brief.items())
 
 
@@ -111,10 +113,7 @@ class Run:
     def draw(self, name: str, plot: Callable[..., None], *arguments: Any) -> None:
         """Calls plot(file, *arguments) in the first process. A failed picture costs no result."""
         if processes.rank() == 0:
-            try:
-                plot(self.folder / name, *arguments)
-            except (ValueError, OSError) as error:
-                warn(f"{name} was not drawn: {' '.join(str(error).split())}")
+            try_drawing(self.folder / name, plot, *arguments)
 
     def place(self, value: Placed) -> Placed:
         """Moves a tensor or a network to this run's device and memory format."""

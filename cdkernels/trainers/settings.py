@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from cdkernels._errors import InputError, suggestion
+from cdkernels.data.layouts import split_layout, with_layout
 from cdkernels.data.levels import NORMALIZATIONS, Levels
 from cdkernels.data.preparation import Preparation, Warp
 from cdkernels.trainers.options import checked, option, option_of
@@ -115,9 +116,15 @@ class Settings:
         values = {e.name: getattr(self, e.name) for e in fields(self) if option_of(e).is_data}
         if missing := [f"`{name}`" for name, value in values.items() if not value]:
             raise InputError(f"train {self.method} needs {' and '.join(missing)}")
+
+        def located(given: str) -> Path:
+            if (whole := Path(self.data_folder, given)).exists():
+                return whole
+            layout, path = split_layout(given)
+            return with_layout(layout, Path(self.data_folder, path))
+
         return {
-            name: [Path(self.data_folder, path) for path in ([v] if isinstance(v, str) else v)]
-            for name, v in values.items()
+            name: list(map(located, [v] if isinstance(v, str) else v)) for name, v in values.items()
         }
 
     @property

@@ -1,5 +1,7 @@
 """Checkpoint files: written whole or not at all, and read without running code from them."""
 
+import re
+import tarfile
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -57,6 +59,14 @@ def _check_sums(path: Path) -> None:
         raise InputError(f"{path}: damaged; {broken} does not match its checksum (CRC)")
 
 
+def _is_legacy_tar(path: Path) -> bool:
+    try:
+        with tarfile.open(path, "r:") as archive:
+            return {"storages", "tensors"} <= set(archive.getnames())
+    except tarfile.TarError:
+        return False
+
+
 def load_checkpoint(path: Path) -> dict[str, Any]:
     """The contents of a checkpoint file, or of a run folder's main one. Ours come upgraded."""
     if path.is_dir():
@@ -70,9 +80,15 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
             from safetensors.torch import load_file
 
             return load_file(path)
+        # Python 2 stored a NumPy number as a string of raw bytes, which only Latin-1 keeps whole.
         with torch.serialization.safe_globals(_numpy_scalars()):
-            contents = torch.load(path, map_location="cpu", weights_only=True)
+            contents = torch.load(path, map_location="cpu", weights_only=True, encoding="latin1")
     except Exception as error:  # a damaged pickle can raise anything
+        if _is_legacy_tar(path):
+            raise InputError(
+                f"{path}: is in PyTorch's legacy tar format, which cannot be read without running code "
+                "from it. If you trust it, convert it: torch.save(torch.load(OLD, weights_only=False), NEW)"
+            ) from error
         raise InputError(
             f"{path}: damaged, not a checkpoint, or holding objects other than tensors and plain "
             f"values, which are never loaded ({type(error).__name__})"
@@ -90,6 +106,9 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def weights_in(contents: dict[str, Any]) -> dict[str, Tensor]:
-    """A checkpoint's state dict, bare or under `state_dict`, without DataParallel's prefix."""
-    state = contents["state_dict"] if isinstance(contents.get("state_dict"), dict) else contents
-    return {str(key).removeprefix("module."): value for key, value in state.items()}
+    """A checkpoint's state dict, bare or under a usual key, without the prefixes of wrappers."""
+    holders = (contents.get(key) for key in ("state_dict", "model", "model_state_dict", "net"))
+    state = next((holder for holder in holders if isinstance(holder, dict)), contents)
+    return {
+        re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)): value for key, value in state.items()
+    }

@@ -12,12 +12,20 @@ from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain, ImageSet
 from cdkernels.models.agra import AgraNetwork
 from cdkernels.models.backbones import is_backbone
-from cdkernels.trainers.agra.classes import class_names, class_scores, plot_confusion, relabelled
+from cdkernels.trainers.agra.classes import (
+    as_its_source_numbered,
+    check_order,
+    class_names,
+    class_scores,
+    plot_confusion,
+    relabelled,
+)
 from cdkernels.trainers.agra.network import OneDomain, first_network, infer_architecture
 from cdkernels.trainers.agra.settings import AgraSettings
 from cdkernels.trainers.agra.stages import SourceTraining, Task, Transfer
 from cdkernels.trainers.features import Feed
 from cdkernels.trainers.method import Architecture, Data, Foreign, Method, Scores, Signature
+from cdkernels.trainers.plots import try_drawing
 from cdkernels.trainers.run import Run, seed_part
 
 if TYPE_CHECKING:
@@ -49,6 +57,8 @@ class Agra(Method[AgraSettings]):
     def train(self, settings: AgraSettings, data: Data, open_run: Callable[[], Run]) -> Scores:
         (source,), (target,) = data["source"], data["target"]
         classes = class_names(source, settings.class_num)
+        for domain in (source, target):
+            check_order(domain, classes)
         description = _description(settings, classes)
         seed_part(settings, "network")
         network = first_network(description, settings.weights)
@@ -116,6 +126,8 @@ class Agra(Method[AgraSettings]):
             raise InputError(
                 "`rerank` is for re-identification models, and this one is a classifier"
             )
+        check_order(data, classes)
+        data = as_its_source_numbered(data, classes, getattr(model.settings, "source", ""))
         split = "train" if list(data.splits) == ["train"] else "test"
         images = relabelled(data, split, classes)
         if split == "train":
@@ -124,7 +136,7 @@ class Agra(Method[AgraSettings]):
         assert images.ids is not None
         outcome = images.ids, model.apply(images, "logits").argmax(1).numpy(), classes
         if plot:
-            plot_confusion(plot, *outcome)
+            try_drawing(plot, plot_confusion, *outcome)
         return class_scores(*outcome)
 
     def recognise(self, weights: dict[str, Tensor]) -> Foreign | None:
@@ -145,4 +157,8 @@ class Agra(Method[AgraSettings]):
         recalls = "  ".join(
             f"{name} {recall:.1%}" for name, recall in scores["class_recall"].items()
         )
-        return f"accuracy {scores['accuracy']:.1%}\nrecall by class: {recalls}"
+        return (
+            f"accuracy {scores['accuracy']:.1%}\n"
+            f"mean recall of the classes present {scores['balanced_accuracy']:.1%}\n"
+            f"recall by class: {recalls}"
+        )

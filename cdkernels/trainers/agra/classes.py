@@ -11,7 +11,10 @@ from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from cdkernels._console import say
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import EXPRESSIONS, Domain, ImageSet
+from cdkernels.data.numberings import ORDERS, order_in_name, warn_of_unknown_order
 from cdkernels.trainers.plots import plot_matrix
+
+MOST_CLASSES, HIGHEST_CLASS_NUMBER = 10_000, 1000
 
 _SAME = {
     "surprised": "surprise",
@@ -29,18 +32,41 @@ def _plain(name: str) -> str:
 
 def class_names(source: Domain, count: int) -> list[str]:
     """The network's classes, from the source alone. Named expressions take AGRA's order."""
+    if count > MOST_CLASSES:
+        raise InputError(f"`class_num`: expected at most {MOST_CLASSES}, got {count}")
     if source.id_names is None:
-        highest = int(np.max(np.asarray(source.split("train", labelled=True).ids)))
-        names = [str(number) for number in range(max(highest + 1, count))]
+        present = np.unique(np.asarray(source.split("train", labelled=True).ids))
+        limit = MOST_CLASSES if source.layout.endswith("-0.1") else HIGHEST_CLASS_NUMBER
+        are_names = present[-1] >= max(limit, count)  # such as dates
+        names = list(map(str, present if are_names else range(max(present[-1] + 1, count))))
     elif {_plain(name) for name in source.id_names} <= set(EXPRESSIONS):
         names = list(EXPRESSIONS)
     else:
         names = list({_plain(name): name for name in source.id_names}.values())
+    if len(names) > MOST_CLASSES:
+        raise InputError(
+            f"{source.path}: has {len(names)} classes, and the limit is {MOST_CLASSES}"
+        )
     if len(names) < 2 or count not in (0, len(names)):
         raise InputError(
             f"{source.path}: expected {count or 'at least 2'} classes, found {len(names)}"
         )
     return names
+
+
+def check_order(domain: Domain, classes: Sequence[str]) -> None:
+    if tuple(classes) == EXPRESSIONS or len(classes) in (7, 8):
+        warn_of_unknown_order(domain)
+
+
+def as_its_source_numbered(data: Domain, classes: Sequence[str], source: str) -> Domain:
+    """Version 0.1 took any numbered folders as they were, so its networks' classes may be FER2013's."""
+    are_numbers = all(map(str.isdigit, classes))
+    order = order_in_name(Path(source)) if are_numbers and not Path(source).suffix else None
+    if order is None or data.id_names is None:
+        return data
+    numbers = {name: str(number) for number, name in enumerate(ORDERS[order])}
+    return replace(data, id_names=tuple(numbers.get(_plain(name), name) for name in data.id_names))
 
 
 def relabelled(domain: Domain, split: str, classes: Sequence[str]) -> ImageSet:
@@ -69,7 +95,10 @@ def relabelled(domain: Domain, split: str, classes: Sequence[str]) -> ImageSet:
 def class_scores(
     truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str]
 ) -> dict[str, Any]:
-    """Precision, recall and F1 are means over all classes, with 0 / 0 as 0, as the authors count."""
+    """Precision, recall and F1 are means over all classes, with 0 / 0 as 0, as the authors count.
+
+    Balanced accuracy is the mean recall of the classes that are present.
+    """
     precision, recall, f1, support = precision_recall_fscore_support(
         truth, predicted, labels=range(len(classes)), zero_division=0
     )
@@ -77,6 +106,7 @@ def class_scores(
     return {
         "accuracy": float((truth == predicted).mean()),
         **{name: float(values.mean()) for name, values in means.items()},
+        "balanced_accuracy": float(recall[support > 0].mean()),
         "class_recall": {
             name: float(r) for name, r, n in zip(classes, recall, support, strict=True) if n
         },

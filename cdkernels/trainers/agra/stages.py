@@ -30,7 +30,7 @@ _SOURCE_RATES: dict[str, tuple[float, tuple[int, ...]]] = {
 _RESNET_RATE = 1e-4, (20, 40)
 
 PANELS = {
-    "Accuracy": ["accuracy", "recall", "source_accuracy"],
+    "Accuracy": ["accuracy", "balanced_accuracy", "source_accuracy"],
     "Losses": ["ce", "local_ce", "adversarial", "afn"],
 }
 
@@ -184,7 +184,7 @@ class _AgraStage(Stage):
             if draw:
                 task.run.draw("confusion.png", plot_confusion, *outcome)
             target = class_scores(*outcome)
-            scores |= {name: target[name] for name in ("accuracy", "recall")}
+            scores |= {name: target[name] for name in ("accuracy", "recall", "balanced_accuracy")}
         return scores
 
     def draw_history(self, history: list[Record]) -> None:

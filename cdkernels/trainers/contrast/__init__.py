@@ -14,7 +14,8 @@ from cdkernels.trainers.clustering import check_cameras
 from cdkernels.trainers.contrast.settings import ContrastSettings
 from cdkernels.trainers.contrast.stage import Contrast
 from cdkernels.trainers.features import Feed
-from cdkernels.trainers.method import Architecture, Data, Scores
+from cdkernels.trainers.idm.network import infer_architecture
+from cdkernels.trainers.method import Architecture, Data, Foreign, Scores
 from cdkernels.trainers.pretrained import trunk_weights
 from cdkernels.trainers.reid import RetrievalMethod, final_scores, retrieval_weights, test_of
 from cdkernels.trainers.run import Run, seed_part
@@ -64,6 +65,14 @@ class ClusterContrast(RetrievalMethod[ContrastSettings]):
 
     def rebuild(self, architecture: Architecture) -> nn.Module:
         return _network(architecture)
+
+    def recognise(self, weights: dict[str, Tensor]) -> Foreign | None:
+        """With average pooling, the authors' network is IDM's baseline."""
+        if "gap.p" not in weights or (found := infer_architecture(weights)) is None:
+            return None
+        arch = found["create"]["arch"]
+        architecture = {"create": {"arch": arch}, "pooling": "gem"}
+        return Foreign({"recipe": "paper", "arch": arch}, architecture, weights)
 
     def export_weights(self, network: nn.Module) -> dict[str, Tensor]:
         return retrieval_weights(network)

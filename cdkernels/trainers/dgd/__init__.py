@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from cdkernels._console import say
 from cdkernels._errors import InputError
 from cdkernels._files import atomic_file, write_text
 from cdkernels.models.dgd import DgdNetwork
@@ -55,11 +54,6 @@ class Dgd(RetrievalMethod[DgdSettings]):
         weights = trunk_weights(settings.weights, settings.arch)
         DgdNetwork(**network_arguments(settings, 1), weights=weights)  # a wrong one fails here
         joint = JointSet(data["domain"], settings)
-        for member in joint.members:
-            if member.test is None:
-                say(
-                    f"{member.name} has no labelled query and gallery, so it trains but cannot be scored"
-                )
 
         run = open_run()
         pipelines = Pipelines(joint, run, settings, weights)

@@ -8,7 +8,7 @@ import numpy as np
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain, concatenate, renumbered
 from cdkernels.trainers.features import Feed
-from cdkernels.trainers.reid import RetrievalTest
+from cdkernels.trainers.reid import RetrievalTest, test_of
 from cdkernels.trainers.settings import Settings
 
 
@@ -49,9 +49,7 @@ class JointSet:
                 )
             train = np.setdiff1d(np.arange(len(images)), held_out)
             name = domain.name if names.count(domain.name) == 1 else f"{domain.name}-{index}"
-            test = (
-                RetrievalTest(domain, settings) if domain.has_labelled("query", "gallery") else None
-            )
+            test = test_of(domain, settings)
             self.members.append(
                 Member(
                     name,

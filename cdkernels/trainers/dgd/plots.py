@@ -12,11 +12,11 @@ def plot_sorted_scores(path: Path, scores: np.ndarray, names: Sequence[str]) -> 
     axes = figure.subplots()
     for name, row in zip(names, scores, strict=True):
         axes.plot(np.sort(row)[::-1], label=f"{name}: {(row > 0).sum()} kept")
+    legend_below(axes, list(axes.lines))
     axes.axhline(0, color="grey", linewidth=0.8)
     axes.set(
         title="Impact scores", xlabel="neuron, sorted per domain", ylabel="rise in loss when zeroed"
     )
-    legend_below(axes)
     save(figure, path)
 
 

@@ -73,7 +73,7 @@ class Idm(RetrievalMethod[IdmSettings]):
         return network
 
     def recognise(self, weights: dict[str, Tensor]) -> Foreign | None:
-        if (architecture := infer_architecture(weights)) is None:
+        if "gap.p" in weights or (architecture := infer_architecture(weights)) is None:
             return None
         # A model that was saved without its classifier is as good for retrieval.
         necks = [

@@ -1,0 +1,30 @@
+"""Reading a data set's folders. The time should grow in step with the number of files."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from cdkernels.data import read_domain
+
+MEMORY = Path("/dev/shm")
+
+
+def write_people(root, files):
+    """Links to a few empty files, which are quick to make."""
+    for identity in range(files // 100):
+        (folder := root / "train" / f"{identity:05}").mkdir(parents=True)
+        (first := folder / f"{identity:05}_c1s1_000000.jpg").touch()
+        for shot in range(1, 100):
+            os.link(first, f"{folder}/{identity:05}_c{shot % 6}s1_{shot:06}.jpg")
+    return root
+
+
+def test_listing_1200000_files(compare):
+    with tempfile.TemporaryDirectory(dir=MEMORY if MEMORY.is_dir() else None) as folder:
+        large, small = (write_people(Path(folder, str(n)), n) for n in (1_200_000, 120_000))
+        assert len(read_domain(small).splits["train"]) == 120_000
+        contenders = {
+            "ours": lambda: read_domain(large),
+            "120,000 files": lambda: read_domain(small),
+        }
+        compare(contenders, rounds=3, warm_up=0)

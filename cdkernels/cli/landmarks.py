@@ -1,0 +1,91 @@
+import argparse
+import os
+from pathlib import Path
+
+from cdkernels._console import progress, say, warn
+from cdkernels._errors import InputError
+from cdkernels._files import as_text_cell, write_csv
+from cdkernels.cli._shared import keep_inputs
+from cdkernels.data import read_domain, read_images
+from cdkernels.data.detector import Detector, Face
+from cdkernels.data.image_set import Domain, ImageSet
+from cdkernels.data.listing import is_image
+from cdkernels.data.manifest import BOX, LANDMARKS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("images", type=Path, help="a photograph, a folder of them or a data set")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        required=True,
+        help="NAME.csv; NAME.no-face.csv lists the images left out",
+    )
+    parser.add_argument("--detector", type=Path, help="a YuNet .onnx file, instead of the download")
+    parser.add_argument("--threshold", type=float, default=0.6, help="a face's least score (0.6)")
+
+
+def _photographs(given: Path) -> Domain:
+    if given.is_file() and is_image(given.name):
+        return Domain(given, {"train": read_images(given)["images"]})
+    domain = read_domain(given)
+    if any(part.are_arrays for part in domain.splits.values() if len(part)):
+        raise InputError(f"{given}: a manifest names image files, and this holds its own pixels")
+    return domain
+
+
+def _path_cell(file: str, folder: Path) -> str:
+    """Relative to the manifest. A spreadsheet does not take ./=x for a formula."""
+    path = os.path.relpath(Path(file).parent.resolve() / Path(file).name, folder.resolve())
+    return path if as_text_cell(path) == path == path.lstrip() else f"./{path}"
+
+
+def _labels(domain: Domain, part: ImageSet, row: int) -> list[object]:
+    identity: object = "" if part.ids is None else part.ids[row]
+    if part.ids is not None and domain.id_names and part.ids[row] >= 0:
+        identity = as_text_cell(domain.id_names[part.ids[row]])
+    return [identity, "" if part.cameras is None else part.cameras[row]]
+
+
+def _pixels(face: Face) -> list[str]:
+    return [f"{value:.1f}" for value in (*face.box, *face.landmarks.flat)]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not 0 < arguments.threshold < 1:
+        raise InputError(
+            f"`threshold`: expected a value between 0 and 1, got {arguments.threshold}"
+        )
+    out, left_out = arguments.out, arguments.out.with_suffix(".no-face.csv")
+    for file in (out, left_out):
+        keep_inputs(file, arguments.images)
+    domain, detector = (
+        _photographs(arguments.images),
+        Detector(arguments.detector, arguments.threshold),
+    )
+
+    rows, faceless, crowded = [], [], 0
+    with progress("faces", sum(map(len, domain.splits.values())), unit="image") as bar:
+        for split, part in domain.splits.items():
+            for row in range(len(part)):
+                path, faces = (
+                    _path_cell(part.name(row), out.parent),
+                    detector.faces(part.picture(row)),
+                )
+                if faces:
+                    rows.append([path, *_labels(domain, part, row), split, *_pixels(faces[0])])
+                else:
+                    faceless.append([path])
+                crowded += len(faces) > 1
+                bar.update()
+
+    write_csv(left_out, ["path"], faceless)
+    if faceless:
+        shown = ", ".join(path for (path,) in faceless[:5]) + ", ..." * (len(faceless) > 5)
+        warn(f"no face in {len(faceless)} images ({shown}); {left_out} lists them")
+    if not rows:
+        raise InputError(f"{arguments.images}: no face was found, so {out} was not written")
+    if crowded:
+        say(f"{crowded} images have several faces, of which the largest was taken")
+    write_csv(out, ["path", "id", "camera", "split", *BOX, *LANDMARKS], rows)
+    print(f"{out}: the model-labelled boxes and landmarks of {len(rows)} faces")

@@ -1,0 +1,91 @@
+"""Says how a data set was read, and what about it would spoil a run."""
+
+from typing import Any
+
+import numpy as np
+
+from cdkernels._console import say, warn
+from cdkernels.data.image_set import Domain, ImageSet
+
+
+def _distinct(values: np.ndarray | None) -> int:
+    return 0 if values is None else len(np.unique(values))
+
+
+def counts(domain: Domain) -> dict[str, Any]:
+    """0 stands for no ids or no cameras. Junk is no identity."""
+    splits = {
+        name: {
+            "images": len(part),
+            "identities": _distinct(None if part.ids is None else part.ids[part.ids != -1]),
+            "cameras": _distinct(part.cameras),
+        }
+        for name, part in domain.splits.items()
+    }
+    return {"layout": domain.layout, "splits": splits}
+
+
+def table(domain: Domain) -> str:
+    lines = [f"{domain.path}, read as {domain.layout}", "  split       images  identities  cameras"]
+    for name, row in counts(domain)["splits"].items():
+        lines.append(
+            f"  {name:8}{row['images']:10}{row['identities'] or '-':>12}{row['cameras'] or '-':>9}"
+        )
+    if domain.id_names and len(domain.id_names) <= 10:
+        lines.append(f"  names: {', '.join(domain.id_names)}")
+    return "\n".join(lines)
+
+
+def without_junk(images: ImageSet) -> ImageSet:
+    """Images of the id -1 are not ranked."""
+    is_known = np.asarray(images.ids) != -1
+    return images if is_known.all() else images.take(is_known)
+
+
+def _has_match(query: ImageSet, gallery: ImageSet) -> np.ndarray:
+    """For each query, whether the gallery has its id from another camera."""
+    ids, gallery_ids = np.asarray(query.ids), np.asarray(gallery.ids)
+    if query.cameras is None or gallery.cameras is None:
+        return np.isin(ids, gallery_ids)
+    seen_by: dict[int, set[int]] = {}
+    for identity, camera in zip(gallery_ids.tolist(), gallery.cameras.tolist(), strict=True):
+        seen_by.setdefault(identity, set()).add(camera)
+    pairs = zip(ids.tolist(), query.cameras.tolist(), strict=True)
+    return np.array(
+        [bool(seen_by.get(identity, set()) - {camera}) for identity, camera in pairs], bool
+    )
+
+
+def _test_parts(domain: Domain) -> list[ImageSet]:
+    return [without_junk(domain.splits[name]) for name in ("query", "gallery")]
+
+
+def why_unscorable(domain: Domain) -> str | None:
+    """For retrieval."""
+    if not domain.has_labelled("query", "gallery"):
+        return "has no labelled query and gallery"
+    query, gallery = _test_parts(domain)
+    if (query.cameras is None) != (gallery.cameras is None):
+        return "has cameras for only one of its query and gallery"
+    if _has_match(query, gallery).any():
+        return None
+    if np.isin(np.asarray(query.ids), np.asarray(gallery.ids)).any():
+        return "shows each query's identity from one camera alone, and such a match does not count"
+    return "has none of its queries' identities in its gallery"
+
+
+def remark_on(domain: Domain) -> None:
+    if not domain.has_labelled("query", "gallery"):
+        return
+    if reason := why_unscorable(domain):
+        warn(f"{domain.path} {reason}, so it cannot be scored")
+    elif unmatched := int((~_has_match(*_test_parts(domain))).sum()):
+        say(
+            f"{domain.path}: {unmatched} queries have no match from another camera, and are not scored"
+        )
+
+
+def announce(domain: Domain) -> Domain:
+    say(table(domain))
+    remark_on(domain)
+    return domain
