@@ -5,9 +5,10 @@ NATIVE := $(shell find csrc -type f)
 FAISS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo faiss-gpu || echo faiss)
 INSTALLS := wheel sdist git uv no-compiler compile-error old-torch other-torches
 GPU_PARTS := kernels trainers bench-ops bench-step bench-epoch
+PORTABLE := $(patsubst %,benchmarks/test_%.py,idm dsbn mining dropout agra) -k "stage0-float32 or 512x16x8-n or neck or gaussian or dropout or graph"
 OLDEST_TRITON := .venv/oldest-triton
 
-.PHONY: setup demo test test-slow lint bench sanitize faults aarch64 install-all gpu
+.PHONY: setup demo test test-slow lint bench figures sanitize faults aarch64 install-all gpu
 
 setup: .venv/built
 
@@ -26,8 +27,9 @@ setup: .venv/built
 demo: setup
 	$(BIN)/cdkernels demo
 
+# Memory that glibc hands back must be faulted in again, which is slow in a virtual machine.
 test: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	MALLOC_TRIM_THRESHOLD_=1073741824 MALLOC_MMAP_THRESHOLD_=33554432 $(BIN)/pytest -q -n 2 --dist worksteal
 
 $(OLDEST_TRITON): | setup
 	$(BIN)/pip install --no-deps --target $@ triton==3.6.0
@@ -42,7 +44,12 @@ lint: setup
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/cuda_host/shim.h
 
 bench: setup
-	THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest benchmarks --benchmark-only
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest benchmarks --benchmark-only --results benchmarks/results/cpu.json
+	THP_MEM_ALLOC_ENABLE=1 CDKERNELS_ISA=portable $(BIN)/pytest $(PORTABLE) --benchmark-only --results benchmarks/results/portable.json
+	$(MAKE) figures
+
+figures: setup
+	$(BIN)/python benchmarks/publish.py
 
 sanitize faults aarch64: setup
 	tools/$@.sh

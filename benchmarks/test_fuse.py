@@ -70,7 +70,7 @@ def test_fuse_resnet50(compare, device, dtype):
         if name != "eager"
     ]
     note = f"of eager's activations, {', '.join(shares)}; fuse took {seconds:.2f} s"
-    compare(steps, device, rounds=7, warm_up=0, note=note)
+    compare(steps, device, rounds=5, warm_up=0, note=note)
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -2,11 +2,27 @@
 
 import os
 import tempfile
+import zipfile
 from pathlib import Path
+
+from support import real_data
 
 from cdkernels.data import read_domain
 
 MEMORY = Path("/dev/shm")
+
+
+def test_reading_msmt17s_names(measure_once, tmp_path):
+    with zipfile.ZipFile(real_data("lists/msmt17_lists.zip")) as lists:
+        for member in lists.namelist():
+            text, name = lists.read(member).decode(), member.split("/")[-1]
+            (tmp_path / name).write_text(text)
+            side = tmp_path / ("train" if name in ("list_train.txt", "list_val.txt") else "test")
+            for file in text.split()[::2]:
+                (side / file).parent.mkdir(parents=True, exist_ok=True)
+                (side / file).touch()
+    domain = measure_once(lambda: read_domain(tmp_path), "cpu")
+    assert sum(map(len, domain.splits.values())) == 126441
 
 
 def write_people(root, files):

@@ -20,12 +20,23 @@ PathLike = str | os.PathLike[str]
 class Model:
     """A trained network for one domain, with its preprocessing. `load` makes one.
 
-    Wherever a method takes images, they are a path as on the command line (an image, a folder or
-    a data set), or a list of paths or of PIL images.
+    Wherever a method takes images, they are a path as on the command line (an image, a folder or a data
+    set), or a list of paths or of PIL images. A model works in its own process alone.
 
     Example:
-        >>> model = cdkernels.load("run")
-        >>> names, features = model.embed("crops/")
+        >>> import tempfile, numpy as np, cdkernels
+        >>> folder = tempfile.mkdtemp()
+        >>> images = np.random.default_rng(0).integers(256, size=(40, 16, 16), dtype=np.uint8)
+        >>> np.savez(data := f"{folder}/people.npz", train_images=images, train_pids=np.arange(40) % 4)
+        >>> brief = {"pipeline": "jstl", "epochs": 1, "iters": 2, "tensorboard": False}
+        >>> result = cdkernels.train("dgd", domain=data, out=f"{folder}/run", **brief)
+        >>> model = result.load()
+        >>> names, features = model.embed(data)
+        >>> features.shape
+        (40, 256)
+        >>> _, _, rows, similarities = model.search(data, (names, features), top=3)
+        >>> rows[:4, 0].tolist()
+        [0, 1, 2, 3]
     """
 
     def __init__(self, deployed: "Deployed") -> None:
@@ -37,12 +48,14 @@ class Model:
         return self._deployed.network
 
     def embed(self, images: Any, *, split: str | None = None) -> tuple[list[str], np.ndarray]:
-        """Each image's name, and the features as float32 [images, D].
+        """Computes the features of some images.
 
-        `split` picks one part of a data set, such as "gallery".
+        Args:
+            images: See `Model`.
+            split: One part of a data set, such as "gallery".
 
-        Example:
-            >>> names, features = model.embed(["a.jpg", "b.jpg"])
+        Returns:
+            Each image's name, and the features as a float32 array [images, D].
         """
         from cdkernels.trainers.embeddings import apply_to
 
@@ -52,13 +65,16 @@ class Model:
     def predict(
         self, images: Any, *, split: str | None = None
     ) -> tuple[list[str], list[str], np.ndarray]:
-        """Each image's name, its likeliest class, and that class's probability.
+        """Classifies some faces.
+
+        Args:
+            images, split: As in `embed`.
+
+        Returns:
+            Each image's name, its likeliest class, and that class's probability.
 
         Raises:
-            InputError: for a re-identification model, which has no classes.
-
-        Example:
-            >>> names, classes, probabilities = model.predict("faces/")
+            InputError: This is a re-identification model, which has no classes.
         """
         from cdkernels.trainers.embeddings import apply_to
 
@@ -71,12 +87,18 @@ class Model:
     def evaluate(
         self, data: PathLike, rerank: bool | str = False, *, plot: PathLike | None = None
     ) -> dict[str, Any]:
-        """The scores on a data set's test part, as fractions: mAP and CMC, or accuracy and recall.
+        """Scores the model on a data set's test part.
 
-        `plot` names a picture to draw, of the nearest images or of the confusions.
+        Args:
+            data: PATH or LAYOUT:PATH.
+            rerank: As in `evaluate_retrieval`: False, True or "camera".
+            plot: A picture to draw, of the nearest images or of the confusions.
 
-        Example:
-            >>> model.evaluate("market")["mAP"]
+        Returns:
+            Fractions by name: mAP and CMC, or accuracy and recall.
+
+        Raises:
+            InputError: The data has no labelled test part, or no query has a match.
         """
         from cdkernels.data import read_domain
         from cdkernels.data.summary import announce
@@ -89,19 +111,16 @@ class Model:
     def search(
         self, queries: Any, gallery: Any, top: int = 10
     ) -> tuple[list[str], list[str], np.ndarray, np.ndarray]:
-        """Each query's most similar gallery images, by cosine similarity.
+        """Finds each query's most similar gallery images, by cosine similarity.
 
-        Either side may also be what `embed` returned or wrote, so that it is embedded once.
+        Args:
+            queries, gallery: Images, or what `embed` returned or wrote, so that they are embedded once.
+            top: The matches per query.
 
         Returns:
             `(query_names, gallery_names, rows, similarities)`. The last two are [queries, top], or
-            narrower for a smaller gallery. They are best first, with ties to the lowest row, and
-            equal a brute-force search in float64.
-
-        Example:
-            >>> gallery = model.embed("crops/")
-            >>> _, names, rows, similarities = model.search(["wanted.jpg"], gallery, top=5)
-            >>> names[rows[0, 0]]
+            narrower for a smaller gallery. They are best first, with ties to the lowest row, and equal
+            a brute-force search in float64.
         """
         from cdkernels.retrieval._inputs import check_counts
         from cdkernels.trainers.embeddings import features_of
@@ -112,13 +131,16 @@ class Model:
         return asked.names, found.names, *search(self._deployed, asked, found, top)
 
     def export(self, path: PathLike) -> float:
-        """Writes NAME.onnx, NAME.pt2 or a state dict NAME.pt, which run without cdkernels.
+        """Writes the model in a form that runs without cdkernels.
+
+        Args:
+            path: NAME.onnx, NAME.pt2, or NAME.pt for a state dict.
 
         Returns:
             The file's largest error on random input, relative to the largest output.
 
-        Example:
-            >>> model.export("model.onnx")
+        Raises:
+            InputError: That error is above 1e-4. Nothing is written then.
         """
         from cdkernels.trainers.export import export
 
@@ -132,15 +154,29 @@ def load(
     domain: str = "target",
     precision: str = "float32",
 ) -> Model:
-    """Opens a run folder, a checkpoint in it, or a checkpoint of a method's authors.
+    """Opens a trained model. No code from the file is run.
 
     Args:
+        path: A run folder, a checkpoint in it, or a checkpoint of a method's authors.
         device: "auto" takes a GPU if there is one.
-        domain: whose batch norm to use, "target" or "source".
+        domain: Whose batch norm to use, "target" or "source".
         precision: "bfloat16" or "float16" runs the network in 16 bits. Features stay float32.
 
+    Returns:
+        A `Model`.
+
+    Raises:
+        InputError: The file is missing, damaged or of an unknown network.
+
     Example:
-        >>> cdkernels.load("run").evaluate("market")
+        >>> import tempfile, numpy as np, cdkernels
+        >>> folder = tempfile.mkdtemp()
+        >>> images = np.random.default_rng(0).integers(256, size=(40, 16, 16), dtype=np.uint8)
+        >>> np.savez(data := f"{folder}/people.npz", train_images=images, train_pids=np.arange(40) % 4)
+        >>> brief = {"pipeline": "jstl", "epochs": 1, "iters": 2, "tensorboard": False}
+        >>> result = cdkernels.train("dgd", domain=data, out=f"{folder}/run", **brief)
+        >>> cdkernels.load(f"{folder}/run").network.training
+        False
     """
     from cdkernels.trainers.deployed import open_model
 
@@ -152,13 +188,19 @@ class Result:
     """What `train` returns.
 
     Attributes:
-        folder: the run folder.
-        scores: the last epoch's, as `--json` prints them. Empty where there was nothing to score on.
-        history: one record per epoch, as in metrics.jsonl.
+        folder: The run folder.
+        scores: The last epoch's, as `--json` prints them. Empty where there was nothing to score on.
+        history: One record per epoch, as in metrics.jsonl.
 
     Example:
-        >>> result = cdkernels.train("idm", source="labelled", target="site", out="run")
-        >>> result.scores["mAP"], result.history[-1]["loss"]
+        >>> import tempfile, numpy as np, cdkernels
+        >>> folder = tempfile.mkdtemp()
+        >>> images = np.random.default_rng(0).integers(256, size=(40, 16, 16), dtype=np.uint8)
+        >>> np.savez(data := f"{folder}/people.npz", train_images=images, train_pids=np.arange(40) % 4)
+        >>> brief = {"pipeline": "jstl", "epochs": 1, "iters": 2, "tensorboard": False}
+        >>> result = cdkernels.train("dgd", domain=data, out=f"{folder}/run", **brief)
+        >>> result.folder.name, result.history[-1]["epoch"]
+        ('run', 1)
     """
 
     folder: Path
@@ -173,22 +215,33 @@ class Result:
 def train(
     method: str, *, out: PathLike, recipe: str | None = None, resume: bool = False, **settings: Any
 ) -> Result:
-    """Trains "idm", "dgd", "agra" or "cluster-contrast" into the folder `out`.
+    """Trains a method, with the same result as `cdkernels train`.
 
     The caller's seeds, device, cuDNN flags and process group are as they were when it returns. If a
     process group exists, all its processes must call this together, and they share the work.
 
     Args:
+        method: "idm", "dgd", "agra" or "cluster-contrast".
+        out: The run folder.
         recipe: "small" or "paper". None is "small", or a resumed run's own.
-        resume: continue the run in `out`, with its stored settings.
-        settings: the flags of `cdkernels train METHOD --help`, with underscores.
+        resume: Continue the run in `out`, with its stored settings.
+        **settings: The flags of `cdkernels train METHOD --help`, with underscores.
+
+    Returns:
+        A `Result`.
 
     Raises:
-        InputError: for a fault in the files or settings.
+        InputError: There is a fault in the files or settings, or the run has diverged.
 
     Example:
-        >>> result = cdkernels.train("idm", source="labelled", target="site", out="run", epochs=2)
-        >>> model = result.load()
+        >>> import tempfile, numpy as np, cdkernels
+        >>> folder = tempfile.mkdtemp()
+        >>> images = np.random.default_rng(0).integers(256, size=(40, 16, 16), dtype=np.uint8)
+        >>> np.savez(data := f"{folder}/people.npz", train_images=images, train_pids=np.arange(40) % 4)
+        >>> brief = {"pipeline": "jstl", "epochs": 1, "iters": 2, "tensorboard": False}
+        >>> result = cdkernels.train("dgd", domain=data, out=f"{folder}/run", **brief)
+        >>> len(result.history)
+        1
     """
     from cdkernels.trainers import launch
     from cdkernels.trainers.methods import method_named

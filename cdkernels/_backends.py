@@ -67,11 +67,22 @@ def require(name: str) -> None:
 
 @contextlib.contextmanager
 def backend(name: str | None) -> Iterator[None]:
-    """Forces `"reference"`, `"cpu"`, `"triton"` or `"cuda"` for the ops called inside.
+    """Forces a back end for the ops that are called inside a `with` block or a decorated function.
 
-    A forced back end raises where it cannot run. None restores the automatic choice. Backward
-    always uses the back end that forward used. Threads that have no block of their own, such as
-    DataParallel's, follow the newest open one.
+    Backward always uses the back end that forward used. Threads that have no block of their own, such
+    as DataParallel's, follow the newest open one.
+
+    Args:
+        name: "reference", "cpu", "triton" or "cuda". None restores the automatic choice.
+
+    Raises:
+        RuntimeError: That back end is unavailable, or later meets a tensor on another device.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> with cdkernels.backend("reference"):
+        ...     cdkernels.active_backend(torch.zeros(1))
+        'reference'
     """
     if name is not None:
         require(name)
@@ -134,7 +145,19 @@ def _forced_here() -> str | None:
 
 
 def active_backend(x: Tensor) -> str:
-    """The name of the back end that an op would use for `x` now."""
+    """Names the back end that an op would use now.
+
+    Args:
+        x: The op's input, whose device and dtype decide.
+
+    Returns:
+        "reference", "cpu", "triton" or "cuda".
+
+    Example:
+        >>> import torch, cdkernels
+        >>> cdkernels.active_backend(torch.zeros(1, dtype=torch.float64))
+        'reference'
+    """
     return select(x, has_cuda=_forced_here() == "cuda")
 
 
@@ -194,9 +217,20 @@ if _instruction_set.default:
 
 @contextlib.contextmanager
 def instruction_set(name: str) -> Iterator[None]:
-    """Makes the `cpu` back end use its `"portable"`, `"avx2"` or `"avx512"` build inside.
+    """Makes the `cpu` back end use one of its builds inside a `with` block.
 
     The choice holds for the whole process; of several open blocks, the newest decides.
+
+    Args:
+        name: "portable", "avx2" or "avx512".
+
+    Raises:
+        ValueError: This processor does not run it.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> with cdkernels.instruction_set("portable"):
+        ...     out = cdkernels.FusedBatchNorm1d(8)(torch.randn(4, 8))
     """
     with _instruction_set.block(_check_instruction_set(name)):
         yield

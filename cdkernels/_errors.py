@@ -9,6 +9,7 @@ class InputError(ValueError):
     A message names settings in backticks, as Python spells them; the command line shows flags.
 
     Example:
+        >>> import cdkernels
         >>> cdkernels.InputError("`batch_size`: expected at least 2, got 1").setting
         'batch_size'
     """

@@ -1,4 +1,7 @@
-"""The private names of torch that we use. Each has its reason, and a slower public stand-in."""
+"""The private names of torch and Triton that we use. Each has its reason and a guard.
+
+tests/test_internals.py fails if one stops doing its job, or if another module uses such a name.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
@@ -64,6 +67,26 @@ def child_of(module: nn.Module, name: str) -> Any:
     return getattr(module, name) if found is None else found
 
 
+def every_child(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """`named_children` leaves out a child's second name."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+class KeepsWideBuffers(nn.Module):
+    """A module whose buffers `.half()` and `.bfloat16()` move, but do not round.
+
+    Every conversion goes through `_apply`, which has no public hook. If that changes, they are rounded.
+    """
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, old in before.items():
+            if (new := getattr(self, name)).itemsize < 4:
+                setattr(self, name, old.to(new.device))
+        return self
+
+
 def weights_and_biases(layers: Sequence[nn.Module]) -> list[Tensor]:
     return [parameter_of(layer, name) for layer in layers for name in ("weight", "bias")]
 
@@ -116,6 +139,27 @@ def override_convolution(conv: nn.Conv2d, function: Callable[..., Tensor] | None
         del conv._conv_forward
     else:
         conv._conv_forward = function  # type: ignore[method-assign]
+
+
+# Triton promises neither the arguments of a compiled kernel's `run`, nor the list of a profiler's hooks,
+# nor that a pointer is specialised on dtype and 16-byte alignment alone. They hold on NVIDIA cards in
+# these releases. Any other goes through `kernel[grid]` each time.
+CHECKED_TRITON_RELEASES = ("3.6.", "3.7.", "3.8.")
+
+
+def can_launch_directly(triton_version: str) -> bool:
+    return triton_version.startswith(CHECKED_TRITON_RELEASES) and torch.version.hip is None
+
+
+def is_triton_profiled(hooks: Any) -> bool:
+    """Whether anything wants to hear of launches. A hook that was assigned has no list of calls."""
+    before, after = hooks.launch_enter_hook, hooks.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+
+
+def launch_directly(kernel: Any, programs: int, stream: int, arguments: list[Any]) -> None:
+    metadata_and_hooks = kernel.packed_metadata, None, None, None
+    kernel.run(programs, 1, 1, stream, kernel.function, *metadata_and_hooks, *arguments)
 
 
 class OneDnnConvolution:

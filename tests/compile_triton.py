@@ -19,7 +19,15 @@ import cdkernels
 from cdkernels import _backends, functional
 from cdkernels.ops import _fused
 from cdkernels.ops._samples import evaluate
+from cdkernels.ops.dsbn import dsbn_replay
 from cdkernels.retrieval.distances import distance_block
+
+
+def replays():
+    x, row = torch.empty(48, 512, 16, 8), [torch.empty(512)] * 3
+    for maps in (x, x.to(torch.bfloat16, memory_format=torch.channels_last)):
+        for residual in (None, maps):
+            dsbn_replay("triton", maps, row, row, torch.empty(2, 3, 512), residual, True)
 
 
 def sample_calls(folder, dtypes, layouts):
@@ -29,6 +37,8 @@ def sample_calls(folder, dtypes, layouts):
         for screening in (False, True):
             yield f"screening={screening}", functools.partial(distance_block, x, x, x[0], screening)
         return
+    if folder == "dsbn":
+        yield "replay", replays
     for sample in importlib.import_module(f"cdkernels.ops.{folder}.samples").SAMPLES:
         for dtype in dtypes if sample.model_sized else ():
             for layout in layouts:

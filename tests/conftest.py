@@ -32,6 +32,13 @@ def image_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def undrawn_runs(request, monkeypatch):
+    """A tiny run spends most of its time on its pictures, so only tests marked `draws` get them."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("cdkernels.trainers.run.try_drawing", lambda *_: None)
+
+
 def _enter(request):
     with request.param.active():
         yield request.param

@@ -4,6 +4,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from support import TARGETS, sweep
 from synthetic_features import hard_features, pairwise_f1
 
 import cdkernels
@@ -30,11 +31,14 @@ def test_labels_are_nearly_the_exact_ones(capsys):
     assert pairwise_f1(got, cdkernels.pseudo_labels(x)) > 0.98
 
 
+@pytest.mark.parametrize(
+    "target", [sweep(t) if t.interpreted else t for t in TARGETS], ids=str, indirect=True
+)
 def test_distances_are_exact_lists_are_full_and_the_recall_is_true(
     target, few_rows_too, capsys, monkeypatch
 ):
     monkeypatch.setattr(approximate, "CELLS_PER_ROW", 3)
-    x = hard_features(200 if target.interpreted else 1000, 21).to(target.device)
+    x = hard_features(1000, 21).to(target.device)
     cameras = (np.arange(len(x)) % 2 + 2 * (np.arange(len(x)) < 5)).astype(np.int32)
     wanted = Wanted(5, 9, cameras, largest=True)
     got, want = (

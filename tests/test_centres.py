@@ -39,6 +39,19 @@ def filled(**options):
     return memory, torch.randn(12, 8, requires_grad=True), torch.arange(12) % 4
 
 
+def test_a_large_memory_gives_the_plain_loss_and_gradient():
+    memory, x = (
+        cdkernels.ClusterMemory(1025, 1030).half(),
+        torch.randn(130, 1025, requires_grad=True),
+    )
+    assert memory.features.dtype == torch.float32
+    memory.features, labels = normalize(torch.randn(1030, 1025)), torch.randint(1030, (130,))
+    want = cross_entropy(normalize(x) @ memory.features.clone().T / 0.05, labels)
+    got = memory(x, labels)
+    assert_near(got, want)
+    assert_near(*(torch.autograd.grad(loss, x)[0] for loss in (got, want)))
+
+
 def test_each_call_has_its_own_gradient_and_updates_once():
     memory, x, labels = filled()
     twin, old = copy.deepcopy(memory), memory.features.clone()

@@ -28,6 +28,7 @@ from cdkernels.models.agra import AgraNetwork
 from cdkernels.models.catalogue import create
 from cdkernels.trainers.deployed import open_model
 from cdkernels.trainers.features import Feed
+from cdkernels.trainers.methods import METHODS
 
 
 def as_the_authors_save(network, file):
@@ -156,7 +157,7 @@ def test_a_timm_backbone_mixes_at_a_named_layer(paper, tmp_path):
     )
 
 
-@pytest.mark.parametrize("method", [sweep("idm"), sweep("dgd"), "agra"])
+@pytest.mark.parametrize("method", [sweep(name) for name in METHODS])
 def test_exported_models_give_the_embedded_features(method, tmp_path):
     result(*quick_command(method, tmp_path))
     run, data = tmp_path / "run", tmp_path / "target.npz"

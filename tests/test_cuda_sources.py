@@ -36,7 +36,7 @@ def test_the_install_builds_a_library_that_loads():
 
 
 @pytest.mark.parametrize(
-    ("sanitizer", "runtime"), [("address,undefined", "asan"), sweep("thread", "tsan")]
+    ("sanitizer", "runtime"), [sweep("address,undefined", "asan"), sweep("thread", "tsan")]
 )
 def test_kernels_match_the_reference_on_host_threads(sanitizer, runtime, tmp_path):
     library, here = tmp_path / "emulated.so", ROOT / "tests" / "cuda_host"

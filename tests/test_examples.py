@@ -8,6 +8,8 @@ import pytest
 from runs import call, write_digit_files
 from support import ROOT
 
+import cdkernels
+
 
 @pytest.mark.parametrize(
     ("name", "least"),
@@ -27,7 +29,9 @@ def blocks(page, language):
 def test_the_readmes_code():
     names = {}
     exec("".join(blocks("README.md", "python")), names)
-    assert (names["out"].shape[0], names["x"].grad.shape) == (12, names["x"].shape)
+    assert len(cdkernels.fusion_report(names["model"]).fused) == 20
+    assert names["model"].conv1.weight.grad.any()
+    assert names["labels"].shape == (1000,)
 
 
 @pytest.fixture

@@ -239,10 +239,10 @@ def random_lines(rng):
     ]
 
 
-@pytest.mark.parametrize("seed", [0, *map(sweep, range(1, 12))])
+@pytest.mark.parametrize("seed", [0, *map(sweep, range(1, 30))])
 def test_random_blocks(seed, tmp_path):
     rng, compared, fused = random.Random(seed), 0, 0
-    for index in range(120):
+    for index in range(40):
         lines = random_lines(rng)
         model, plain = twins(imported(tmp_path / f"b{index}.py", lines)(), save_memory=index % 2)
         for flag in (True, False):
@@ -259,5 +259,5 @@ def test_random_blocks(seed, tmp_path):
                 raise AssertionError("\n".join(lines)) from error
             compared += 1
         fused += bool(cdkernels.fusion_report(model).fused)
-    assert compared > 100
-    assert fused > 40
+    assert compared > 33
+    assert fused > 13

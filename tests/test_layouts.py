@@ -81,6 +81,7 @@ ONE_EACH = dict.fromkeys(("train", "query", "gallery"), (1, 1, 1))
             {"train": (1, 1, 0), "test": (1, 1, 0)},
         ),
         (["top/ann/1.png", "top/bo/1.png"], "folders", {"train": (2, 2, 0)}),
+        (["ann/1.png", "ann/meta.json", "bo/1.png"], "folders", {"train": (2, 2, 0)}),
         (["valid/1.png", "invalid/1.png"], "folders", {"train": (2, 2, 0)}),
         (["PublicTest/sad/1.png", "PrivateTest/sad/2.png"], "folders", {"test": (2, 1, 0)}),
         (
@@ -308,6 +309,7 @@ def test_any_name_stays_one_text_cell(tmp_path):
     assert [row["path"] for row in read_rows(tmp_path / "out.csv")] == [*names[:2], "'\t=c", 'd"e']
 
 
+@pytest.mark.draws
 def test_odd_names_are_drawn_and_only_present_classes_are_averaged(tmp_path):
     names = ["$5_$10", os.fsdecode(b"caf\xe9"), "_x"]
     for row, name in enumerate(names):
@@ -327,6 +329,7 @@ def test_odd_names_are_drawn_and_only_present_classes_are_averaged(tmp_path):
     assert " recall " not in err
 
 
+@pytest.mark.draws
 def test_a_domain_whose_name_is_odd_and_a_plot_that_fails(tmp_path, monkeypatch):
     command, odd = quick_command("dgd", tmp_path), tmp_path / os.fsdecode(b"$5_$10 \xff.npz")
     shutil.copy(tmp_path / "source.npz", odd)

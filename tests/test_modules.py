@@ -29,6 +29,12 @@ def weights(n):
     return torch.randn(n, 2).softmax(1)
 
 
+def cluster_memory():
+    memory = ck.ClusterMemory(8, 8, temp=0.5, defer=True)
+    memory.features = nn.functional.normalize(torch.randn(8, 8))
+    return memory
+
+
 CASES = {
     "IDM": Case(lambda: ck.IDM(8), rows(8, 3, 2)),
     "DSBN1d": Case(lambda: ck.DSBN1d(8), rows(8)),
@@ -66,6 +72,8 @@ CASES = {
     "RandomProjection": Case(
         lambda: ck.RandomProjection([8, 2], 5), lambda n: ([torch.randn(n, 8), weights(n)],)
     ),
+    "ClusterMemory": Case(cluster_memory, labelled),
+    "GeneralizedMeanPooling": Case(ck.GeneralizedMeanPooling, rows(8, 3, 2)),
     "GatherRows": Case(ck.GatherRows, rows(8)),
 }
 every_module = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -191,7 +199,7 @@ def test_the_memory_survives_copies_and_conversion():
         assert_near(twin.get()[0], torch.cat([x, x[:1]]), 1e-3)
 
 
-@pytest.mark.parametrize("name", [n if n == "DSBN2d" else sweep(n) for n in CASES])
+@pytest.mark.parametrize("name", [sweep(name) for name in CASES])
 def test_inductor_gives_eagers_values_at_any_batch_size(name):
     torch.compiler.reset()
     device = "cuda" if GPU else "cpu"

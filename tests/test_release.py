@@ -9,11 +9,11 @@ from dataclasses import fields
 import numpy as np
 import pytest
 import torch
+from public_names import public_objects
 from runs import call, checkpoint, history, result, write_classes, write_digits
 from support import ROOT, assert_near
 
 import cdkernels
-from cdkernels.compat import agra, ca_jaccard, spcl
 from cdkernels.trainers.methods import METHODS, method_named
 from cdkernels.trainers.storage import FORMAT_VERSION
 
@@ -28,33 +28,14 @@ def signature(function):
 
 def public_surface():
     """One line per function, class, method and training setting."""
-    compat = [
-        n
-        for n, v in vars(agra).items()
-        if n[0] != "_" and getattr(v, "__module__", "") == agra.__name__
-    ]
-    for module, names in (
-        (cdkernels, cdkernels.__all__),
-        (cdkernels.functional, cdkernels.functional.__all__),
-        (agra, compat),
-        (spcl, spcl.__all__),
-        (ca_jaccard, ca_jaccard.__all__),
-    ):
-        for name in sorted(names):
-            if (value := getattr(module, name)) is cdkernels.InputError:
-                yield f"{module.__name__}.{name}"
-            elif callable(value):
-                yield f"{module.__name__}.{name}{signature(value)}"
-            for method, function in (
-                inspect.getmembers(value, inspect.isfunction) if isinstance(value, type) else ()
-            ):
-                if (
-                    method[0] != "_"
-                    and function.__module__.startswith("cdkernels")
-                    and function.__module__ != "cdkernels.models.agra"
-                    and method != "extra_repr"
-                ):
-                    yield f"{module.__name__}.{name}.{method}{signature(function)}"
+    for name, value in public_objects().items():
+        yield name if value is cdkernels.InputError else f"{name}{signature(value)}"
+        methods = inspect.getmembers(value, inspect.isfunction) if isinstance(value, type) else ()
+        for method, function in methods:
+            is_ours = function.__module__.startswith("cdkernels")
+            is_inherited = function.__module__ == "cdkernels.models.agra"
+            if is_ours and not is_inherited and method[0] != "_" and method != "extra_repr":
+                yield f"{name}.{method}{signature(function)}"
     for name in METHODS:
         method = method_named(name)
         yield from (f"train {name}: {entry.name}" for entry in fields(method.settings))
@@ -98,9 +79,8 @@ ARCHIVES = sorted(file.name.removesuffix(".tar.xz") for file in RELEASED.glob("*
 
 def test_every_format_has_a_stored_run_of_every_method():
     versions = range(1, FORMAT_VERSION + 1)
-    assert {f"format{v}-{method}" for v in versions for method in ("idm", "dgd", "agra")} <= set(
-        ARCHIVES
-    )
+    wanted = {f"format{version}-{method}" for version in versions for method in METHODS}
+    assert wanted - set(ARCHIVES) == {"format1-cluster-contrast"}  # it came with format 2
 
 
 @pytest.fixture
@@ -108,7 +88,7 @@ def stored(request, tmp_path, monkeypatch):
     """Unpacks a run beside its data, and gives its method."""
     shutil.unpack_archive(RELEASED / f"{request.param}.tar.xz", tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    method = request.param.split("-")[1]
+    method = next(name for name in METHODS if f"-{name}" in request.param)
     write = write_classes if method == "agra" else write_digits
     write(tmp_path / "source.npz")
     write(tmp_path / "target.npz", 300)
@@ -166,7 +146,7 @@ def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch):
     assert (
         status,
         f"torch {torch.__version__}" in out,
-        "cpu (portable): ok: augment, crop, " in out,
+        "cpu (portable): ok: augment, centres, crop, " in out,
     ) == (
         0,
         True,

@@ -39,6 +39,7 @@ def state(folder):
         sweep("agra", "checkpoint.pt"),
     ],
 )
+@pytest.mark.draws
 def test_a_killed_run_resumes_to_the_same_weights(method, sign, tmp_path):
     command = (
         *quick_command(method, tmp_path),

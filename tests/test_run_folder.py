@@ -126,6 +126,7 @@ def test_a_run_that_diverges_at_once_can_start_again(again, tmp_path):
     assert result(*command, *again, "--lr", 1e-3)["mAP"] > 0.2
 
 
+@pytest.mark.draws
 def test_a_waiting_user_gets_first_scores_plots_and_signs_of_life(tmp_path, monkeypatch):
     plots_seen = []
 

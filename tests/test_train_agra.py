@@ -26,6 +26,7 @@ def train(tmp_path):
 
 
 @pytest.mark.parametrize("arm", ["agra", "no-graph", "source-only"])
+@pytest.mark.draws
 def test_evaluate_and_predict_repeat_the_last_score(arm, train, tmp_path):
     status, out, err = call(*train, "--arm", arm, "--source-iters", 60, "--json")
     scores, run, target = json.loads(out), tmp_path / "run", tmp_path / "target.npz"
@@ -129,6 +130,7 @@ def test_bad_flags_give_one_line(flags, message, train):
     assert re.search(message, failure(*train, *flags.split()))
 
 
+@pytest.mark.slow
 def test_the_paper_recipe_starts_from_a_face_recognition_trunk(tmp_path):
     network = AgraNetwork("ir18")
     units = [unit for k in range(1, 5) for unit in getattr(network, f"layer{k}")]

@@ -18,6 +18,7 @@ from runs import (
 from support import assert_identical, sweep
 
 import cdkernels
+from cdkernels.trainers.contrast.settings import ContrastSettings
 
 
 @pytest.fixture
@@ -54,9 +55,11 @@ def test_it_learns_resumes_and_scores_again(train, tmp_path):
     assert "needs --rerank" in failure("evaluate", tmp_path / "run", *data, "--jaccard", "camera")
 
 
+@pytest.mark.draws
 def test_a_flat_folder_trains_and_an_earlier_run_is_a_start(train, tmp_path):
     write_digit_files(tmp_path / "flat", ["{row}.png"] * 150)
     assert result(*train, "--target", tmp_path / "flat", "--epochs", 1) == {}
+    assert (tmp_path / "run" / "history.png").exists()
     again = "--weights", tmp_path / "run", "--lr", 0, "--epochs", 1, "--out", tmp_path / "again"
     result(*train, *again)
     assert_identical(
@@ -98,6 +101,12 @@ def test_the_paper_recipe_learns_its_pooling_and_exports(train, asked, tmp_path)
     model = cdkernels.load(tmp_path / "run")
     assert model.export(tmp_path / "model.pt") < 1e-4
     assert {"conv1.weight", "gap.p", "feat_bn.weight"} < set(torch.load(tmp_path / "model.pt"))
+
+
+def test_the_camera_aware_distance_brings_average_pooling_unless_told():
+    choices = {}, {"jaccard": "camera"}, {"jaccard": "camera", "pooling": "gem"}
+    poolings = [ContrastSettings.from_recipe(**given).pooling for given in choices]
+    assert poolings == ["gem", "average", "gem"]
 
 
 def test_the_cluster_command_takes_cameras_and_names_from_the_data(train, tmp_path):

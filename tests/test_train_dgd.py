@@ -21,6 +21,7 @@ def train(tmp_path):
     return "train", "dgd", "--domain", a, "--domain", b, *quick, "--out", tmp_path / "run"
 
 
+@pytest.mark.draws
 def test_pipelines_reuse_each_others_checkpoints(train, tmp_path):
     first, run = result(*train), tmp_path / "run"
     assert list(first["pipelines"]) == ["jstl", "jstl+dgd"]
@@ -131,6 +132,7 @@ def formatted(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_the_paper_recipe_runs_on_the_authors_folders(formatted, tmp_path):
     splits = read_domain(formatted).splits
     assert (splits["query"].ids.tolist(), splits["gallery"].ids.tolist()) == (

@@ -11,6 +11,7 @@ def train(tmp_path):
 
 
 @pytest.mark.parametrize("arm", ["idm", "no-idm", "source-only"])
+@pytest.mark.draws
 def test_evaluate_repeats_the_last_score_of_each_arm(arm, train, tmp_path):
     scores = result(*train, "--arm", arm)
     assert scores["mAP"] > 0.4
@@ -85,6 +86,7 @@ def test_files_that_are_not_what_they_claim_give_one_line(train, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.draws
 def test_the_demo_adapts_through_the_compiled_kernel(tmp_path):
     pytest.importorskip("mlxtend")
     status, out, _ = call("demo", "--out", tmp_path)

@@ -31,6 +31,7 @@ def assert_fit_for_a_device(records):
     assert [name for name in tf32 if "screen" not in name.replace("screening=False", "")] == []
 
 
+@pytest.mark.slow
 def test_the_papers_shapes_compile_fill_an_h100_and_never_recompile():
     records = findings("paper")
     assert_fit_for_a_device(records)
@@ -107,6 +108,7 @@ def test_every_launch_of_the_op_tests_compiles(each_triton):
         ("idm", "--use-xbm --group-size 8"),
         ("idm", "--precision bfloat16 --no-channels-last"),
         ("dgd", "--pipeline all"),
+        ("cluster-contrast", "--save-memory --use-hard"),
         ("agra", ""),
         ("agra", "--no-intra --precision float16"),
         ("agra", "--no-inter"),

@@ -41,7 +41,7 @@ sanitize() {
 
 step build env TORCH_CUDA_ARCH_LIST="$architecture" "$python" setup.py -q build_ext --inplace || exit
 trainers=(tests/test_{train_*,run*,checkpoints,examples,release,real_steps,cuda_graphs}.py)
-without_gpu=(tests/test_{cuda_sources,triton_compile,raw_ops,data,samplers}.py)
+without_gpu=(tests/test_{cuda_sources,triton_compile,raw_ops,data,samplers,*layouts,landmarks,weight_files}.py)
 
 case $part in
 kernels)
@@ -54,7 +54,7 @@ trainers)
   step racecheck sanitize racecheck &
   step trainers tests "${trainers[@]}"
   ;;
-bench-ops) warm_then_bench 8 benchmarks/test_{dsbn,idm,mining,dropout,impact,agra}.py ;;
+bench-ops) warm_then_bench 8 benchmarks/test_{dsbn,idm,mining,dropout,impact,agra,clustering}.py ;;
 bench-step) warm_then_bench 2 benchmarks/test_{resnet_step,fuse}.py ;;
 bench-epoch) step "$part" bench --table "$out/results/$part.md" benchmarks/test_{input,epoch}.py ;;
 *) echo "unknown part: $part" && exit 2 ;;

@@ -17,6 +17,15 @@ calc_coeff = cdkernels.reversal_strength
 
 
 class GraphConvolution(cdkernels.GraphConvolution):
+    """`cdkernels.GraphConvolution`. Like the authors', it has a bias whatever `bias` says.
+
+    Example:
+        >>> import torch
+        >>> from cdkernels.compat import agra
+        >>> agra.GraphConvolution(16, 8)(torch.randn(4, 6, 16), torch.eye(6)).shape
+        torch.Size([4, 6, 8])
+    """
+
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         super().__init__(in_features, out_features)  # theirs has a bias whatever the argument
 
@@ -32,6 +41,15 @@ def _alias(name: str) -> Any:
 
 
 class GCNwithIntraAndInterMatrix(cdkernels.GraphStack):
+    """`cdkernels.GraphStack`, with its `links` and switches under the authors' names.
+
+    Example:
+        >>> import torch
+        >>> from cdkernels.compat import agra
+        >>> agra.GCNwithIntraAndInterMatrix(64, 128, 64)(torch.randn(4, 12, 64)).shape
+        torch.Size([4, 12, 64])
+    """
+
     useIntraGCN, useInterGCN = _alias("intra"), _alias("inter")
 
     def __init__(
@@ -71,14 +89,49 @@ class _AuthorsBank(nn.Module):
 
 
 class CountMeanOfFeature(_AuthorsBank, cdkernels.MeanBank):
-    pass
+    """`cdkernels.MeanBank`. `getSample` is its `sample`.
+
+    Raises:
+        AssertionError: It is called in eval mode.
+
+    Example:
+        >>> import torch
+        >>> from cdkernels.compat import agra
+        >>> bank = agra.CountMeanOfFeature(4)
+        >>> bank.getSample(bank(torch.randn(8, 4))).shape
+        torch.Size([8, 4])
+    """
 
 
 class CountMeanAndCovOfFeature(_AuthorsBank, cdkernels.GaussianBank):
-    pass
+    """`cdkernels.GaussianBank`. `getSample` is its `sample`.
+
+    Raises:
+        AssertionError: It is called in eval mode.
+
+    Example:
+        >>> import torch
+        >>> from cdkernels.compat import agra
+        >>> bank = agra.CountMeanAndCovOfFeature(4)
+        >>> bank.getSample(bank(torch.randn(8, 4))).shape
+        torch.Size([8, 4])
+    """
 
 
 class CountMeanOfFeatureInCluster(_AuthorsBank, cdkernels.ClusterBank):
+    """`cdkernels.ClusterBank` with the scalar update. `getSample` is its `sample`.
+
+    Raises:
+        AssertionError: It is called in eval mode.
+
+    Example:
+        >>> import torch
+        >>> from cdkernels.compat import agra
+        >>> bank = agra.CountMeanOfFeatureInCluster(4)
+        >>> bank.getSample(bank(torch.randn(8, 4))).shape
+        torch.Size([8, 4])
+    """
+
     def __init__(self, *args: Any, scalar_update: bool = True, **options: Any) -> None:
         super().__init__(*args, scalar_update=scalar_update, **options)
 
@@ -91,6 +144,15 @@ def _group(module: nn.Module, rate: int) -> dict[str, Any]:
 
 
 class AdversarialNetwork(cdkernels.DomainDiscriminator):
+    """`cdkernels.DomainDiscriminator`, with the authors' `get_parameters` and `output_num`.
+
+    Example:
+        >>> import torch
+        >>> from cdkernels.compat import agra
+        >>> agra.AdversarialNetwork(16, 32)(torch.randn(8, 16)).shape
+        torch.Size([8, 1])
+    """
+
     def output_num(self) -> int:
         return 1
 
@@ -99,7 +161,14 @@ class AdversarialNetwork(cdkernels.DomainDiscriminator):
 
 
 class RandomLayer(nn.Module):
-    """Holds its matrices in a plain list, outside the state dict."""
+    """`cdkernels.RandomProjection`, with its matrices in a plain list outside the state dict.
+
+    Example:
+        >>> import torch
+        >>> from cdkernels.compat import agra
+        >>> agra.RandomLayer([16, 7], 32)([torch.randn(8, 16), torch.rand(8, 7)]).shape
+        torch.Size([8, 32])
+    """
 
     def __init__(self, input_dim_list: Sequence[int] = (), output_dim: int = 1024) -> None:
         super().__init__()
@@ -112,10 +181,26 @@ class RandomLayer(nn.Module):
 
 
 def Entropy(input_: Tensor) -> Tensor:
+    """`cdkernels.prediction_entropy`, from probabilities [N, classes] to [N].
+
+    Example:
+        >>> import torch
+        >>> from cdkernels.compat import agra
+        >>> agra.Entropy(torch.tensor([[0.5, 0.5]]))
+        tensor([0.6931])
+    """
     return cdkernels.prediction_entropy(input_)
 
 
 def DANN(features: Tensor, ad_net: nn.Module) -> Tensor:
+    """`cdkernels.dann_loss`, of [source; target] features [N, D].
+
+    Example:
+        >>> import torch
+        >>> from cdkernels.compat import agra
+        >>> agra.DANN(torch.zeros(8, 1), torch.nn.Sigmoid())
+        tensor(0.6931)
+    """
     return cdkernels.dann_loss(features, ad_net)
 
 
@@ -126,6 +211,18 @@ def CDAN(
     coeff: float | None = None,
     random_layer: nn.Module | None = None,
 ) -> Tensor:
+    """`cdkernels.cdan_loss`, with `input_list` as [features, probabilities].
+
+    Raises:
+        ValueError: `entropy` is given without `coeff`, the strength of its reversed gradient.
+
+    Example:
+        >>> import torch
+        >>> from cdkernels.compat import agra
+        >>> inputs = [torch.randn(8, 16), torch.rand(8, 7)]
+        >>> agra.CDAN(inputs, agra.AdversarialNetwork(7 * 16, 32)).shape
+        torch.Size([])
+    """
     if entropy is not None and coeff is None:
         raise ValueError("CDAN with an entropy needs coeff, the strength of its reversed gradient")
     features, probabilities = input_list
@@ -140,10 +237,26 @@ def CDAN(
 
 
 def HAFN(features: Tensor, weight_L2norm: float, radius: float) -> Tensor:
+    """`cdkernels.hafn_loss`, of features [N, D].
+
+    Example:
+        >>> import torch
+        >>> from cdkernels.compat import agra
+        >>> agra.HAFN(torch.tensor([[3.0, 4.0]]), 1.0, 7.0)
+        tensor(4.)
+    """
     return cdkernels.hafn_loss(features, weight_L2norm, radius)
 
 
 def SAFN(features: Tensor, weight_L2norm: float, deltaRadius: float) -> Tensor:
+    """`cdkernels.safn_loss`, of features [N, D].
+
+    Example:
+        >>> import torch
+        >>> from cdkernels.compat import agra
+        >>> agra.SAFN(torch.randn(8, 16), 0.05, 1.0)
+        tensor(0.0500)
+    """
     return cdkernels.safn_loss(features, weight_L2norm, deltaRadius)
 
 
@@ -207,16 +320,49 @@ def _ir(numOfLayer: int) -> str:
 
 
 class Backbone(_LocalNetwork):
+    """AGRA's network on an IR-ResNet of 18, 50, 100 or 152 layers; also named `IR`.
+
+    Called with faces [B, 3, 112, 112] and landmark cells [B, 5, 2], it returns (feature, pred, loc_pred).
+    The flags are useIntraGCN, useInterGCN, useRandomMatrix, useAllOneMatrix, useCov and useCluster.
+
+    Example:
+        >>> from cdkernels.compat import agra
+        >>> agra.Backbone(18).output_num()
+        384
+    """
+
     def __init__(self, numOfLayer: int, *flags: bool, **named: Any) -> None:
         super().__init__(_ir(numOfLayer), *flags, **named)
 
 
 class Backbone_MobileNetV2(_LocalNetwork):
+    """AGRA's network on its MobileNetV2; also named `MobileNetV2`.
+
+    Called with faces [B, 3, 112, 112] and landmark cells [B, 5, 2], it returns (feature, pred, loc_pred).
+    The flags are useIntraGCN, useInterGCN, useRandomMatrix, useAllOneMatrix, useCov and useCluster.
+
+    Example:
+        >>> from cdkernels.compat import agra
+        >>> agra.Backbone_MobileNetV2().output_num()
+        384
+    """
+
     def __init__(self, *flags: bool, **named: Any) -> None:
         super().__init__("mobilenet", *flags, **named)
 
 
 class Backbone_VGG(_LocalNetwork):
+    """AGRA's network on its VGG; also named `VGG`.
+
+    Called with faces [B, 3, 112, 112] and landmark cells [B, 5, 2], it returns (feature, pred, loc_pred).
+    The flags are useIntraGCN, useInterGCN, useRandomMatrix, useAllOneMatrix, useCov and useCluster.
+
+    Example:
+        >>> from cdkernels.compat import agra
+        >>> agra.Backbone_VGG().output_num()
+        384
+    """
+
     def __init__(self, *flags: bool, **named: Any) -> None:
         super().__init__("vgg", *flags, **named)
 
@@ -225,14 +371,35 @@ IR, MobileNetV2, VGG = Backbone, Backbone_MobileNetV2, Backbone_VGG
 
 
 def IR_onlyGlobal(numOfLayer: int, *, class_num: int = 7) -> nn.Module:
+    """`Backbone` without landmarks, banks or graph. Its loc_pred is None.
+
+    Example:
+        >>> from cdkernels.compat import agra
+        >>> agra.IR_onlyGlobal(18).output_num()
+        64
+    """
     return cdkernels.fuse(_AuthorsNetwork(_ir(numOfLayer), class_num, local=False))
 
 
 def MobileNetV2_onlyGlobal(*, class_num: int = 7) -> nn.Module:
+    """`Backbone_MobileNetV2` without landmarks, banks or graph. Its loc_pred is None.
+
+    Example:
+        >>> from cdkernels.compat import agra
+        >>> agra.MobileNetV2_onlyGlobal().output_num()
+        64
+    """
     return cdkernels.fuse(_AuthorsNetwork("mobilenet", class_num, local=False))
 
 
 def VGG_onlyGlobal(*, class_num: int = 7) -> nn.Module:
+    """`Backbone_VGG` without landmarks, banks or graph. Its loc_pred is None.
+
+    Example:
+        >>> from cdkernels.compat import agra
+        >>> agra.VGG_onlyGlobal().output_num()
+        64
+    """
     return cdkernels.fuse(_AuthorsNetwork("vgg", class_num, local=False))
 
 
@@ -242,6 +409,17 @@ def Initialize_Mean(args: Any, model: Any, useClassify: bool = True) -> None:
 
     The authors build loaders from fixed paths. Here `args` carries them, as `source_loader` and
     `target_loader`, which give (images, landmarks, labels).
+
+    Raises:
+        ValueError: `args` lacks a loader.
+
+    Example:
+        >>> import torch
+        >>> from cdkernels.compat import agra
+        >>> from argparse import Namespace
+        >>> batches = [(torch.randn(2, 3, 32, 32), torch.full((2, 5, 2), 4), None)]
+        >>> args = Namespace(source_loader=batches, target_loader=batches)
+        >>> agra.Initialize_Mean(args, agra.MobileNetV2())
     """
     if not (hasattr(args, "source_loader") and hasattr(args, "target_loader")):
         raise ValueError("args: expected the training loaders as source_loader and target_loader")
@@ -262,6 +440,14 @@ Initialize_Mean_Cov = Initialize_Mean_Cluster = Initialize_Mean
 
 
 def RGB_loader(path: Any) -> Any:
+    """Opens a path or a file object as an RGB picture.
+
+    Example:
+        >>> from cdkernels.compat import agra
+        >>> import io
+        >>> agra.RGB_loader(io.BytesIO(b"P5 1 1 255 x")).mode
+        'RGB'
+    """
     from PIL import Image
 
     with Image.open(path) as image:
@@ -269,7 +455,18 @@ def RGB_loader(path: Any) -> Any:
 
 
 class MyDataset(torch.utils.data.Dataset):
-    """Items are (transformed face, landmark cells of a 28 x 28 map, label)."""
+    """Faces cropped to their boxes, as (transformed face, landmark cells of a 28 x 28 map, label).
+
+    `flag` is "train", which zooms and mirrors at random, or "test".
+
+    Example:
+        >>> from cdkernels.compat import agra
+        >>> from PIL import Image
+        >>> photograph, box, points = Image.new("RGB", (64, 64)), (8, 8, 56, 56), [(32, 32)] * 5
+        >>> faces = agra.MyDataset([photograph], [3], [box], [points], "test", loader=lambda x: x)
+        >>> faces[0][0].size
+        (56, 56)
+    """
 
     def __init__(
         self,

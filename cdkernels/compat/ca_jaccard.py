@@ -48,10 +48,12 @@ def compute_jaccard_distance(
         InputError: There are too many rows, one is zero or not finite, or an option is missing.
 
     Example:
+        >>> import torch
+        >>> from cdkernels.compat import ca_jaccard
         >>> from argparse import Namespace
         >>> args = Namespace(k1=30, k2=6, ckrnns=True, k1_intra=5, k1_inter=20, clqe=False)
-        >>> features = nn.functional.normalize(torch.randn(50, 8))
-        >>> compute_jaccard_distance(features, torch.arange(50) % 3, args=args).shape
+        >>> features = torch.nn.functional.normalize(torch.randn(50, 8))
+        >>> ca_jaccard.compute_jaccard_distance(features, torch.arange(50) % 3, args=args).shape
         (50, 50)
     """
     return dense_distances(
@@ -77,11 +79,14 @@ def re_ranking(
         InputError: The shapes do not fit, a distance is not finite, or an option is missing.
 
     Example:
+        >>> import torch
+        >>> from cdkernels.compat import ca_jaccard
         >>> from argparse import Namespace
         >>> args = Namespace(k1=30, k2=6, ckrnns=False, clqe=True, k2_intra=3, k2_inter=3)
         >>> query, gallery = torch.randn(5, 8), torch.randn(40, 8)
         >>> pairs = (query, gallery), (query, query), (gallery, gallery)
-        >>> re_ranking(*(torch.cdist(a, b) ** 2 for a, b in pairs), torch.arange(45) % 3, args).shape
+        >>> distances = [torch.cdist(a, b) ** 2 for a, b in pairs]
+        >>> ca_jaccard.re_ranking(*distances, torch.arange(45) % 3, args).shape
         (5, 40)
     """
     return reranked_matrix(

@@ -36,7 +36,9 @@ def compute_jaccard_distance(
         InputError: There are too many rows, or one is zero or not finite.
 
     Example:
-        >>> compute_jaccard_distance(nn.functional.normalize(torch.randn(50, 8)), k1=10).shape
+        >>> import torch
+        >>> from cdkernels.compat import spcl
+        >>> spcl.compute_jaccard_distance(torch.nn.functional.normalize(torch.randn(50, 8)), k1=10).shape
         (50, 50)
     """
     distances = dense_distances(

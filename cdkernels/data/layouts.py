@@ -43,7 +43,9 @@ LAYOUTS: dict[str, Layout] = {
     "npz": Layout(read_archive, lambda file: file.suffix.lower() == ".npz", is_file=True),
     "fer2013-csv": Layout(read_fer2013, has_pixels_column, is_file=True),
     "manifest": Layout(read_manifest, lambda file: True, is_file=True),
-    "dgd": Layout(read_formatted, _has("meta.json")),
+    "dgd": Layout(
+        read_formatted, lambda root: _has("meta.json")(root) and _has("split.json")(root)
+    ),
     "market": Layout(reid_sets.read_market, _has("bounding_box_train", "bounding_box_test")),
     "veri": Layout(reid_sets.read_veri, _has("image_query")),
     "msmt17": Layout(

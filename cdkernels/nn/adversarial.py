@@ -28,7 +28,22 @@ class _Reverse(torch.autograd.Function):
 
 
 def reverse_gradient(x: Tensor, strength: float | Tensor = 1.0) -> Tensor:
-    """x itself, whose gradient is multiplied by -strength."""
+    """Passes x on, and multiplies its gradient by -strength.
+
+    Args:
+        x: Any tensor.
+        strength: A number, or a 0-dim tensor, which compiled code can change without compiling again.
+
+    Returns:
+        A view of x.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> cdkernels.reverse_gradient(x, 0.5).sum().backward()
+        >>> x.grad
+        tensor([-0.5000, -0.5000])
+    """
     if not isinstance(strength, Tensor):
         # A 0-dim host tensor suits any device.
         strength = torch.ones((), dtype=torch.float64) * strength
@@ -42,15 +57,39 @@ def reversal_strength(
     alpha: float = 10.0,
     max_iter: float = 10000.0,
 ) -> float:
-    """Rises from `low` at step 0 towards `high`. By default it is tanh(iter_num / 2000)."""
+    """The schedule of gradient reversal: low + (high - low) tanh(alpha iter_num / (2 max_iter)).
+
+    Args:
+        iter_num: The step.
+        high, low: The limit, and the value at step 0.
+        alpha, max_iter: They set the pace.
+
+    Returns:
+        The strength.
+
+    Example:
+        >>> import cdkernels
+        >>> round(cdkernels.reversal_strength(2000), 3)
+        0.762
+    """
     return (high - low) * math.tanh(alpha * iter_num / max_iter / 2) + low
 
 
 class DomainDiscriminator(nn.Module):
-    """The probability, [N, 1], that each row comes from the source.
+    """Three linear layers behind a gradient reversal, which tell the source from the target.
 
-    A call in training mode first adds 1 to `iter_num`. The gradient that leaves through the input is
-    reversed, with `reversal_strength` of that counter unless the call gives a `strength`.
+    Called `(x, strength=None)` with x [N, in_feature], it returns each row's probability of the source,
+    [N, 1]. Without a `strength`, a call in training mode adds 1 to `iter_num` and takes
+    `reversal_strength` of that.
+
+    Args:
+        in_feature, hidden_size: The widths.
+        dropout: After each hidden layer.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> cdkernels.DomainDiscriminator(16, 32)(torch.randn(8, 16)).shape
+        torch.Size([8, 1])
     """
 
     def __init__(self, in_feature: int, hidden_size: int, *, dropout: float = 0.5) -> None:
@@ -78,7 +117,19 @@ def random_product(inputs: Sequence[Tensor], matrices: Sequence[Tensor]) -> Tens
 
 
 class RandomProjection(nn.Module):
-    """CDAN's stand-in for a large outer product: the product of fixed Gaussian projections."""
+    """CDAN's stand-in for a large outer product: the product of fixed Gaussian projections.
+
+    Called with a list of n tensors [N, width], it returns prod(x R) / output_dim^(1 / n), [N, output_dim].
+
+    Args:
+        input_dim_list: Each input's width.
+        output_dim: The result's.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> cdkernels.RandomProjection([16, 7], 32)([torch.randn(8, 16), torch.rand(8, 7)]).shape
+        torch.Size([8, 32])
+    """
 
     def __init__(self, input_dim_list: Sequence[int], output_dim: int = 1024) -> None:
         super().__init__()
@@ -104,12 +155,41 @@ def _domain_losses(inputs: Tensor, discriminator: Callable[[Tensor], Tensor]) ->
 
 
 def dann_loss(features: Tensor, discriminator: Callable[[Tensor], Tensor]) -> Tensor:
-    """The discriminator's mean cross-entropy (Ganin and Lempitsky, ICML 2015)."""
+    """A discriminator's mean binary cross-entropy (Ganin and Lempitsky, ICML 2015).
+
+    Args:
+        features: [source; target] in equal halves, [N, D].
+        discriminator: Gives each row's probability of the source, as `DomainDiscriminator` does.
+
+    Returns:
+        A scalar.
+
+    Raises:
+        ValueError: N is odd or 0.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> cdkernels.dann_loss(torch.zeros(8, 1), torch.sigmoid)
+        tensor(0.6931)
+    """
     check_shape("features", features, "N", "D")
     return _domain_losses(features, discriminator).mean()
 
 
 def prediction_entropy(probabilities: Tensor) -> Tensor:
+    """Each row's entropy, -sum of p log(p + 1e-5).
+
+    Args:
+        probabilities: [N, classes].
+
+    Returns:
+        [N].
+
+    Example:
+        >>> import torch, cdkernels
+        >>> cdkernels.prediction_entropy(torch.tensor([[0.5, 0.5]]))
+        tensor([0.6931])
+    """
     p = widened(probabilities)
     return -(p * (p + 1e-5).log()).sum(1)
 
@@ -123,10 +203,28 @@ def cdan_loss(
     entropy_strength: float | Tensor = 1.0,
     projection: Callable[[Sequence[Tensor]], Tensor] | None = None,
 ) -> Tensor:
-    """DANN on the outer product of class probabilities and features (Long et al., NeurIPS 2018).
+    """`dann_loss` on the outer product of class probabilities and features (Long et al., NeurIPS 2018).
 
-    With `entropy`, from `prediction_entropy`, it is CDAN-E: a row weighs 1 + exp(-entropy) within its
-    domain, and the entropy's gradient is reversed with `entropy_strength`.
+    Args:
+        features: [source; target] in equal halves, [N, D].
+        probabilities: [N, classes]. No gradient reaches them through the product.
+        discriminator: Takes [N, classes * D], or the projection's width.
+        entropy: From `prediction_entropy`, for CDAN-E: a row weighs 1 + exp(-entropy) within its domain.
+        entropy_strength: Of the reversal of the entropy's gradient.
+        projection: A `RandomProjection`, in the outer product's place.
+
+    Returns:
+        A scalar.
+
+    Raises:
+        ValueError: N is odd or 0, or a shape does not fit.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> features, p = torch.randn(8, 16), torch.randn(8, 7).softmax(1)
+        >>> judge = cdkernels.DomainDiscriminator(7 * 16, 32)
+        >>> cdkernels.cdan_loss(features, p, judge, entropy=cdkernels.prediction_entropy(p)).shape
+        torch.Size([])
     """
     check_shape("features", features, "N", "D")
     check_shape("probabilities", probabilities, features.shape[0], "classes")
@@ -150,11 +248,39 @@ def _norms(features: Tensor) -> Tensor:
 
 
 def hafn_loss(features: Tensor, weight: float = 0.05, radius: float = 25.0) -> Tensor:
-    """Pulls the mean feature norm to `radius` (Xu et al., ICCV 2019)."""
+    """Pulls the mean feature norm to a radius (Xu et al., ICCV 2019): weight (mean |x| - radius)^2.
+
+    Args:
+        features: [N, D].
+        weight, radius: As in the formula.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> cdkernels.hafn_loss(torch.tensor([[3.0, 4.0]]), weight=1.0, radius=7.0)
+        tensor(4.)
+    """
     return weight * (_norms(features).mean() - radius).square()
 
 
 def safn_loss(features: Tensor, weight: float = 0.05, delta_radius: float = 1.0) -> Tensor:
-    """Pushes each feature norm `delta_radius` outwards. Its value is constant; its gradient is not."""
+    """Pushes each feature norm outwards (Xu et al., ICCV 2019). Only its gradient matters.
+
+        loss = weight mean (|x| - detached |x| - delta_radius)^2
+
+    Args:
+        features: [N, D].
+        weight, delta_radius: As in the formula.
+
+    Returns:
+        A scalar, whose value is always weight delta_radius^2.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> cdkernels.safn_loss(torch.randn(8, 16))
+        tensor(0.0500)
+    """
     norms = _norms(features)
     return weight * (norms - norms.detach() - delta_radius).square().mean()

@@ -67,7 +67,23 @@ class _Bank(nn.Module):
 
 
 class MeanBank(_Bank):
-    """A running mean. With `momentum=None` every batch has the same weight."""
+    """A running mean of one domain's features, which is every face's prototype of that domain.
+
+    A call in training mode learns from its rows, [B, D], and returns them. It skips any that are not
+    finite. `sample(x)` gives a prototype for each row of x.
+
+    Args:
+        num_features: D.
+        momentum: The weight of a batch. With None, all batches weigh the same.
+        track_running_stats: With False, a call changes nothing.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> bank = cdkernels.MeanBank(2, momentum=0.5)
+        >>> _ = bank(torch.ones(4, 2))
+        >>> bank.sample(torch.zeros(1, 2))
+        tensor([[0.5000, 0.5000]])
+    """
 
     def __init__(
         self, num_features: int, momentum: float | None = 0.1, track_running_stats: bool = True
@@ -76,11 +92,27 @@ class MeanBank(_Bank):
         self._add_counter_and_queue()
 
     def init(self, static_mean: Any) -> None:
+        """Sets the mean, [D]."""
         self._overwrite("static_mean", self.running_mean, static_mean)
 
 
 class GaussianBank(_Bank):
-    """A running mean, and a covariance updated every 8 batches. Training samples are draws from it."""
+    """A `MeanBank` that also keeps a covariance, updated every 8 batches.
+
+    In training mode `sample(x)` draws from that Gaussian, and in eval mode it gives the mean.
+
+    Args:
+        num_features: D.
+        momentum: The weight of a batch. With None, all batches weigh the same.
+        track_running_stats: With False, a call changes nothing.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> bank = cdkernels.GaussianBank(4)
+        >>> bank.init(torch.zeros(4), torch.eye(4))
+        >>> bank.sample(torch.zeros(8, 4)).shape
+        torch.Size([8, 4])
+    """
 
     running_cov: Tensor
     queued: Tensor
@@ -99,6 +131,7 @@ class GaussianBank(_Bank):
         )
 
     def init(self, static_mean: Any, static_cov: Any) -> None:
+        """Sets the mean, [D], and the covariance, [D, D]."""
         self._overwrite("static_mean", self.running_mean, static_mean)
         self._overwrite("static_cov", self.running_cov, static_cov)
 
@@ -134,11 +167,24 @@ class GaussianBank(_Bank):
 
 
 class ClusterBank(_Bank):
-    """One centre per cluster, AGRA's published bank. A row's prototype is its nearest centre.
+    """One centre per cluster, AGRA's published bank. `sample(x)` gives each row's nearest centre.
 
-    Rows queue at their nearest centre, and a centre with more than `threshold` of them moves
-    towards their mean. With `scalar_update` that mean is also taken over the features, as in the
-    authors' code.
+    In a call in training mode, the finite rows of [B, D] queue at their nearest centres. A centre with
+    more than `threshold` of them moves towards their mean.
+
+    Args:
+        num_features: D.
+        class_num: The number of centres.
+        momentum, track_running_stats: As in `MeanBank`.
+        threshold: The rows that must be exceeded.
+        scalar_update: Take that mean over the features too, as the authors' code does.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> bank = cdkernels.ClusterBank(1, class_num=2)
+        >>> bank.init([[0.0], [10.0]])
+        >>> bank.sample(torch.tensor([[8.0]]))
+        tensor([[10.]])
     """
 
     queued: Tensor
@@ -197,10 +243,24 @@ Bank = MeanBank | GaussianBank | ClusterBank
 def initialize_bank(
     bank: Bank, features: Tensor, *, seed: int = 0, recurrence_batch: int | None = None
 ) -> None:
-    """Sets a bank from a whole set's features, [N, D]: by seeded k-means, or mean and covariance.
+    """Sets a bank from a whole set's features: by seeded k-means, or by their mean and covariance.
 
-    With `recurrence_batch`, mean and covariance follow the authors' recurrence over batches of that
-    size, in which the last batch dominates. Waits for the device.
+    Args:
+        bank: A `MeanBank`, `GaussianBank` or `ClusterBank`.
+        features: [N, D]. Rows that are not finite are skipped.
+        seed: Of k-means.
+        recurrence_batch: Follow the authors' recurrence over batches of this size, in which the last
+            batch dominates the mean and covariance.
+
+    Raises:
+        ValueError: There are fewer finite rows than centres, or than 2.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> bank = cdkernels.MeanBank(1)
+        >>> cdkernels.initialize_bank(bank, torch.tensor([[1.0], [3.0]]))
+        >>> bank.running_mean
+        tensor([2.])
     """
     rows = bank._rows(features).cpu().double()
     rows = rows[rows.isfinite().all(1)]

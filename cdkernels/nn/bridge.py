@@ -26,7 +26,22 @@ def _smoothed_losses(logits: Tensor, labels: Tensor, num_classes: int, epsilon: 
 
 
 class CrossEntropyLabelSmooth(nn.Module):
-    """Cross-entropy against (1 - epsilon) onehot + epsilon / num_classes."""
+    """Cross-entropy with label smoothing, called with logits [N, K] and labels [N].
+
+        loss = mean over rows of -sum over k of ((1 - epsilon) onehot[k] + epsilon / num_classes) log p[k]
+
+    Args:
+        num_classes: The divisor of the smoothing, usually K.
+        epsilon: The smoothing.
+
+    Raises:
+        IndexError: A label is out of range. On a GPU the loss is NaN instead.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> cdkernels.CrossEntropyLabelSmooth(2)(torch.zeros(1, 2), torch.tensor([0]))
+        tensor(0.6931)
+    """
 
     def __init__(self, num_classes: int, epsilon: float = 0.1) -> None:
         super().__init__()
@@ -40,11 +55,24 @@ class CrossEntropyLabelSmooth(nn.Module):
 
 
 class BridgeProbLoss(nn.Module):
-    """Smoothed cross-entropy of the source and target rows, and of the mixed rows.
+    """IDM's smoothed cross-entropy of the source and target rows, and of the mixed rows.
 
-    Called with logits [3B, K], labels [2B] and the source weights [B], it returns `(loss_ori,
-    loss_bridge)`. A mixed row's label is lam onehot(source) + (1 - lam) onehot(target). `groups`
-    is the number of DataParallel replicas, each of which adds its own [source; target; mixed].
+    Called with logits [3B, K], labels [2B] and the source's weights `lam` [B], it returns `(loss_ori,
+    loss_bridge)`. A mixed row's label is lam onehot(source) + (1 - lam) onehot(target).
+
+    Args:
+        num_classes, epsilon: As in `CrossEntropyLabelSmooth`.
+        groups: The number of DataParallel replicas, each of which adds its own [source; target; mixed].
+            None is 1, with a warning if several GPUs are visible outside `torch.distributed`.
+
+    Raises:
+        ValueError: The rows do not divide into groups and thirds.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> criterion = cdkernels.BridgeProbLoss(2, groups=1)
+        >>> criterion(torch.zeros(3, 2), torch.tensor([0, 1]), torch.tensor([0.5]))
+        (tensor(0.6931), tensor(0.6931))
     """
 
     def __init__(self, num_classes: int, epsilon: float = 0.1, groups: int | None = None) -> None:
@@ -83,7 +111,18 @@ class BridgeProbLoss(nn.Module):
 
 
 class BridgeFeatLoss(nn.Module):
-    """The mean of lam_0 |mixed - source| + lam_1 |mixed - target|."""
+    """IDM's loss on features, called with source, target and mixed features [B, D] and `lam` [B, 2].
+
+        loss = mean over pairs of lam[0] |mixed - source| + lam[1] |mixed - target|
+
+    It is 0 where nothing is mixed, so a large weight on it drives `lam` to 0 or 1.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> source, target, mixed = torch.tensor([[[0.0]], [[4.0]], [[1.0]]])
+        >>> cdkernels.BridgeFeatLoss()(source, target, mixed, torch.tensor([[0.75, 0.25]]))
+        tensor(1.5000)
+    """
 
     def forward(self, feats_s: Tensor, feats_t: Tensor, feats_mixed: Tensor, lam: Tensor) -> Tensor:
         check_shape("feats_mixed", feats_mixed, "B", "D")
@@ -95,7 +134,15 @@ class BridgeFeatLoss(nn.Module):
 
 
 class DivLoss(nn.Module):
-    """Minus the standard deviations of the two mixing weights over the batch."""
+    """IDM's diversity loss, called with the mixing weights `lam` [B, 2].
+
+        loss = -(std(lam[:, 0]) + std(lam[:, 1])),  with B as the variance's divisor
+
+    Example:
+        >>> import torch, cdkernels
+        >>> cdkernels.DivLoss()(torch.tensor([[0.25, 0.75], [0.75, 0.25]]))
+        tensor(-0.5000)
+    """
 
     def forward(self, scores: Tensor) -> Tensor:
         check_shape("scores", scores, "B", 2)

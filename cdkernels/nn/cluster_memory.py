@@ -5,19 +5,48 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import normalize
 
+from cdkernels._internals import KeepsWideBuffers
 from cdkernels.ops._fused import refuse_double_backward
 from cdkernels.ops._tensors import accumulation_dtype, moved, without_autocast
 from cdkernels.ops.centres import checked_targets, moved_centres
+
+
+def _suits_one_dnn(rows: Tensor, centres: Tensor) -> bool:
+    """On a CPU, torch multiplies matrices with MKL and convolves with oneDNN.
+
+    On AMD processors MKL takes half as long again, so large products are written as 1 x 1 convolutions.
+    """
+    if torch.compiler.is_compiling() or not (rows.is_cpu and rows.dtype is torch.float32):
+        return False
+    return torch.backends.mkldnn.is_available() and len(rows) * centres.numel() >= 2**27
+
+
+def _as_pixels(rows: Tensor) -> Tensor:
+    return rows[None, None].permute(0, 3, 1, 2)
+
+
+def _similarities(units: Tensor, centres: Tensor) -> Tensor:
+    """units @ centres.T"""
+    if not _suits_one_dnn(units, centres):
+        return units @ centres.T
+    return torch.conv2d(_as_pixels(centres), units[..., None, None])[0, :, 0].contiguous()
+
+
+def _combinations(weights: Tensor, centres: Tensor) -> Tensor:
+    """weights @ centres"""
+    if not _suits_one_dnn(weights, centres):
+        return weights @ centres
+    return torch.conv_transpose2d(_as_pixels(weights), centres[..., None, None])[0, :, 0].T
 
 
 def _loss_and_logs(units: Tensor, targets: Tensor, centres: Tensor, temp: float) -> list[Tensor]:
     """The loss, the log-probabilities and the targets as a column. A bad id makes its row NaN."""
     known = targets.clamp(0, centres.shape[0] - 1)[:, None]
     scale = torch.where(known == targets[:, None], 1 / temp, torch.nan)
-    logs = ((units @ centres.T) * scale).log_softmax(1)
+    logs = (_similarities(units, centres) * scale).log_softmax(1)
     return [-logs.gather(1, known).mean(), logs, known]
 
 
@@ -30,7 +59,7 @@ class _Contrast(torch.autograd.Function):
     ) -> Tensor:
         loss, logs, known = _loss_and_logs(units, targets, centres, temp)
         errors = logs.exp_().scatter_add_(1, known, logs.new_full(known.shape, -1))
-        ctx.save_for_backward(errors @ centres)
+        ctx.save_for_backward(_combinations(errors, centres))
         ctx.scale, ctx.update = 1 / (max(units.shape[0], 1) * temp), update
         return loss
 
@@ -44,7 +73,7 @@ class _Contrast(torch.autograd.Function):
         return direction * (grad * ctx.scale), None, None, None, None
 
 
-class ClusterMemory(nn.Module):
+class ClusterMemory(KeepsWideBuffers):
     """A unit row for each cluster, with a contrastive loss against all of them.
 
     Called with `inputs` [B, num_features] and `targets` [B], it returns the mean cross-entropy of
@@ -68,8 +97,9 @@ class ClusterMemory(nn.Module):
         IndexError: A target is no cluster, as an outlier's -1 is. On a GPU the loss is NaN instead.
 
     Example:
+        >>> import torch, cdkernels
         >>> memory = cdkernels.ClusterMemory(16, 5)
-        >>> memory.features = nn.functional.normalize(torch.randn(5, 16))
+        >>> memory.features = torch.nn.functional.normalize(torch.randn(5, 16))
         >>> inputs = torch.randn(8, 16, requires_grad=True)
         >>> memory(inputs, torch.arange(8) % 5).backward()
     """

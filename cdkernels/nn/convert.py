@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from torch import nn
 
+from cdkernels._internals import every_child
 from cdkernels.nn.dsbn import (
     _DSBN,
     BatchNorm,
@@ -32,9 +33,7 @@ def _replace(model: nn.Module, convert: Callable[[Path, nn.Module], nn.Module | 
     shared: dict[nn.Module, nn.Module | None] = {}
 
     def visit(parent: nn.Module, path: Path) -> None:
-        for name, child in parent._modules.items():
-            if child is None:
-                continue
+        for name, child in every_child(parent):
             if child not in shared:
                 shared[child] = convert((*path, name), child)
             if (new := shared[child]) is not None:
@@ -78,7 +77,24 @@ def _split(path: Path, old: nn.Module, three_way: bool) -> nn.Module | None:
 
 
 def convert_dsbn(model: nn.Module) -> None:
-    """Makes each BatchNorm1d and BatchNorm2d two-way, except a BatchNorm1d named `d_bn1`."""
+    """Gives each batch norm of a model a source and a target branch, in place.
+
+    Both branches start as the old layer. SyncBatchNorm and timm's `BatchNormAct2d` stay what they are
+    within each branch. As in the authors' code, a BatchNorm1d named `d_bn1` is left alone.
+
+    Args:
+        model: Any module. Make its optimiser afterwards, since the parameters are new.
+
+    Raises:
+        TypeError: A norm has a forward of its own. The model is then unchanged.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8))
+        >>> cdkernels.convert_dsbn(model)
+        >>> type(model[1]).__name__
+        'DSBN2d'
+    """
 
     def convert(path: Path, child: nn.Module) -> nn.Module | None:
         exempt = path[-1] == "d_bn1" and isinstance(child, nn.BatchNorm1d | nn.SyncBatchNorm)
@@ -88,9 +104,23 @@ def convert_dsbn(model: nn.Module) -> None:
 
 
 def convert_dsbn_idm(model: nn.Module, mixup_bn_names: Sequence[str], idm: bool = False) -> None:
-    """Makes each batch norm three-way if it sees mixed rows, and two-way otherwise.
+    """`convert_dsbn`, with a third branch for the batch norms that see mixed rows.
 
-    It sees them if `idm` is true, or a listed string is part of its name or of an ancestor's.
+    Args:
+        model: Any module.
+        mixup_bn_names: A norm gets three branches if one of these strings is part of its own name or
+            of an ancestor's. One that matches nothing gets a warning.
+        idm: Give every norm three branches.
+
+    Raises:
+        TypeError: A norm has a forward of its own. The model is then unchanged.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> model = torch.nn.ModuleDict({name: torch.nn.BatchNorm2d(8) for name in ("stem", "layer1")})
+        >>> cdkernels.convert_dsbn_idm(model, ["layer1"])
+        >>> [type(layer).__name__ for layer in model.values()]
+        ['DSBN2d', 'DSBN2d_idm']
     """
     if isinstance(mixup_bn_names, str):
         raise TypeError(f"mixup_bn_names: expected a list of names, got {mixup_bn_names!r}")
@@ -128,13 +158,38 @@ def _merge(model: nn.Module, kinds: tuple[type[_DSBN], ...], use_target: bool) -
 
 
 def convert_bn(model: nn.Module, use_target: bool = True) -> None:
-    """Replaces each two-way layer by its `BN_T`, or its `BN_S` if `use_target` is false.
+    """Replaces each two-way DSBN by one of its branches, in place.
 
     A layer with `relu` or `group_size` becomes a `FusedBatchNorm1d` or `2d`, which keeps them.
+
+    Args:
+        model: Any module.
+        use_target: Keep `BN_T`, or else `BN_S`.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> model = torch.nn.Sequential(cdkernels.DSBN2d(8))
+        >>> cdkernels.convert_bn(model)
+        >>> type(model[0]).__name__
+        'BatchNorm2d'
     """
     _merge(model, (DSBN1d, DSBN2d), use_target)
 
 
 def convert_bn_idm(model: nn.Module, use_target: bool = True) -> None:
-    """`convert_bn` for two- and three-way layers."""
+    """Replaces each two- or three-way DSBN by one of its branches, in place.
+
+    A layer with `relu` or `group_size` becomes a `FusedBatchNorm1d` or `2d`, which keeps them.
+
+    Args:
+        model: Any module.
+        use_target: Keep `BN_T`, or else `BN_S`.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> model = torch.nn.Sequential(cdkernels.DSBN2d_idm(8))
+        >>> cdkernels.convert_bn_idm(model)
+        >>> type(model[0]).__name__
+        'BatchNorm2d'
+    """
     _merge(model, (_DSBN,), use_target)

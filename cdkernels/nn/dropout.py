@@ -1,12 +1,11 @@
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cdkernels._internals import buffer_of
+from cdkernels._internals import KeepsWideBuffers, buffer_of
 from cdkernels.ops._tensors import check_shape, widened
 from cdkernels.ops.dropout import check_options, domain_guided_dropout
 
@@ -20,6 +19,11 @@ def _check_finite(scores: Tensor) -> None:
         )
 
 
+def _check_loaded_scores(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
+    if prefix + "scores" in state:
+        _check_finite(state[prefix + "scores"])
+
+
 def _normalized(scores: Tensor) -> Tensor:
     best = scores.amax(1, keepdim=True)
     if unscaled := (best[:, 0] <= 0).nonzero()[:, 0].tolist():
@@ -27,20 +31,33 @@ def _normalized(scores: Tensor) -> Tensor:
     return torch.where(best > 0, scores / best * math.log(9), scores)
 
 
-class DomainGuidedDropout(nn.Module):
-    """Domain Guided Dropout (Xiao et al., CVPR 2016), called `(x, domains)`.
+class DomainGuidedDropout(KeepsWideBuffers):
+    """Domain Guided Dropout (Xiao et al., CVPR 2016), which keeps the neurons that serve each domain.
 
-    x is [N, C] or a map [N, C, ...] masked per channel; `domains` is one id per row, or one int.
-    `scores` is [domains, C], from `impact_scores`. The deterministic mode keeps the neurons with a
-    positive score. The stochastic mode keeps each with probability p = sigmoid(score /
-    temperature) in training, and multiplies by p in eval mode.
+    It is called `(x, domains)`. x is [N, C], or a map [N, C, ...] that is masked per channel. `domains`
+    is one id per row, or one int.
 
-    `normalize` scales each domain's scores so that its best neuron has p = 0.9 at temperature 1.
-    `convention="code"` is the authors' Caffe layer: it scales by C over the expected number of
-    kept neurons, and its stochastic mode is the identity in eval mode.
+    Args:
+        scores: [domains, C], from `impact_scores`.
+        mode: "deterministic" keeps the neurons with a positive score. "stochastic" keeps each with
+            probability p = sigmoid(score / temperature) in training, and multiplies by p in eval mode.
+        temperature: As in that formula.
+        normalize: Scale each domain's scores so that its best neuron has p = 0.9 at temperature 1.
+        convention: "paper", or "code" for the authors' Caffe layer. That scales by C over the expected
+            number of kept neurons, and its stochastic mode is the identity in eval mode.
+
+    Raises:
+        ValueError: A score is not finite, or an option is unknown.
+        IndexError: A domain is out of range. On a GPU its row is NaN instead.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> dropout = cdkernels.DomainGuidedDropout([[1.0, -1.0], [-1.0, 1.0]])
+        >>> dropout(torch.ones(2, 2), torch.tensor([0, 1])).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
     """
 
-    scores: Tensor
+    scores: Tensor  # in 16 bits, a small positive score would round to 0 and change the mask
 
     def __init__(
         self,
@@ -57,6 +74,7 @@ class DomainGuidedDropout(nn.Module):
         check_shape("scores", table, "domains", "C")
         _check_finite(table)
         self.register_buffer("scores", _normalized(table) if normalize else table)
+        self.register_load_state_dict_pre_hook(_check_loaded_scores)
         self.mode, self.temperature, self.convention = mode, float(temperature), convention
 
     def forward(self, x: Tensor, domains: Tensor | int) -> Tensor:
@@ -69,19 +87,6 @@ class DomainGuidedDropout(nn.Module):
             convention=self.convention,
             training=self.training,
         )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # In 16 bits a small positive score would round to 0 and change the mask.
-        before = self.scores
-        super()._apply(fn, recurse)
-        if self.scores.itemsize < 4:
-            self.scores = before.to(self.scores.device)
-        return self
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        if prefix + "scores" in state:
-            _check_finite(state[prefix + "scores"])
-        super()._load_from_state_dict(state, prefix, *args)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.temperature, dtype=torch.float64)

@@ -80,6 +80,13 @@ def _track(branches: Sequence[Any], running: list[Any], statistics: Tensor) -> N
                     running[row].lerp_(batch[row].to(running[row].dtype), branch.momentum)
 
 
+def _check_rank(norm: BatchNorm, x: Tensor) -> None:
+    ranks = (4,) if isinstance(norm, nn.BatchNorm2d) else (2, 3)
+    if x.dim() not in ranks:
+        expected = " or ".join(f"{rank}D" for rank in ranks)
+        raise ValueError(f"expected {expected} input (got {x.dim()}D input)")
+
+
 def _normalize(
     branches: Sequence[BatchNorm],
     x: Tensor,
@@ -88,7 +95,7 @@ def _normalize(
     group_size: int | None,
 ) -> Tensor:
     first = branches[0]
-    first._check_input_dim(x)
+    _check_rank(first, x)
     weights, biases, means, variances, frozen = [], [], [], [], []
     complete = True
     for branch in branches:
@@ -182,15 +189,62 @@ class _FusedBatchNorm(_Fusing):
 
 
 class FusedBatchNorm1d(_FusedBatchNorm, nn.BatchNorm1d):
-    """`FusedBatchNorm2d` for [N, C] or [N, C, L] input."""
-
-
-class FusedBatchNorm2d(_FusedBatchNorm, nn.BatchNorm2d):
-    """`nn.BatchNorm2d`, with its arguments and state-dict keys, and the call and options of `DSBN2d`.
+    """`nn.BatchNorm1d`, with its arguments and state-dict keys, and a fused add and ReLU.
 
     Tools that replace every BatchNorm, such as `SyncBatchNorm.convert_sync_batchnorm` and timm's
     `freeze_batch_norm_2d`, know nothing of `relu` and silently drop it. With them, keep torch's layers
     and call `fuse`.
+
+    Called `(x, residual=None)` with x of [N, C] or [N, C, L], it returns
+
+        relu(weight (x - mean) / sqrt(var + eps) + bias + residual)
+
+    in one op, the ReLU only if `relu` is set. The residual is promoted and broadcast as in a sum.
+
+    Args:
+        planes: C. torch's `eps`, `momentum` and the rest may follow it.
+        relu: Whether a ReLU ends it.
+        group_size: Normalise each run of that many rows by its own statistics, as separate GPUs
+            would. The running statistics take the groups' mean.
+
+    Raises:
+        ValueError: The rows do not divide as they must, or a group has one value per channel.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> x = torch.randn(6, 8)
+        >>> cdkernels.FusedBatchNorm1d(8, relu=True)(x, residual=x).shape
+        torch.Size([6, 8])
+    """
+
+
+class FusedBatchNorm2d(_FusedBatchNorm, nn.BatchNorm2d):
+    """`nn.BatchNorm2d`, with its arguments and state-dict keys, and a fused add and ReLU.
+
+    Tools that replace every BatchNorm, such as `SyncBatchNorm.convert_sync_batchnorm` and timm's
+    `freeze_batch_norm_2d`, know nothing of `relu` and silently drop it. With them, keep torch's layers
+    and call `fuse`.
+
+    Called `(x, residual=None)` with x of [N, C, H, W], it returns
+
+        relu(weight (x - mean) / sqrt(var + eps) + bias + residual)
+
+    in one op, the ReLU only if `relu` is set. The residual is promoted and broadcast as in a sum.
+
+    Args:
+        planes: C. torch's `eps`, `momentum` and the rest may follow it.
+        relu: Whether a ReLU ends it.
+        group_size: Normalise each run of that many rows by its own statistics, as separate GPUs
+            would. The running statistics take the groups' mean.
+
+    Raises:
+        ValueError: The rows do not divide as they must, or a group has one value per channel.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> x = torch.randn(6, 8, 4, 4)
+        >>> cdkernels.FusedBatchNorm2d(8, relu=True)(x, residual=x).shape
+        torch.Size([6, 8, 4, 4])
     """
 
 
@@ -220,31 +274,122 @@ class _DSBN(_Fusing):
 class DSBN2d(_DSBN):
     """Batch norm with its own parameters and statistics for each half of [source; target].
 
-    Called `(x, residual=None)`, it returns relu(norm(x) + residual), the ReLU only if `relu` is
-    set. With `group_size`, each run of that many rows within a domain is normalised by its own
-    statistics, as on separate GPUs, and the running statistics take the groups' mean. In eval mode
-    the whole batch goes through `BN_T`. Branches that have hooks, or are no plain BatchNorm, are
-    called one by one.
+    Its children `BN_S` and `BN_T` hold them. In eval mode the whole batch goes through `BN_T`.
+    Children that have hooks, or are no plain BatchNorm, are called one by one.
+
+    Called `(x, residual=None)` with x of [N, C, H, W], it returns
+
+        relu(weight (x - mean) / sqrt(var + eps) + bias + residual)
+
+    in one op, the ReLU only if `relu` is set. The residual is promoted and broadcast as in a sum.
+
+    Args:
+        planes: C.
+        relu: Whether a ReLU ends it.
+        group_size: Normalise each run of that many rows by its own statistics, as separate GPUs
+            would. The running statistics take the groups' mean.
+
+    Raises:
+        ValueError: The rows do not divide as they must, or a group has one value per channel.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> x = torch.randn(6, 8, 4, 4)
+        >>> cdkernels.DSBN2d(8, relu=True)(x, residual=x).shape
+        torch.Size([6, 8, 4, 4])
     """
 
     branch_type = nn.BatchNorm2d
 
 
 class DSBN1d(_DSBN):
-    """`DSBN2d` for [N, C] or [N, C, L] input."""
+    """Batch norm with its own parameters and statistics for each half of [source; target].
+
+    Its children `BN_S` and `BN_T` hold them. In eval mode the whole batch goes through `BN_T`.
+    Children that have hooks, or are no plain BatchNorm, are called one by one.
+
+    Called `(x, residual=None)` with x of [N, C] or [N, C, L], it returns
+
+        relu(weight (x - mean) / sqrt(var + eps) + bias + residual)
+
+    in one op, the ReLU only if `relu` is set. The residual is promoted and broadcast as in a sum.
+
+    Args:
+        planes: C.
+        relu: Whether a ReLU ends it.
+        group_size: Normalise each run of that many rows by its own statistics, as separate GPUs
+            would. The running statistics take the groups' mean.
+
+    Raises:
+        ValueError: The rows do not divide as they must, or a group has one value per channel.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> x = torch.randn(6, 8)
+        >>> cdkernels.DSBN1d(8, relu=True)(x, residual=x).shape
+        torch.Size([6, 8])
+    """
 
     branch_type = nn.BatchNorm1d
 
 
 class DSBN2d_idm(_DSBN):
-    """`DSBN2d` for [source; target; mixed], with a third branch `BN_mix`."""
+    """Batch norm with its own parameters and statistics for each third of [source; target; mixed].
+
+    Its children `BN_S`, `BN_T` and `BN_mix` hold them. In eval mode the whole batch goes through `BN_T`.
+
+    Called `(x, residual=None)` with x of [N, C, H, W], it returns
+
+        relu(weight (x - mean) / sqrt(var + eps) + bias + residual)
+
+    in one op, the ReLU only if `relu` is set. The residual is promoted and broadcast as in a sum.
+
+    Args:
+        planes: C.
+        relu: Whether a ReLU ends it.
+        group_size: Normalise each run of that many rows by its own statistics, as separate GPUs
+            would. The running statistics take the groups' mean.
+
+    Raises:
+        ValueError: The rows do not divide as they must, or a group has one value per channel.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> x = torch.randn(6, 8, 4, 4)
+        >>> cdkernels.DSBN2d_idm(8, relu=True)(x, residual=x).shape
+        torch.Size([6, 8, 4, 4])
+    """
 
     branch_type = nn.BatchNorm2d
     branch_names = DOMAIN_NAMES
 
 
 class DSBN1d_idm(_DSBN):
-    """`DSBN1d` for [source; target; mixed], with a third branch `BN_mix`."""
+    """Batch norm with its own parameters and statistics for each third of [source; target; mixed].
+
+    Its children `BN_S`, `BN_T` and `BN_mix` hold them. In eval mode the whole batch goes through `BN_T`.
+
+    Called `(x, residual=None)` with x of [N, C] or [N, C, L], it returns
+
+        relu(weight (x - mean) / sqrt(var + eps) + bias + residual)
+
+    in one op, the ReLU only if `relu` is set. The residual is promoted and broadcast as in a sum.
+
+    Args:
+        planes: C.
+        relu: Whether a ReLU ends it.
+        group_size: Normalise each run of that many rows by its own statistics, as separate GPUs
+            would. The running statistics take the groups' mean.
+
+    Raises:
+        ValueError: The rows do not divide as they must, or a group has one value per channel.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> x = torch.randn(6, 8)
+        >>> cdkernels.DSBN1d_idm(8, relu=True)(x, residual=x).shape
+        torch.Size([6, 8])
+    """
 
     branch_type = nn.BatchNorm1d
     branch_names = DOMAIN_NAMES

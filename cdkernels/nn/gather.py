@@ -20,10 +20,20 @@ class _AllGather(torch.autograd.Function):
 
 
 class GatherRows(nn.Module):
-    """Turns each process's rows, in `parts` equal runs such as [source; target], into the whole batch.
+    """Joins every process's rows into the whole batch, for losses that need all of it.
 
-    It does nothing until `enabled` is set, nor in eval mode. From there on every process must
-    compute the same loss, which under DistributedDataParallel then has one process's gradient.
+    Called `(x, parts=1)`, where x is `parts` equal runs such as [source; target], it returns each run
+    from all processes in turn. Every process must then compute the same loss, which under
+    DistributedDataParallel has the gradient of a single process.
+
+    Args:
+        enabled: It returns x itself until this attribute is set, and in eval mode.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> gather = cdkernels.GatherRows(enabled=torch.distributed.is_initialized())
+        >>> gather(torch.randn(8, 16), parts=2).shape
+        torch.Size([8, 16])
     """
 
     def __init__(self, enabled: bool = False) -> None:

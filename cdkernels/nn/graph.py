@@ -26,9 +26,19 @@ def xavier_linear(before: int, after: int) -> nn.Linear:
 
 
 class GraphConvolution(nn.Module):
-    """A (x Wᵀ + b), called with x [B, N, in] and one adjacency A [N, N].
+    """A graph convolution, dropout(relu(A (x Wᵀ + b))), in one kernel for up to 32 nodes.
 
-    `relu` and `dropout` (in training) follow it within the same kernel.
+    Called with x [B, N, in_features] and one adjacency A [N, N], it returns [B, N, out_features].
+
+    Args:
+        in_features, out_features: The widths.
+        relu: Whether the ReLU follows.
+        dropout: Its rate, in training.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> cdkernels.GraphConvolution(16, 8)(torch.randn(4, 6, 16), torch.eye(6)).shape
+        torch.Size([4, 6, 8])
     """
 
     def __init__(
@@ -58,14 +68,24 @@ def _across_domains(links: Tensor) -> Tensor:
 
 
 class GraphStack(nn.Module):
-    """AGRA's graph module (Xie et al., ACM MM 2020) on [B, 12, dim_in]: source, then target nodes.
+    """AGRA's graph module (Xie et al., ACM MM 2020), from [B, 12, dim_in] to [B, 12, dim_out].
 
-    Two intra-domain layers, with ReLU and dropout between them, run over each half; one
-    inter-domain layer then runs over all nodes. Every call first projects the stored adjacency
-    matrices: masked, clamped at 0, and with rows that sum to 1.
+    The nodes are six regions of a source face, then six of a target face. Two intra-domain layers, with
+    ReLU and dropout between them, run over each half. One inter-domain layer then runs over all nodes.
+    Every call first projects the stored adjacency matrices: masked, clamped at 0, rows summing to 1.
 
-    `adjacency` starts them from `links`, or is "random" or "ones". The links weigh face-part and
-    part-part edges within a domain, then same-region, face-part and part-part edges across domains.
+    Args:
+        dim_in, dim_hid, dim_out: The widths.
+        intra, inter: Whether each stage runs.
+        dropout: Its rate, in training.
+        adjacency: How the matrices start: from "links", or as "random" or "ones".
+        links: The weights of face-part and part-part edges within a domain, then of same-region,
+            face-part and part-part edges across domains.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> cdkernels.GraphStack()(torch.randn(4, 12, 64)).shape
+        torch.Size([4, 12, 64])
     """
 
     InterMaskMatrix: Tensor

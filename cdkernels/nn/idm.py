@@ -5,12 +5,28 @@ from cdkernels.ops.idm import check_channel_dim, idm_mix
 
 
 class IDM(nn.Module):
-    """The intermediate domain module of Dai et al. (ICCV 2021).
+    """The intermediate domain module (Dai et al., ICCV 2021), which mixes source and target maps.
+
+    Row i of the source and row i of the target are a pair. With p(x) a map's means and maxima:
+
+        lam = softmax(FC3(FC2(FC1(p(source)) + FC1(p(target)))))
+        mixed = lam[:, 0] source + lam[:, 1] target
 
     In training it takes [source; target], [2B, C, H, W], and returns `(out, lam)`: the rows
-    [source; target; mixed] and the mixing weights [B, 2]. In eval mode it returns its input.
+    [source; target; mixed], [3B, C, H, W], and the weights [B, 2]. In eval mode it returns its input.
 
-    With `channel_dim=-1` it takes [2B, H, W, C] maps or [2B, tokens, C], as transformers have them.
+    Args:
+        channel: C.
+        channel_dim: 1, or -1 for the [2B, H, W, C] maps and [2B, tokens, C] of transformers.
+
+    Raises:
+        ValueError: A call has an odd number of rows, or other channels.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> out, lam = cdkernels.IDM(16)(torch.randn(8, 16, 6, 4))
+        >>> out.shape, lam.shape
+        (torch.Size([12, 16, 6, 4]), torch.Size([4, 2]))
     """
 
     channel_dim = 1  # for modules that were pickled without it

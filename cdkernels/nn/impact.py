@@ -10,7 +10,24 @@ _LOGITS_PER_CALL = 1 << 24
 
 
 class ImpactAccumulator:
-    """Streams a data set into per-domain impact scores: `update` per batch, then `scores`."""
+    """`impact_scores` for a data set that comes in batches: `update` for each, then `scores`.
+
+    Args:
+        num_domains: The number of domains.
+        method: "exact" or "taylor".
+
+    Raises:
+        ValueError: From `scores`, if a domain has had no sample or a score is not finite.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> accumulator, head = cdkernels.ImpactAccumulator(2), torch.nn.Linear(16, 5)
+        >>> for domain in range(2):
+        ...     labels = torch.randint(5, (8,))
+        ...     accumulator.update(torch.rand(8, 16), head.weight, head.bias, labels, domain)
+        >>> accumulator.scores().shape
+        torch.Size([2, 16])
+    """
 
     def __init__(self, num_domains: int, *, method: str = "exact") -> None:
         if num_domains < 1:
@@ -74,10 +91,26 @@ def impact_scores(
     *,
     method: str = "exact",
 ) -> Tensor:
-    """How much each domain's mean loss rises when each neuron is zeroed: [domains, d].
+    """How much each domain's mean cross-entropy rises when each neuron is zeroed, in one pass.
 
-    `features` [N, d] feed the classifier `weight` [M, d], `bias` [M]. Every domain up to the
-    largest id needs a sample. `method="taylor"` gives the paper's second-order approximation.
+    Args:
+        features: [N, d], the classifier's input.
+        weight, bias: The classifier, [M, d] and [M] or None.
+        labels: [N].
+        domains: [N], or one int. Every domain up to the largest id needs a sample.
+        method: "exact", or "taylor" for the paper's second-order approximation.
+
+    Returns:
+        [domains, d], without a gradient.
+
+    Raises:
+        ValueError: A domain has no sample, or a score is not finite.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> head, rows = torch.nn.Linear(16, 5), torch.arange(40)
+        >>> cdkernels.impact_scores(torch.rand(40, 16), head.weight, head.bias, rows % 5, rows % 2).shape
+        torch.Size([2, 16])
     """
     domains = torch.as_tensor(domains)
     count = int(domains.max()) + 1 if domains.numel() else 1

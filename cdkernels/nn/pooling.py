@@ -16,6 +16,7 @@ class GeneralizedMeanPooling(nn.Module):
         eps: The least value of an entry. Smaller ones get no gradient.
 
     Example:
+        >>> import torch, cdkernels
         >>> cdkernels.GeneralizedMeanPooling()(torch.rand(2, 8, 4, 4)).shape
         torch.Size([2, 8, 1, 1])
     """

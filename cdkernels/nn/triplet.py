@@ -12,7 +12,23 @@ def _unit(features: Tensor) -> Tensor:
 
 
 class TripletLoss(nn.Module):
-    """The mean of max(0, farthest positive - nearest negative + margin) within one batch."""
+    """The batch-hard triplet loss, called with `emb` [N, D] and `label` [N].
+
+        loss = mean over anchors of max(0, farthest positive - nearest negative + margin)
+
+    Distances are Euclidean. Mining picks the rows that float64 would, unless two distances are within
+    float32 rounding. An anchor with no negative adds 0.
+
+    Args:
+        margin: The margin.
+        normalize_feature: Scale the rows to unit length first.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> emb = torch.tensor([[0.0], [1.0], [1.5], [4.0]])
+        >>> cdkernels.TripletLoss(0.5)(emb, torch.tensor([0, 0, 1, 1]))
+        tensor(0.8750)
+    """
 
     def __init__(self, margin: float, normalize_feature: bool = False) -> None:
         super().__init__()
@@ -25,7 +41,24 @@ class TripletLoss(nn.Module):
 
 
 class TripletLossXBM(nn.Module):
-    """The same loss for anchors (`_col`) against other candidates (`_row`), such as `XBM.get()`."""
+    """`TripletLoss` for anchors against other candidates, such as a memory's.
+
+    It is called with anchors [N, D], their labels [N], candidates [M, D] and their labels [M]. No N x M
+    matrix is stored. An anchor with no positive or no negative adds 0, and candidates that are not finite
+    are ignored.
+
+    Args:
+        margin: The margin.
+        norm: Scale all rows to unit length first.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> features, labels = torch.randn(8, 16), torch.arange(8) % 4
+        >>> memory = cdkernels.XBM(100, 16)
+        >>> memory.enqueue_dequeue(features, labels)
+        >>> cdkernels.TripletLossXBM()(features, labels, *memory.get()).shape
+        torch.Size([])
+    """
 
     def __init__(self, margin: float = 0.3, norm: bool = False) -> None:
         super().__init__()

@@ -5,11 +5,27 @@ from cdkernels.ops._tensors import check_ids, check_shape
 
 
 class XBM(nn.Module):
-    """A cross-batch memory (Wang et al., CVPR 2020) of the latest `memory_size` features.
+    """A cross-batch memory (Wang et al., CVPR 2020) of the latest features and their labels.
 
-    A batch is never split: one that does not fit goes to the last slots and the cursor returns to
-    0. The cursor lives on the host, so nothing here waits for the device. An empty memory moves to
-    the device of its first batch. `dtype` may be a 16-bit type, to halve the storage.
+    A batch is never split: one that does not fit goes to the last slots and the cursor returns to 0.
+    The cursor lives on the host, so enqueueing never waits for the device, and stays outside CUDA graphs
+    and full-graph compilation. An empty memory moves to the device of its first batch.
+
+    Args:
+        memory_size: The number of rows.
+        feature_size: Their width.
+        dtype: A 16-bit type halves the storage.
+
+    Raises:
+        ValueError: A batch has another width, or more rows than the memory.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> memory = cdkernels.XBM(100, 16)
+        >>> memory.enqueue_dequeue(torch.randn(8, 16), torch.arange(8))
+        >>> features, labels = memory.get()
+        >>> features.shape
+        torch.Size([8, 16])
     """
 
     feats: Tensor
@@ -33,6 +49,7 @@ class XBM(nn.Module):
         return self.feats[:length], self.targets[:length]
 
     def enqueue_dequeue(self, feats: Tensor, targets: Tensor) -> None:
+        """Stores features [N, D], detached, and their labels [N]."""
         if torch.compiler.is_compiling():
             # Traced, every value of the cursor would be a new graph.
             torch.compiler.disable(self._store)(feats, targets)
@@ -61,6 +78,7 @@ class XBM(nn.Module):
         self.is_full |= end == self.K
 
     def reset(self) -> None:
+        """Empties the memory."""
         self.feats.zero_()
         self.targets.zero_()
         self.ptr, self.is_full = 0, False

@@ -41,17 +41,17 @@ class _Kept:
     links = 0
 
     def __init__(self, tensor: Tensor) -> None:
-        self._alias, self._version = tensor.detach(), version_of(tensor)
+        self._alias, self._saved_version = tensor.detach(), version_of(tensor)
 
     def is_unchanged(self) -> bool:
-        return version_of(self._alias) == self._version
+        return version_of(self._alias) == self._saved_version
 
     def check(self) -> None:
         if not self.is_unchanged():
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: it is at version {version_of(self._alias)}; expected version "
-                f"{self._version} instead"
+                f"{self._saved_version} instead"
             )
 
     def value(self) -> Tensor:

@@ -10,16 +10,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton
 from torch import Tensor
 from triton.runtime import driver
 
-# The shortcut rests on what Triton does not promise: the arguments of a compiled kernel's `run`, the
-# list of a profiler's hooks, and that a pointer is specialised on dtype and 16-byte alignment alone.
-# They hold on NVIDIA cards in these releases. Any other goes through `kernel[grid]` each time.
-CHECKED_RELEASES = ("3.6.", "3.7.", "3.8.")
-HAS_SHORTCUT = triton.__version__.startswith(CHECKED_RELEASES) and torch.version.hip is None
+from cdkernels._internals import can_launch_directly, is_triton_profiled, launch_directly
+
+HAS_SHORTCUT = can_launch_directly(triton.__version__)
 
 _hooks = triton.knobs.runtime
 _dtype_of = operator.attrgetter("dtype")
@@ -35,12 +32,6 @@ def _misalignments(addresses: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
-def _is_profiled() -> bool:
-    """Whether anything wants to hear of launches. A hook that was assigned has no list of calls."""
-    before, after = _hooks.launch_enter_hook, _hooks.launch_exit_hook
-    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
-
-
 class Launch:
     """A kernel with its grid, numbers and options, called with its tensors by name.
 
@@ -53,15 +44,14 @@ class Launch:
         self._fixed = {"enable_fp_fusion": False} | numbers_and_options
         self._tensor_names = [name for name in kernel.arg_names if name not in self._fixed]
         self._numbers = [self._fixed[name] for name in kernel.arg_names[len(self._tensor_names) :]]
-        self._has_shortcut = HAS_SHORTCUT and isinstance(
-            kernel, triton.JITFunction
-        )  # or interpreted
+        is_interpreted = not isinstance(kernel, triton.JITFunction)
+        self._has_shortcut = HAS_SHORTCUT and not is_interpreted
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, **tensors: Any) -> None:
         if self._programs == 0:
             return
-        if not self._has_shortcut or _is_profiled():
+        if not self._has_shortcut or is_triton_profiled(_hooks):
             self._through_triton(tensors)
             return
         active = driver.active
@@ -89,10 +79,9 @@ class Launch:
         if kernel is None:
             self._compiled[key] = self._through_triton(tensors)
             return
-        kernel.run(
-            self._programs, 1, 1, active.get_current_stream(device), kernel.function,
-            kernel.packed_metadata, None, None, None, *addresses, *self._numbers,
-        )  # fmt: skip
+        launch_directly(
+            kernel, self._programs, active.get_current_stream(device), addresses + self._numbers
+        )
 
     def _through_triton(self, tensors: dict[str, Any]) -> Any:
         if list(tensors) != self._tensor_names:

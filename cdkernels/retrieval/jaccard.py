@@ -57,7 +57,8 @@ def jaccard_graph(
             all be stored.
 
     Example:
-        >>> features = nn.functional.normalize(torch.randn(100, 16))
+        >>> import torch, cdkernels
+        >>> features = torch.nn.functional.normalize(torch.randn(100, 16))
         >>> cdkernels.jaccard_graph(features, variant="spcl").shape
         (100, 100)
     """
@@ -114,8 +115,9 @@ def pseudo_labels(
         InputError: A row is zero or not finite, or an option is out of range.
 
     Example:
+        >>> import torch, cdkernels
         >>> people = torch.eye(16)[:3].repeat_interleave(20, 0)
-        >>> features = nn.functional.normalize(people + 0.02 * torch.randn(60, 16))
+        >>> features = torch.nn.functional.normalize(people + 0.02 * torch.randn(60, 16))
         >>> cdkernels.pseudo_labels(features, k1=15).bincount()
         tensor([20, 20, 20])
     """
@@ -154,7 +156,8 @@ def compute_jaccard_distance(
         InputError: There are too many rows, or one is zero or not finite.
 
     Example:
-        >>> features = nn.functional.normalize(torch.randn(100, 16))
+        >>> import torch, cdkernels
+        >>> features = torch.nn.functional.normalize(torch.randn(100, 16))
         >>> cdkernels.compute_jaccard_distance(features).shape
         torch.Size([100, 100])
     """

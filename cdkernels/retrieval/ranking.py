@@ -94,6 +94,7 @@ def evaluate_rank(
         InputError: A shape does not fit, a distance is NaN, or no query has a match.
 
     Example:
+        >>> import cdkernels
         >>> cdkernels.evaluate_rank([[2.0, 1.0]], ["ann"], ["ann", "bo"], [0], [1, 1])
         (array([0., 1.]), 0.5)
     """
@@ -141,6 +142,7 @@ def evaluate_retrieval(
         InputError: A shape does not fit, a feature is not finite, or no query has a match.
 
     Example:
+        >>> import torch, cdkernels
         >>> gallery = torch.eye(3)
         >>> cdkernels.evaluate_retrieval(gallery[:2] + 0.1, gallery, [7, 8], [7, 8, 9])
         (array([1., 1., 1.]), 1.0)

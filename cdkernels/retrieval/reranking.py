@@ -118,6 +118,7 @@ def re_ranking(
         InputError: The shapes do not fit, or a distance is not finite.
 
     Example:
+        >>> import torch, cdkernels
         >>> query, gallery = torch.randn(5, 8), torch.randn(40, 8)
         >>> pairs = (query, gallery), (query, query), (gallery, gallery)
         >>> cdkernels.re_ranking(*(torch.cdist(a, b) ** 2 for a, b in pairs)).shape

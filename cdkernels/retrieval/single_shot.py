@@ -15,9 +15,25 @@ def single_shot_cmc(
 ) -> np.ndarray:
     """The CMC curve when one gallery image is drawn per identity, averaged over every draw.
 
-    That is the limit of the paper's 100 random repeats. If a share f_v of identity v's images is
-    nearer than the true one, the number of identities ahead has the generating polynomial
+    That is the limit of the usual 100 random repeats. If a share f_v of identity v's images is nearer
+    than the true one, the number of identities ahead has the generating polynomial
     prod_v (1 - f_v + f_v x). Ties go to the lower identity; cameras play no part.
+
+    Args:
+        probe, gallery: Features, [P, D] and [G, D].
+        probe_ids, gallery_ids: [P] and [G].
+        max_rank: The length of the curve, at most the number of identities.
+
+    Returns:
+        Fractions, as a NumPy array.
+
+    Raises:
+        InputError: A probe's id is not in the gallery, or a feature is not finite.
+
+    Example:
+        >>> import cdkernels
+        >>> cdkernels.single_shot_cmc([[0.0]], [[1.0], [3.0], [2.0]], ["ann"], ["ann", "ann", "bo"])
+        array([0.5, 1. ])
     """
     check_counts(max_rank=max_rank)
     g = as_features("gallery", gallery)

@@ -2,6 +2,7 @@
 
 import re
 import tarfile
+import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,8 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
             return load_file(path)
         # Python 2 stored a NumPy number as a string of raw bytes, which only Latin-1 keeps whole.
-        with torch.serialization.safe_globals(_numpy_scalars()):
+        with torch.serialization.safe_globals(_numpy_scalars()), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "pickle_load_args only works")  # `encoding` does
             contents = torch.load(path, map_location="cpu", weights_only=True, encoding="latin1")
     except Exception as error:  # a damaged pickle can raise anything
         if _is_legacy_tar(path):

@@ -166,7 +166,9 @@ void forward(const DsbnForward& p, const Layout& layout) {
   sum_groups(in, unbiased.data(), channels, 1.0 / in.groups, p.batch_var);
 }
 
-// Where backward finds the ReLU's mask. Deciding at compile time keeps the loops in registers.
+// Where backward finds the ReLU's mask. Deciding at compile time keeps the loops in registers. With
+// the output's, the first pass writes the gated gradient, and the second reads it instead of two
+// maps.
 enum class Gate { none, output, input };
 
 // With g the gradient behind the ReLU and n values per channel:
@@ -194,6 +196,7 @@ void backward(const DsbnBackward& p, const Layout& layout) {
     const auto bind = [=, tables = Channels(in, tile.part)](const auto& channel) {
       return [=, affine = Affine(tables, channel)](int64_t at, auto lanes) {
         const Vec value = load_ahead(x + at, lanes), grad = gated(affine, value, at, lanes);
+        if (kGate == Gate::output) store(grad_residual + at, grad, lanes);
         return VecPair{grad, grad * (value - affine.mean)};
       };
     };
@@ -223,10 +226,11 @@ void backward(const DsbnBackward& p, const Layout& layout) {
     layout.map(tile, [=, tables = Channels(in, tile.part)](const auto& channel) {
       const Vec shift = channel(shift_row), slope = channel(slope_row);
       return [=, affine = Affine(tables, channel)](int64_t at, auto lanes) {
-        const Vec value = load_ahead(x + at, lanes), grad = gated(affine, value, at, lanes);
+        const Vec value = load_ahead(x + at, lanes);
+        const Vec grad = kGate == Gate::output ? load_ahead(grad_residual + at, lanes)
+                                               : gated(affine, value, at, lanes);
         const Vec centred = frozen ? grad : grad - shift - (value - affine.mean) * slope;
         write(grad_x + at, centred * affine.scale, lanes, stream);
-        if (grad_residual) store(grad_residual + at, grad, lanes);  // Note [Streaming stores]
       };
     });
   };

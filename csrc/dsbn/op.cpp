@@ -72,6 +72,8 @@ void dsbn_backward(Tensor grad_out, Tensor x, Tensors weights, Tensors biases, T
                    OptionalTensor out, int64_t frozen, bool relu, Tensor grad_x,
                    OptionalTensor grad_residual, Tensor grad_affine) {
   const DsbnInput in = read_input(x, weights, biases, moments, frozen, relu);
+  STD_TORCH_CHECK(out.has_value() == grad_residual.has_value() && (relu || !out),
+                  "expected out and grad_residual together, and only after a ReLU");
   float* const grads = floats(grad_affine, "grad_affine", {2 * in.domains, in.shape.channels});
   dispatch(DsbnBackward{
       .in = in,

@@ -58,7 +58,8 @@ def fuse(model: Model, *, save_memory: bool = False, example: Any = None) -> Mod
         UserWarning: No norm was fused.
 
     Example:
-        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+        >>> import torch, cdkernels
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU())
         >>> model = cdkernels.fuse(model, save_memory=True)
         >>> model(torch.randn(4, 3, 16, 16)).sum().backward()
     """
@@ -84,8 +85,9 @@ def unfuse(model: Model) -> Model:
         The same model.
 
     Example:
-        >>> model = cdkernels.fuse(nn.Sequential(nn.BatchNorm1d(8), nn.ReLU()))
-        >>> type(cdkernels.unfuse(model)) is nn.Sequential
+        >>> import torch, cdkernels
+        >>> model = cdkernels.fuse(torch.nn.Sequential(torch.nn.BatchNorm1d(8), torch.nn.ReLU()))
+        >>> type(cdkernels.unfuse(model)) is torch.nn.Sequential
         True
     """
     for module in _modules(model):
@@ -116,7 +118,8 @@ def fusion_report(model: nn.Module) -> FusionReport:
         norm's path to the reason. A DSBN counts as one norm.
 
     Example:
-        >>> model = nn.Sequential(nn.BatchNorm1d(8), nn.ReLU(), nn.BatchNorm1d(8))
+        >>> import torch, cdkernels
+        >>> model = torch.nn.Sequential(torch.nn.BatchNorm1d(8), torch.nn.ReLU(), torch.nn.BatchNorm1d(8))
         >>> print(cdkernels.fusion_report(cdkernels.fuse(model)))
         1 of 2 norms fused
           0  norm + ReLU

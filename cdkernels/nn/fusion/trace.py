@@ -83,7 +83,7 @@ class Tracer:
     """Traces forward in one mode. `names` gathers the objects that the generated code refers to."""
 
     def __init__(self, module: nn.Module, base: type, training: bool, names: dict[str, Any]):
-        self._module, self._base, self._training, self._names = module, base, training, names
+        self._module, self._class, self._training, self._names = module, base, training, names
         self._frames: list[tuple[Any, dict[str, Value]]] = []
         self.program = Program()
 
@@ -108,7 +108,7 @@ class Tracer:
         return step
 
     def _inline(self, name: str, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
-        function = inspect.getattr_static(self._base, name)
+        function = inspect.getattr_static(self._class, name)
         if not isinstance(function, FunctionType) or len(self._frames) == DEEPEST_CALL:
             raise Refusal(f"{name} is not a plain method")
         definition = definition_of(function.__code__)
@@ -289,7 +289,7 @@ class Tracer:
         else:
             owner, name = self._evaluate(node.func.value), node.func.attr
             is_own = owner.value is self._module and name not in vars(self._module)
-            if not (isinstance(owner, Step) or (is_own and hasattr(self._base, name))):
+            if not (isinstance(owner, Step) or (is_own and hasattr(self._class, name))):
                 callee = self._attribute(node.func, owner, name)
         if not all(keyword.arg for keyword in node.keywords):
             raise _refuse(node)

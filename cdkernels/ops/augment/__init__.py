@@ -130,10 +130,12 @@ def augment_images(
         images: uint8 [N, H, W, 3], already resized.
         rows: which image each output shows, [outputs].
         seeds: int64 [outputs]. Without them the images are only scaled and normalised.
+        mean, std: of red, green and blue, for levels in 0..1.
         pad: black pixels added to each side before a random H x W crop.
         flip: the probability of mirroring.
         erase: the probability of filling a box with `mean`, after normalisation. Its area is
             uniform in 2% to 40% of the image, and its height over its width in 0.3 to 1 / 0.3.
+        dtype, memory_format: of the result.
 
     Returns:
         [outputs, 3, H, W], beside `images`.
@@ -142,9 +144,10 @@ def augment_images(
         IndexError: for a row out of range. One that is on a GPU makes its output NaN instead.
 
     Example:
+        >>> import torch, cdkernels
         >>> images = torch.randint(256, (100, 64, 32, 3), dtype=torch.uint8)
         >>> rows, seeds = torch.tensor([7, 7, 42]), torch.randint(2**62, (3,))
-        >>> augment_images(images, rows, seeds, mean=(0.5,) * 3, std=(0.25,) * 3).shape
+        >>> cdkernels.functional.augment_images(images, rows, seeds, mean=(0.5,) * 3, std=(0.25,) * 3).shape
         torch.Size([3, 3, 64, 32])
     """
     return augment_windows(

@@ -50,10 +50,26 @@ class _Crop(torch.autograd.Function):
 
 
 def crop_landmarks(feature_map: Tensor, locations: Tensor, size: int = 7) -> Tensor:
-    """Patches [B, L, C, size, size] of a map [B, C, H, W] around `locations`, [B, L, 2].
+    """Cuts a square patch of a feature map around each landmark.
 
-    A location is an integer (x, y) cell, and may lie anywhere: cells outside the map are 0.
     Gradients of overlapping patches add up, in a fixed order.
+
+    Args:
+        feature_map: [B, C, H, W].
+        locations: [B, L, 2] integer (x, y) cells. They may lie anywhere: cells outside the map are 0.
+        size: A patch's side.
+
+    Returns:
+        [B, L, C, size, size].
+
+    Raises:
+        TypeError: The locations are not integers.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> locations = torch.randint(28, (2, 5, 2))
+        >>> cdkernels.crop_landmarks(torch.randn(2, 8, 28, 28), locations).shape
+        torch.Size([2, 5, 8, 7, 7])
     """
     check_floating("feature_map", feature_map)
     check_shape("feature_map", feature_map, "B", "C", "H", "W")

@@ -133,10 +133,27 @@ def domain_guided_dropout(
     training: bool = True,
     seed: Tensor | None = None,
 ) -> Tensor:
-    """The function behind `DomainGuidedDropout`, for x [N, C, ...] and scores [domains, C].
+    """The function behind `DomainGuidedDropout`.
 
-    `seed` is a 0-dim int64 tensor on the device of x, by default drawn from torch's generator.
-    Equal seeds give equal masks on every fused back end; the reference ignores it.
+    Args:
+        x: [N, C, ...].
+        scores: [domains, C].
+        domains: [N], or one int.
+        mode, temperature, convention: As in the module.
+        training: Its mode.
+        seed: A 0-dim int64 tensor beside x, by default drawn from torch's generator. Equal seeds give
+            equal masks on every fused back end; the reference ignores it.
+
+    Returns:
+        x, masked.
+
+    Raises:
+        IndexError: A domain is out of range. On a GPU its row is NaN instead.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> cdkernels.functional.domain_guided_dropout(torch.ones(1, 2), torch.tensor([[1.0, -1.0]]), 0)
+        tensor([[1., 0.]])
     """
     check_options(mode, temperature, convention)
     mask, rescale = choose_mask(mode, convention, training)

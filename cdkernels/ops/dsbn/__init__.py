@@ -247,12 +247,31 @@ def domain_batch_norm(
     running_var: Tensor | None = None,
     frozen: Sequence[bool] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """relu(norm(x) + residual) for x, [N, C, ...], made of D equal domains.
+    """The function behind the DSBN layers: relu(norm(x) + residual). No input is changed.
 
-    `weight`, `bias` and the running statistics are [D, C]. Each run of `group_size` rows (default:
-    a whole domain) is normalised by its own statistics, except in the domains that `frozen` flags,
-    which use the running ones. Returns the output, in the layout of x and the dtype of a sum, and
-    each domain's mean and unbiased variance averaged over its groups. No input is changed.
+    Args:
+        x: [N, C, ...], made of D equal domains.
+        weight, bias: [D, C].
+        residual: Added before the ReLU; it is promoted and broadcast as in a sum.
+        relu: Whether a ReLU ends it.
+        group_size: The rows that share their statistics; by default a whole domain.
+        eps: Added to the variance.
+        running_mean, running_var: [D, C], for the frozen domains.
+        frozen: For each domain, whether it uses its running statistics.
+
+    Returns:
+        The output, in the layout of x, and each domain's mean and unbiased variance, [D, C], averaged
+        over its groups.
+
+    Raises:
+        ValueError: The rows do not divide into domains and groups, or a shape does not fit.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> x = torch.tensor([[1.0], [3.0], [10.0], [30.0]])
+        >>> out, mean, var = cdkernels.functional.domain_batch_norm(x, torch.ones(2, 1), torch.zeros(2, 1))
+        >>> mean.tolist()
+        [[2.0], [20.0]]
     """
     check_shape("weight", weight, "domains", "C")
     domains, channels = weight.shape

@@ -169,10 +169,28 @@ def graph_convolution(
     dropout: float = 0.0,
     seed: Tensor | None = None,
 ) -> Tensor:
-    """dropout(relu(A (x Wᵀ + b))) for x [B, N, C] and one adjacency A [N, N].
+    """dropout(relu(A (x Wᵀ + b))). Graphs of more than 32 nodes use plain matrix products.
 
-    Graphs of more than 32 nodes use plain matrix products. `seed` is a 0-dim int64 tensor beside
-    x, by default drawn from torch's generator; plain products ignore it.
+    Args:
+        x: [B, N, C].
+        adjacency: A, [N, N].
+        weight, bias: [out, C] and [out].
+        relu: Whether the ReLU follows.
+        dropout: Its rate.
+        seed: A 0-dim int64 tensor beside x, by default drawn from torch's generator. Equal seeds give
+            equal masks on every fused back end; the reference ignores it.
+
+    Returns:
+        [B, N, out].
+
+    Raises:
+        ValueError: A shape does not fit.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> x, weight = torch.randn(4, 6, 16), torch.randn(8, 16)
+        >>> cdkernels.functional.graph_convolution(x, torch.eye(6), weight).shape
+        torch.Size([4, 6, 8])
     """
     check_shape("x", x, "B", "N", "C")
     check_shape("adjacency", adjacency, x.shape[1], x.shape[1])
@@ -192,10 +210,29 @@ def graph_stack(
     dropout: float = 0.0,
     seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The function behind `GraphStack`, for x [B, 2n, C] and adjacencies [n, n] and [2n, 2n].
+    """The function behind `GraphStack`.
 
-    `intra` is (W1, b1, W2, b2) and `inter` is (W3, b3); an empty one skips its stage. Returns the
-    output and both adjacency matrices as projected. Their gradients pass the projection unchanged.
+    Args:
+        x: [B, 2n, C].
+        intra_adjacency, inter_adjacency, inter_mask: [n, n], [2n, 2n] and [2n, 2n].
+        intra, inter: (W1, b1, W2, b2) and (W3, b3). An empty one skips its stage.
+        dropout: Its rate.
+        seed: A 0-dim int64 tensor beside x, by default drawn from torch's generator. Equal seeds give
+            equal masks on every fused back end; the reference ignores it.
+
+    Returns:
+        The output and both adjacency matrices as projected. Gradients pass the projection unchanged.
+
+    Raises:
+        ValueError: A shape does not fit.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> graphs, layer = (torch.ones(2, 2), torch.ones(4, 4), torch.ones(4, 4)), torch.nn.Linear(8, 8)
+        >>> x, inter = torch.randn(3, 4, 8), (layer.weight, layer.bias)
+        >>> out, intra_adjacency, _ = cdkernels.functional.graph_stack(x, *graphs, inter=inter)
+        >>> intra_adjacency.tolist()
+        [[0.5, 0.5], [0.5, 0.5]]
     """
     check_shape("intra_adjacency", intra_adjacency, "n", "n")
     n = intra_adjacency.shape[0]

@@ -109,11 +109,26 @@ def idm_mix(
     *,
     channel_dim: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    """Mixes x = [source; target], [2B, C, H, W], through IDM's three linear layers.
+    """The function behind `IDM`. Maps of one channel use plain PyTorch on every back end.
 
-    Returns [source; target; mixed] in the dtype and layout of x, and the mixing weights [B, 2] in
-    float32 (float64 for float64 input). Column 0 weights the source. Maps of one channel use plain
-    PyTorch on every back end. With `channel_dim=-1`, x is [2B, H, W, C] or [2B, tokens, C].
+    Args:
+        x: [source; target], [2B, C, H, W].
+        w1, b1, w2, b2, w3, b3: The three linear layers, from 2C values to 2.
+        channel_dim: 1, or -1 for [2B, H, W, C] and [2B, tokens, C].
+
+    Returns:
+        [source; target; mixed] in the dtype and layout of x, and the mixing weights [B, 2] in float32
+        (float64 for float64 input). Column 0 weights the source.
+
+    Raises:
+        ValueError: The number of rows is odd, or a shape does not fit.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> layers = cdkernels.IDM(8).parameters()
+        >>> out, lam = cdkernels.functional.idm_mix(torch.randn(4, 8, 3, 3), *layers)
+        >>> out.shape
+        torch.Size([6, 8, 3, 3])
     """
     check_floating("x", x)
     check_shape("w1", w1, "C", "2C")

@@ -32,10 +32,22 @@ def impact_exact(
 def sample_impact_scores(
     features: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, *, method: str = "exact"
 ) -> Tensor:
-    """The rise of each sample's cross-entropy when one neuron is zeroed: [N, d], no gradient.
+    """The rise of each sample's cross-entropy when one neuron is zeroed.
 
-    `weight` [M, d] and `bias` [M] are the classifier on `features`. The result is float32, or
-    float64 for float64 features.
+    Args:
+        features, weight, bias, labels, method: As in `impact_scores`.
+
+    Returns:
+        [N, d] in float32 (float64 for float64 features), without a gradient.
+
+    Raises:
+        IndexError: A label is out of range. On a GPU its row is NaN instead.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> x, weight = torch.rand(8, 16), torch.randn(5, 16)
+        >>> cdkernels.functional.sample_impact_scores(x, weight, None, torch.arange(8) % 5).shape
+        torch.Size([8, 16])
     """
     if method not in METHODS:
         raise ValueError(f"method: expected one of {METHODS}, got {method!r}")

@@ -135,11 +135,27 @@ def _conformed(
 def hardest_pairs(
     anchors: Tensor, labels: Tensor, candidates: Tensor, candidate_labels: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each anchor's farthest positive and nearest negative: (distances, rows), both [N, 2].
+    """Each anchor's farthest positive and nearest negative, without storing the distance matrix.
 
-    Distances are Euclidean, at least 1e-6, float32 (float64 for float64 input) and differentiable
-    in both ends. Ties go to the lowest row and non-finite candidates are ignored. A missing
-    positive is row -1 at -inf, a missing negative row -1 at +inf.
+    Ties go to the lowest row, and candidates that are not finite are ignored.
+
+    Args:
+        anchors, labels: [N, D] and [N].
+        candidates, candidate_labels: [M, D] and [M].
+
+    Returns:
+        `(distances, rows)`, both [N, 2]. Distances are Euclidean, at least 1e-6, float32 (float64 for
+        float64 input) and differentiable in both ends. A missing positive is row -1 at -inf, and a
+        missing negative row -1 at +inf.
+
+    Raises:
+        ValueError: A shape does not fit.
+
+    Example:
+        >>> import torch, cdkernels
+        >>> x, labels = torch.tensor([[0.0], [1.0], [3.0]]), torch.tensor([0, 0, 1])
+        >>> cdkernels.functional.hardest_pairs(x[:1], labels[:1], x, labels)
+        (tensor([[1., 3.]]), tensor([[1, 2]]))
     """
     backend, tensors = _conformed(anchors, labels, candidates, candidate_labels)
     if backend == "reference":

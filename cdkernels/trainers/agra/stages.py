@@ -60,11 +60,8 @@ class Adversary(nn.Module):
         self.projection = (
             cdkernels.RandomProjection([width, classes]) if settings.random_layer else None
         )
-        sizes = (
-            (width, 128)
-            if self.method == "dann"
-            else (1024 if self.projection else width * classes, 512)
-        )
+        joint_width = 1024 if self.projection else width * classes
+        sizes = (width, 128) if self.method == "dann" else (joint_width, 512)
         self.discriminator = cdkernels.DomainDiscriminator(*sizes, dropout=settings.dropout)
 
     def forward(self, features: Tensor, logits: Tensor, step: int) -> Tensor:
@@ -92,9 +89,8 @@ class _AgraStage(Stage):
     def __init__(self, task: Task, feeds: list[Feed], iters: int, adapts: bool) -> None:
         self.task, self.network, self.settings = task, task.network, task.settings
         self.feeds, self.adapts = feeds, adapts
-        self.steps = iters or max(
-            1, *(len(feed.images) // self.settings.batch_size for feed in feeds)
-        )
+        most_images = max(len(feed.images) for feed in feeds)
+        self.steps = iters or max(1, most_images // self.settings.batch_size)
         self.architecture = task.description | {"adapted": adapts}
 
     def trunk(self) -> Trunk:
@@ -129,9 +125,8 @@ class _AgraStage(Stage):
             (self.task.target, network.TargetMean, "target" if self.adapts else "source"),
         ):
             count = len(feed.images)
-            rows = shuffled_batches(
-                np.arange(count), max(1, count // s.batch_size), s.batch_size, rng
-            )
+            steps = max(1, count // s.batch_size)
+            rows = shuffled_batches(np.arange(count), steps, s.batch_size, rng)
             parts = []
             for inputs in augmented(Draw(feed, rows, rng)):
                 f = network.features(*inputs)
@@ -147,7 +142,8 @@ class _AgraStage(Stage):
 
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
         s = self.settings
-        if s.local and (epoch == 0 or (s.bank == "cluster" and (epoch + 1) % 10 == 0)):
+        is_clustered_anew = s.bank == "cluster" and (epoch + 1) % 10 == 0
+        if s.local and (epoch == 0 or is_clustered_anew):
             self._sweep(rng)
         plans = [
             shuffled_batches(np.arange(len(f.images)), self.steps, s.batch_size, rng)
@@ -175,9 +171,8 @@ class _AgraStage(Stage):
     def evaluate(self, draw: bool) -> dict[str, float]:
         task, scores = self.task, {}
         if task.source_test is not None:
-            scores["source_accuracy"] = float(
-                (task.predict(task.source_test, "source") == task.source_test.ids).mean()
-            )
+            is_right = task.predict(task.source_test, "source") == task.source_test.ids
+            scores["source_accuracy"] = float(is_right.mean())
         if task.target_test is not None:
             predicted = task.predict(task.target_test, "target" if self.adapts else "source")
             outcome = task.target_test.ids, predicted, task.description["classes"]

@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from cdkernels.retrieval.variants import VARIANTS
 from cdkernels.trainers.clustering import JACCARD_HELP, ClusteringSettings
@@ -41,7 +41,8 @@ class ContrastSettings(ClusteringSettings):
     jaccard: str = option("spcl", JACCARD_HELP, choices=VARIANTS)
     pooling: str = option(
         "gem",
-        "of a ResNet's last map; the other networks keep their own",
+        "of a ResNet's last map; the other networks keep their own. With `jaccard` camera it is "
+        "average unless given, as CA-Jaccard's authors have it",
         choices=("gem", "average"),
         aliases=("--pooling-type",),
         spellings={"avg": "average"},
@@ -50,3 +51,8 @@ class ContrastSettings(ClusteringSettings):
     momentum: float = option(0.1, "weight of a cluster's old row in an update", least=0, below=1.0)
     use_hard: bool = option(False, "update a cluster once per batch, by its hardest image")
     cam: bool = option(True, "draw a cluster's other images from other cameras, where it has any")
+
+    @classmethod
+    def from_recipe(cls, **given: Any) -> Self:
+        is_by_camera = cls.checked(given).get("jaccard") == "camera"
+        return super().from_recipe(**({"pooling": "average"} if is_by_camera else {}) | given)

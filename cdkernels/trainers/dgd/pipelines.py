@@ -107,12 +107,18 @@ class Pipelines:
                 "convention": s.convention,
             }
             stage.architecture["guided"] = options
-        for key, value in self.run.fit(stage)[-1].items():
-            if "/" in key:
-                domain, measure = key.rsplit("/", 1)
-                self.results.setdefault(pipeline, {}).setdefault(domain, {})[measure] = value
+        records = self.run.fit(stage)
+        self._keep_scores(pipeline, records[-1])
         self.last_stage[pipeline] = stage
         return network
+
+    def _keep_scores(self, pipeline: str, record: dict[str, Any]) -> None:
+        """A record names a score DOMAIN/MEASURE."""
+        for key, value in record.items():
+            domain, slash, measure = key.rpartition("/")
+            if slash:
+                by_domain = self.results.setdefault(pipeline, {})
+                by_domain.setdefault(domain, {})[measure] = value
 
     def _scores(self, pipeline: str) -> Tensor:
         """Each domain's impact scores on its validation images, for a joint pipeline's network."""
@@ -127,10 +133,8 @@ class Pipelines:
                 self.run.fit(refit)
                 classifier, first_label = refit.classifier, member.first_label
             g = data.feed.extract(network, DgdNetwork.embed, member.validation_rows).relu()
-            labels = torch.from_numpy(data.labels[member.validation_rows] - first_label).to(
-                g.device
-            )
-            scores.update(g, classifier.weight, classifier.bias, labels, member.index)
+            labels = torch.from_numpy(data.labels[member.validation_rows] - first_label)
+            scores.update(g, classifier.weight, classifier.bias, labels.to(g.device), member.index)
         table = scores.scores()
         if pipeline == "jstl":
             drawn = table.cpu().numpy(), [member.name for member in data.members]

@@ -130,9 +130,9 @@ class Adaptation(_IdmStage):
         return np.where(clusters < 0, -1, first + clusters), facts
 
     def remark_on(self, records: list[Record]) -> None:
-        weights = [record.get("lam_mean", 0.5) for record in records[-2:]]
-        *before, now = (min(weight, 1 - weight) < COLLAPSED for weight in weights)
-        if now and not any(before):
+        weights = [record.get("lam_mean", 0.5) for record in records]
+        *had_collapsed, has_collapsed = (min(w, 1 - w) < COLLAPSED for w in weights)
+        if has_collapsed and not any(had_collapsed):
             warn(
                 f"the source's mixing weight has collapsed to {weights[-1]:.3f}, so the mixed rows copy "
                 "one domain; a lower `mu2` or a higher `mu3` keeps it away from 0 and 1"

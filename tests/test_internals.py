@@ -1,0 +1,88 @@
+"""The private names of torch and Triton still do their jobs, and only one module uses them."""
+
+import ast
+
+import pytest
+import torch
+from support import ROOT, assert_near
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from cdkernels import _internals
+
+SOURCES = {file: ast.parse(file.read_text()) for file in (ROOT / "cdkernels").rglob("*.py")}
+
+
+def private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def test_no_other_module_uses_a_private_name_that_is_not_ours():
+    others = {file: tree for file, tree in SOURCES.items() if file.name != "_internals.py"}
+    nodes = [node for tree in others.values() for node in ast.walk(tree)]
+    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    ours |= {"_replace", "_fused_from", "_saves_memory"}  # a named tuple's, and a fused class's
+    used = {node.attr for node in attributes if private(node.attr)}
+    assert used - ours == set()
+    assert used & {*dir(nn.BatchNorm2d(1)), *dir(torch.Tensor)} == set()  # nor one that we shadow
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    assert [name for name in modules if "._" in name and not name.startswith("cdkernels")] == []
+
+
+def test_observers_and_transforms_are_noticed():
+    assert (_internals.is_observed(), _internals.is_transformed()) == (False, False)
+    with FlopCounterMode(display=False):
+        assert _internals.is_observed()
+    with torch.autograd.forward_ad.dual_level():
+        assert _internals.is_transformed()
+    assert torch.func.grad(lambda x: x * _internals.is_transformed())(torch.ones(())) == 1
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_every_kind_of_hook_is_noticed(kind):
+    layer = nn.ReLU()
+    for owner, name in ((layer, kind), (nn.modules.module, f"module_{kind}")):
+        assert _internals.is_called_plainly(layer)
+        with getattr(owner, f"register_{name}_hook")(print):
+            assert _internals.has_hooks(layer)
+
+
+def test_saved_tensor_hooks_and_versions():
+    assert _internals.innermost_pack_hook() is None
+    with torch.autograd.graph.saved_tensors_hooks(abs, print):
+        assert _internals.innermost_pack_hook() is abs
+    x = torch.zeros(2)
+    before = _internals.version_of(x)
+    x[:1].add_(1)
+    assert _internals.version_of(x) == before + 1
+
+
+def test_the_quick_readers_give_what_attributes_give():
+    norm = nn.BatchNorm1d(2)
+    twice = nn.Sequential(norm, norm)
+    assert _internals.parameter_of(norm, "weight") is norm.weight
+    assert _internals.buffer_of(norm, "running_var") is norm.running_var
+    assert _internals.every_child(twice) == [("0", norm), ("1", _internals.child_of(twice, "1"))]
+
+
+@pytest.mark.parametrize("loop", [False, True])
+def test_the_list_ops_and_their_stand_ins(loop):
+    lerp = _internals._one_by_one(torch.Tensor.lerp_) if loop else _internals.lerp_each
+    targets = list(torch.zeros(2, 1))
+    lerp(targets, list(torch.ones(2, 1)), 0.25)
+    _internals.add_to_each(targets, 1)
+    assert_near(torch.cat(targets), torch.full((2,), 1.25))
+
+
+def test_a_convolution_can_be_overridden_and_restored():
+    conv, x = nn.Conv2d(1, 2, 1), torch.ones(1, 1, 1, 1)
+    _internals.override_convolution(conv, lambda x, *_: x)
+    assert conv(x) is x
+    _internals.override_convolution(conv, None)
+    assert conv(x).shape[1] == 2
+
+
+def test_an_unchecked_triton_takes_its_own_path():
+    assert not _internals.can_launch_directly("3.60.0")

@@ -1,0 +1,24 @@
+"""The figures in the manual are those of benchmarks/results/. `make figures` brings them up to date."""
+
+import html
+
+import publish
+import pytest
+
+
+@pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
+def test_the_tables(page):
+    text = page.read_text(encoding="utf-8")
+    assert "<!-- summary -->" in text
+    assert text == publish.published(page)
+
+
+def test_the_chart():
+    drawn = html.unescape(publish.CHART.read_text(encoding="utf-8"))
+    assert [label for label in publish.chart_labels().values() if f">{label}<" not in drawn] == []
+
+
+def test_every_result_is_shown():
+    page, rows = publish.PAGES[1].read_text(encoding="utf-8"), publish.load("cpu")["rows"]
+    lines = publish.results.table(rows).splitlines()[2:]
+    assert [line for line in lines if line[: line.index(" | ")] + " | " not in page] == []
