@@ -75,8 +75,12 @@ CDK_INLINE void for_each_bit(uint32_t bits, const F& f) {
 }
 
 // A panel holds kTileColumns rows transposed, as [word, column].
+inline Word* panel_column(Word* panels, int64_t words, int64_t column) {
+  return panels + column / kTileColumns * kTileColumns * words + column % kTileColumns;
+}
+
 inline void put_in_panel(const Word* row, int64_t words, int64_t column, Word* panels) {
-  Word* out = panels + column / kTileColumns * kTileColumns * words + column % kTileColumns;
+  Word* out = panel_column(panels, words, column);
   for (int64_t k = 0; k < words; ++k) out[k * kTileColumns] = row[k];
 }
 

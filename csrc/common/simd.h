@@ -3,6 +3,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstring>
 #include <limits>
 #include <type_traits>
@@ -212,6 +214,34 @@ CDK_INLINE void store(T* p, Vec v, Lanes lanes = {}) {
   } else {
     const ShortVec raw = narrow(v, T{});
     for (int i = 0; i < lanes; ++i) p[i].bits = raw[i];
+  }
+}
+
+using Square = std::array<Vec, kLanes>;
+
+CDK_INLINE Square load_square(const float* first, int64_t stride) {
+  Square rows;
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row) rows[row] = load(first + row * stride);
+  return rows;
+}
+
+// Each round interleaves the upper half of the rows with the lower half.
+template <int kRounds = std::countr_zero(unsigned{kLanes})>
+CDK_INLINE Square transposed(const Square& rows) {
+  if constexpr (kRounds == 0) {
+    return rows;
+  } else {
+    Square mixed;
+    [&]<int... I>(std::integer_sequence<int, I...>) {
+#pragma GCC unroll 8
+      for (int row = 0; row < kLanes / 2; ++row) {
+        const Vec upper = rows[row], lower = rows[row + kLanes / 2];
+        mixed[2 * row] = Vec{(I % 2 ? lower[I / 2] : upper[I / 2])...};
+        mixed[2 * row + 1] = Vec{(I % 2 ? lower[(kLanes + I) / 2] : upper[(kLanes + I) / 2])...};
+      }
+    }(std::make_integer_sequence<int, kLanes>{});
+    return transposed<kRounds - 1>(mixed);
   }
 }
 

@@ -33,20 +33,33 @@ struct Anchors {
         steps(padded, kNan),
         squared_norms(padded, kNan),
         digests(padded / kLanes) {
-    parallel_for(padded / 16 + 1, 48 * p.width, [&](int64_t begin, int64_t end) {
-      const Words row(screen.words());
-      for (int64_t i = 16 * begin; i < std::min(16 * end, padded); ++i) {
+    parallel_for(padded / kLanes, 3 * kLanes * p.width, [&](int64_t begin, int64_t end) {
+      const Words strip(kLanes * screen.row_stride());
+      for (int64_t i = kLanes * begin; i < kLanes * end; ++i) {
+        Word* const row = strip.data() + i % kLanes * screen.row_stride();
         if (i < p.anchor_count) {
-          const RowScale scale = screen.quantise(p.anchors + i * p.width, row.data());
+          const RowScale scale = screen.quantise(p.anchors + i * p.width, row);
           steps[i] = scale.step;
           squared_norms[i] = scale.squared_norm;
           digests[i / kLanes][i % kLanes] = digest(p.labels[i]);
         } else {
-          std::fill_n(row.data(), screen.words(), 0);
+          std::fill_n(row, screen.words(), 0);
         }
-        put_in_panel(row.data(), screen.words(), i, panels.data());
+        if (i % kLanes == kLanes - 1) put_in_panels(strip, screen, i + 1 - kLanes);
       }
     });
+  }
+
+  // What put_in_panel does, for kLanes rows at once. The words pass as floats, bit for bit.
+  CDK_FLATTEN void put_in_panels(const Words& strip, const Screen& screen, int64_t column) const {
+    const int64_t words = screen.words();
+    const float* rows = reinterpret_cast<const float*>(strip.data());
+    Word* out = panel_column(panels.data(), words, column);
+    for (int64_t word = 0; word < words; word += kLanes) {
+      const Square square = transposed(load_square(rows + word, screen.row_stride()));
+      for (int k = 0; k < kLanes; ++k)
+        std::memcpy(out + (word + k) * kTileColumns, &square[k], sizeof(Vec));
+    }
   }
 
   int64_t padded;
