@@ -26,6 +26,7 @@ SUMMARY = {
     "A whole epoch of IDM": (r"resnet18_epoch", "a plain PyTorch epoch", ("eager",)),
     "Augmentation": (r"augment_images", "torchvision's loader", ("torchvision",)),
     "Feature extraction": (r"resnet50_extraction", "torchvision", ("torchvision",)),
+    "3 x 3 convolution": (r"convolution", *BETTER),
     "IDM mixing": (r"idm\[", *BETTER),
     "Domain-specific batch norm": (r"dsbn\[", *BETTER),
     "Triplet mining": (r"mining\[", *BETTER),
@@ -71,8 +72,8 @@ def headlines():
         f"it, a step is\n  {results.times(step[0])} to {results.times(step[-1])} eager's speed.\n"
         f"- **Pseudo-labels** are {results.times(labels[0])} as fast as the dense steps, and need "
         f"{large['peak_bytes']['ours'] / 2**20:.0f} MiB at MSMT17's size.\n"
-        f"- **A whole epoch** is {results.times(epoch[0])} as fast as plain PyTorch. On a CPU, "
-        "convolutions are most of it.\n"
+        f"- **A whole epoch** is {results.times(epoch[0])} as fast as plain PyTorch, "
+        "from JPEG files to scores.\n"
     )
 
 

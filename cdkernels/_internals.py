@@ -141,6 +141,10 @@ def override_convolution(conv: nn.Conv2d, function: Callable[..., Tensor] | None
         conv._conv_forward = function  # type: ignore[method-assign]
 
 
+def overrides_convolution(conv: nn.Conv2d) -> bool:
+    return "_conv_forward" in conv.__dict__
+
+
 # Triton promises neither the arguments of a compiled kernel's `run`, nor the list of a profiler's hooks,
 # nor that a pointer is specialised on dtype and 16-byte alignment alone. They hold on NVIDIA cards in
 # these releases. Any other goes through `kernel[grid]` each time.

@@ -13,7 +13,8 @@ import torch
 
 import cdkernels
 from cdkernels import _backends
-from cdkernels.ops._samples import all_samples
+from cdkernels.ops import _winograd
+from cdkernels.ops._samples import Sample, all_samples
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -56,6 +57,18 @@ TARGETS = [
 
 # An op lists its most general sample first.
 FIRST_SAMPLES = list({s.op: s for s in reversed(list(all_samples())) if not s.model_sized}.values())
+# It runs on the CPU alone, so it is not among the ops that every back end has.
+WINOGRAD_SAMPLE = Sample(
+    "winograd",
+    _winograd.convolve,
+    lambda: {
+        "x": torch.randn(2, 32, 5, 6),
+        "weight": torch.randn(64, 32, 3, 3),
+        "bias": torch.randn(64),
+    },
+    ("x",),
+    ("x", "weight", "bias"),
+)
 
 
 @functools.cache

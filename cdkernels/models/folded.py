@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from cdkernels import _internals
 from cdkernels.nn.dsbn import _Fusing
+from cdkernels.ops import _winograd
 
 # Larger tensors are shared with the original. Smaller ones may change in a call, as an adjacency does.
 SHARED_ELEMENTS = 1024
@@ -24,7 +25,7 @@ _SHAPE_QUERIES = [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "
 
 
 class FoldedConvolution:
-    """relu(norm(conv(x)) + residual), channels-last, in one kernel where torch has one."""
+    """relu(norm(conv(x)) + residual), channels-last, in one kernel where there is one."""
 
     def __init__(self, conv: nn.Conv2d, norm: Any, dtype: torch.dtype) -> None:
         scale = (norm.running_var.double() + norm.eps).rsqrt() * (
@@ -35,6 +36,7 @@ class FoldedConvolution:
         weight = conv.weight * scale.float()[:, None, None, None]
         self.weight = weight.to(dtype, memory_format=torch.channels_last)
         self.geometry: Any = conv.stride, conv.padding, conv.dilation, conv.groups
+        self._suits_winograd = _winograd.suits_layer(conv)
         self._on_cpu = _internals.OneDnnConvolution.of(self.weight, self.bias, *self.geometry)
 
     def defer(self, x: Tensor, *_: Any) -> Tensor:
@@ -56,6 +58,10 @@ class FoldedConvolution:
         x = x.to(dtype, memory_format=torch.channels_last)
         if residual is not None:
             residual = residual.to(dtype, memory_format=torch.channels_last)
+        if self._suits_winograd and _winograd.suits(x, self.weight, self.bias):
+            return _winograd.winograd_convolve(
+                "cpu", x, self.weight, False, self.bias, residual, relu
+            )
         if self._on_cpu is not None:
             return self._on_cpu(x, residual, relu)
         if (

@@ -1,7 +1,7 @@
-// Small float32 matrices that stay in cache, and the one product that all graph steps are made of.
+// Small float32 matrices that stay in cache.
 #pragma once
 
-#include "common/distance.h"
+#include "common/product.h"
 #include "graph/params.h"
 
 namespace cdk {
@@ -46,68 +46,6 @@ class Matrix {
  private:
   Words words_;
 };
-
-// Element (i, k) is data[i * row + k * step], so a transpose swaps the two strides.
-struct Strided {
-  const float* data;
-  int64_t row, step;
-};
-
-// out = start + left right, over `rows` x `width` with `depth` terms. `start` may be null, one row
-// with a stride of 0, or `out` itself. All but `left` are padded to whole vectors.
-struct Product {
-  int64_t rows, width, depth;
-  Strided left;
-  const float* right;
-  int64_t right_stride;
-  float* out;
-  int64_t out_stride;
-  const float* start = nullptr;
-  int64_t start_stride = 0;
-};
-
-template <int kRows, int kVectors>
-CDK_INLINE void multiply_tile(const Product& p, int64_t row, int64_t column) {
-  Vec sums[kRows][kVectors];
-#pragma GCC unroll 6
-  for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v)
-      sums[r][v] =
-          p.start ? load(p.start + (row + r) * p.start_stride + column + v * kLanes) : Vec{};
-  }
-  const float *left = p.left.data + row * p.left.row, *right = p.right + column;
-  for (int64_t k = p.depth; k > 0; --k, left += p.left.step, right += p.right_stride) {
-#pragma GCC unroll 6
-    for (int r = 0; r < kRows; ++r) {
-      const Vec factor = broadcast(left[r * p.left.row]);
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * load(right + v * kLanes);
-    }
-  }
-#pragma GCC unroll 6
-  for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v)
-      store(p.out + (row + r) * p.out_stride + column + v * kLanes, sums[r][v]);
-  }
-}
-
-// 64 terms at a time, so that a panel of `right` stays in the first-level cache.
-__attribute__((noinline)) CDK_FLATTEN inline void multiply(Product p) {
-  for (int64_t remaining = p.depth; remaining > 0; remaining -= 64) {
-    p.depth = std::min<int64_t>(remaining, 64);
-    for_each_block<kTileVectors>(ceil_div(p.width, kLanes), [&](int64_t vector, auto vectors) {
-      for_each_block<kTileRows>(p.rows, [&](int64_t row, auto rows) {
-        multiply_tile<rows, vectors>(p, row, vector * kLanes);
-      });
-    });
-    p.left.data += p.depth * p.left.step;
-    p.right += p.depth * p.right_stride;
-    p.start = p.out;
-    p.start_stride = p.out_stride;
-  }
-}
 
 }  // namespace CDK_ISA
 }  // namespace cdk

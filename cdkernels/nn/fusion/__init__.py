@@ -38,7 +38,8 @@ def fuse(model: Model, *, save_memory: bool = False, example: Any = None) -> Mod
     The model computes the same function up to rounding. It keeps its state-dict keys, Parameter
     objects, hooks and `isinstance`. Whatever cannot be proved safe is left alone, and
     `fusion_report` says why. A block runs its original forward while one of its fused layers has a
-    hook. Double backward through a fused norm raises, and TorchScript needs `unfuse`.
+    hook. Double backward through a fused block raises, and TorchScript needs `unfuse`. On a CPU, such
+    a block's 3 x 3 convolutions are faster too, where they are float32 and channels-last.
 
     Args:
         model: Any module. Fusing it again replaces the earlier options.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from cdkernels._backends import select
-from cdkernels._internals import child_of, is_called_plainly
+from cdkernels._internals import child_of, is_called_plainly, overrides_convolution
 from cdkernels.nn.dsbn import (
     DOMAIN_NAMES,
     _Fusing,
@@ -16,6 +16,7 @@ from cdkernels.nn.dsbn import (
     is_plain_norm_class,
     timm_activation,
 )
+from cdkernels.ops import _winograd
 from cdkernels.ops._replay import note_plain_norm
 
 _PRODUCERS = (nn.Conv1d.forward, nn.Conv2d.forward, nn.Linear.forward)
@@ -110,6 +111,16 @@ def normalize_and_add(norm: Any, x: Any, residual: Any, form: str, relu: bool) -
     return torch.relu_(out) if relu else out
 
 
+def call(layer: Any, x: Any) -> Any:
+    """layer(x). Where that is a plain convolution that Winograd's algorithm does faster, by it."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
+        return layer(x)
+    is_plain = type(layer) is nn.Conv2d and is_producer(layer) and not overrides_convolution(layer)
+    if is_plain and _winograd.suits_layer(layer) and _winograd.suits(x, layer.weight, layer.bias):
+        return _winograd.convolve(x, layer.weight, layer.bias)
+    return layer(x)
+
+
 def relu_after(layers: list[Any], index: int) -> int | None:
     """The place of the ReLU that can join the layer at `index`, if that is a norm."""
     if not is_norm(layers[index]):
@@ -127,7 +138,7 @@ def sequence_forward(self: nn.Sequential, input: Any) -> Any:
         if index < done:
             continue
         if (relu := relu_after(layers, index)) is None:
-            input = layer(input)
+            input = call(layer, input)
         else:
             input, done = normalize(layer, input, True), relu + 1
     return input

@@ -1,0 +1,26 @@
+"""The 3 x 3 convolutions of ResNet-50 at 256 x 128, channels-last. A GPU keeps cuDNN's."""
+
+import pytest
+import torch
+from harness import assert_same_results, rivals
+
+from cdkernels.ops._winograd import convolve
+
+SHAPES = [(64, 64, 32), (128, 32, 16), (256, 16, 8), (512, 8, 4)]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "x".join(map(str, shape)))
+def test_convolution(compare, shape):
+    channels = shape[0]
+    x, upstream, weight = (
+        torch.randn(size).to(memory_format=torch.channels_last)
+        for size in [(32, *shape), (32, *shape), (channels, channels, 3, 3)]
+    )
+    contenders = rivals(
+        lambda: convolve(x, weight),
+        [x.requires_grad_(), weight.requires_grad_()],
+        upstream,
+        baseline=lambda: torch.conv2d(x, weight, padding=1),
+    )
+    assert_same_results(contenders, 5e-6)
+    compare(contenders)

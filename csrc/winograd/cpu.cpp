@@ -1,0 +1,277 @@
+// See Note [Winograd]. Channels go in groups of 64. A transform costs little beside one group's
+// products, so each job repeats the transforms that it needs, and nothing transformed reaches
+// memory.
+#include <functional>
+#include <numeric>
+
+#include "common/product.h"
+#include "winograd/params.h"
+#include "winograd/transforms.h"
+
+namespace cdk {
+namespace {
+
+using namespace winograd;
+
+constexpr int kGroup = 64, kPoints = 36;
+constexpr int64_t kTilesPerBlock = 24;  // their transforms stay in the second-level cache
+constexpr int64_t kTilesPerJob = 192;   // they share one transform of the filters
+constexpr int64_t kTilesPerSum = 48;    // the depth of one product for the filters' gradient
+
+alignas(64) constexpr float kZeros[kGroup] = {};
+
+// One loop with all its lambdas inlined, whose registers the caller does not share.
+#define CDK_LOOP __attribute__((noinline)) CDK_FLATTEN
+
+// A run of channels or tiles.
+struct Range {
+  int64_t first, count;
+};
+
+Range part(int64_t index, int64_t size, int64_t total) {
+  return {index * size, std::min(size, total - index * size)};
+}
+
+// For each of the 36 points, a [rows, kGroup] matrix. A spare line keeps the points in different
+// cache sets.
+class Transformed {
+ public:
+  explicit Transformed(int64_t rows) : stride_(rows * kGroup + 16), words_(kPoints * stride_) {}
+
+  float* at(int point, int64_t row = 0, int64_t channel = 0) const {
+    return reinterpret_cast<float*>(words_.data()) + point * stride_ + row * kGroup + channel;
+  }
+
+ private:
+  const int64_t stride_;
+  Words words_;
+};
+
+int64_t tile_count(const Planes& p) {
+  return p.rows * ceil_div(p.height, 4) * ceil_div(p.width, 4);
+}
+
+// The pixels of a tile (4) or its patch (6), row by row. Those outside the image are -1.
+template <int kSide>
+std::array<int64_t, kSide * kSide> pixels_of(const Planes& p, int64_t tile) {
+  const int64_t across = ceil_div(p.width, 4), down = ceil_div(p.height, 4);
+  const int64_t image = tile / (across * down), margin = (kSide - 4) / 2;
+  const int64_t top = tile / across % down * 4 - margin, left = tile % across * 4 - margin;
+  std::array<int64_t, kSide * kSide> pixels;
+  for (int cell = 0; cell < kSide * kSide; ++cell) {
+    const int64_t y = top + cell / kSide, x = left + cell % kSide;
+    const bool is_inside = 0 <= y && y < p.height && 0 <= x && x < p.width;
+    pixels[cell] = is_inside ? (image * p.height + y) * p.width + x : -1;
+  }
+  return pixels;
+}
+
+// Transforms a group of a map's `channels`, one tile to each row of `out`.
+template <int kSide, auto& transform>
+CDK_LOOP void read_tiles(const Planes& planes, const float* map, int64_t channels, Range group,
+                         Range tiles, const Transformed& out) {
+  const auto cells_of = [&](int64_t t) {
+    std::array<const float*, kSide * kSide> cells;
+    std::ranges::transform(
+        pixels_of<kSide>(planes, tiles.first + t), cells.begin(),
+        [&](int64_t pixel) { return pixel < 0 ? kZeros : map + pixel * channels + group.first; });
+    return cells;
+  };
+  auto upcoming = cells_of(0);
+  for (int64_t t = 0; t < tiles.count; ++t) {
+    const auto cells = std::exchange(upcoming, cells_of(std::min(t + 1, tiles.count - 1)));
+    for (const float* cell : upcoming) {  // these runs are too short for the hardware prefetcher
+      for (int64_t c = 0; c < group.count; c += 16) __builtin_prefetch(cell + c, 0, 2);
+    }
+    for (int64_t c = 0; c < group.count; c += kLanes) {
+      transform_square(
+          transform, [&](int cell) { return load(cells[cell] + c); },
+          [&](int point, Vec value) { store(out.at(point, t, c), value); });
+    }
+  }
+}
+
+// Transforms the filters between two groups, one input channel to each row of `out`.
+CDK_LOOP void read_filters(const Convolution& p, Range from, Range to, const Transformed& out) {
+  for (int64_t o = 0; o < to.count; o += kLanes) {
+    for (int64_t i = 0; i < from.count; i += kLanes) {
+      Square taps[9];  // [tap][input], with the outputs along each vector
+      for (int tap = 0; tap < 9; ++tap) {
+        const int64_t input = from.first + i, output = to.first + o;
+        if (p.adjoint) {
+          taps[8 - tap] =
+              load_square(p.weight + (input * 9 + tap) * p.outputs + output, 9 * p.outputs);
+        } else {
+          taps[tap] = transposed(
+              load_square(p.weight + (output * 9 + tap) * p.inputs + input, 9 * p.inputs));
+        }
+      }
+      for (int lane = 0; lane < kLanes; ++lane) {
+        transform_square(
+            from_filter, [&](int tap) { return taps[tap][lane]; },
+            [&](int point, Vec value) { store(out.at(point, i + lane, o), value); });
+      }
+    }
+  }
+}
+
+CDK_LOOP void write_tiles(const Convolution& p, Range group, Range tiles, const Transformed& sums,
+                          int64_t first_row) {
+  const float* const bias = p.bias ? p.bias + group.first : kZeros;
+  const Vec lowest = broadcast(p.relu ? 0 : -kInfinity);
+  for (int64_t t = 0; t < tiles.count; ++t) {
+    const auto pixels = pixels_of<4>(p.planes, tiles.first + t);
+    for (int64_t c = 0; c < group.count; c += kLanes) {
+      transform_square(
+          to_tile, [&](int point) { return load(sums.at(point, first_row + t, c)); },
+          [&](int cell, Vec value) {
+            if (pixels[cell] < 0) return;
+            const int64_t place = pixels[cell] * p.outputs + group.first + c;
+            value += load(bias + c);
+            if (p.residual) value += load(p.residual + place);
+            store(p.out + place, maximum(lowest, value));
+          });
+    }
+  }
+}
+
+// One thread's share of a convolution.
+class Convolver {
+ public:
+  Convolver(const Convolution& p, int64_t tiles_per_job)
+      : p_(p),
+        is_one_group_(p.inputs <= kGroup),
+        sums_(is_one_group_ ? kTilesPerBlock : tiles_per_job) {}
+
+  void run(Range outputs, Range job) {
+    const int64_t groups = ceil_div(p_.inputs, kGroup);
+    for (int64_t group = 0; group < groups; ++group) {
+      const Range inputs = part(group, kGroup, p_.inputs);
+      if (!is_one_group_ || outputs.first != held_outputs_)
+        read_filters(p_, inputs, outputs, filters_);
+      held_outputs_ = outputs.first;
+      for (int64_t done = 0; done < job.count; done += kTilesPerBlock) {
+        const Range tiles{job.first + done, std::min(kTilesPerBlock, job.count - done)};
+        const int64_t row = is_one_group_ ? 0 : done;
+        read_tiles<6, from_patch>(p_.planes, p_.x, p_.inputs, inputs, tiles, patches_);
+        for (int point = 0; point < kPoints; ++point) {
+          float* const sums = sums_.at(point, row);
+          multiply({tiles.count,
+                    outputs.count,
+                    inputs.count,
+                    {patches_.at(point), kGroup, 1},
+                    filters_.at(point),
+                    kGroup,
+                    sums,
+                    kGroup,
+                    group ? sums : nullptr,
+                    kGroup});
+        }
+        if (group == groups - 1) write_tiles(p_, outputs, tiles, sums_, row);
+      }
+    }
+  }
+
+ private:
+  const Convolution& p_;
+  const bool is_one_group_;  // then the filters are kept between jobs, and no sum has to wait
+  const Transformed filters_{kGroup}, patches_{kTilesPerBlock}, sums_;
+  int64_t held_outputs_ = -1;
+};
+
+// Writes the gradient of the filters between two groups, over some of the tiles.
+class GradientSummer {
+ public:
+  explicit GradientSummer(const WeightGradient& p) : p_(p) {}
+
+  void run(Range inputs, Range outputs, Range job, float* out) const {
+    for (int64_t done = 0; done < job.count; done += kTilesPerSum) {
+      const Range tiles{job.first + done, std::min(kTilesPerSum, job.count - done)};
+      read_tiles<6, from_patch>(p_.planes, p_.x, p_.inputs, inputs, tiles, patches_);
+      read_tiles<4, from_tile>(p_.planes, p_.upstream, p_.outputs, outputs, tiles, upstream_);
+      for (int point = 0; point < kPoints; ++point) {
+        float* const sums = sums_.at(point);
+        multiply({outputs.count,
+                  inputs.count,
+                  tiles.count,
+                  {upstream_.at(point), 1, kGroup},
+                  patches_.at(point),
+                  kGroup,
+                  sums,
+                  kGroup,
+                  done ? sums : nullptr,
+                  kGroup});
+      }
+    }
+    write_filters(inputs, outputs, out);
+  }
+
+ private:
+  CDK_LOOP void write_filters(Range inputs, Range outputs, float* out) const {
+    for (int64_t o = 0; o < outputs.count; ++o) {
+      float* const taps = out + (outputs.first + o) * 9 * p_.inputs + inputs.first;
+      for (int64_t i = 0; i < inputs.count; i += kLanes) {
+        transform_square(
+            to_filter, [&](int point) { return load(sums_.at(point, o, i)); },
+            [&](int tap, Vec value) { store(taps + tap * p_.inputs + i, value); });
+      }
+    }
+  }
+
+  const WeightGradient& p_;
+  const Transformed patches_{kTilesPerSum}, upstream_{kTilesPerSum}, sums_{kGroup};
+};
+
+// The tiles of one job, if each of `groups` is cut into at least `parts` jobs and all threads get
+// equally many.
+int64_t even_share(int64_t tiles, int64_t groups, int64_t parts) {
+  const int64_t threads = thread_count();
+  parts = round_up(parts, threads / std::gcd(threads, groups));
+  return std::max(round_up(ceil_div(tiles, parts), kTileRows), kTilesPerBlock);
+}
+
+constexpr int64_t kJobCost = kPoints * kGroup * kGroup;
+
+}  // namespace
+
+template <Isa>
+void Convolution::run() const {
+  const int64_t tiles = tile_count(planes), groups = ceil_div(outputs, kGroup);
+  const int64_t share = even_share(tiles, groups, ceil_div(tiles, kTilesPerJob));
+  const int64_t parts = ceil_div(tiles, share);
+  parallel_for(groups * parts, kJobCost, [&](int64_t begin, int64_t end) {
+    Convolver convolver(*this, share);
+    for (int64_t job = begin; job < end; ++job) {
+      convolver.run(part(job % groups, kGroup, outputs), part(job / groups, share, tiles));
+    }
+  });
+}
+
+template <Isa>
+void WeightGradient::run() const {
+  const int64_t tiles = tile_count(planes), size = outputs * 9 * inputs;
+  const int64_t across = ceil_div(inputs, kGroup), pairs = across * ceil_div(outputs, kGroup);
+  const int64_t share = even_share(tiles, pairs, 1), parts = ceil_div(tiles, share);
+  const Words spare((parts - 1) * size);
+  const auto partial = [&](int64_t index) {
+    return index ? reinterpret_cast<float*>(spare.data()) + (index - 1) * size : out;
+  };
+  parallel_for(pairs * parts, kJobCost, [&](int64_t begin, int64_t end) {
+    const GradientSummer summer(*this);
+    for (int64_t job = begin; job < end; ++job) {
+      const int64_t pair = job % pairs, index = job / pairs;
+      summer.run(part(pair % across, kGroup, inputs), part(pair / across, kGroup, outputs),
+                 part(index, share, tiles), partial(index));
+    }
+  });
+  parallel_for(size, parts - 1, [&](int64_t begin, int64_t end) {
+    for (int64_t index = 1; index < parts; ++index) {
+      std::transform(out + begin, out + end, partial(index) + begin, out + begin, std::plus{});
+    }
+  });
+}
+
+template void Convolution::run<kIsa>() const;
+template void WeightGradient::run<kIsa>() const;
+
+}  // namespace cdk
