@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import unicodedata
 import zipfile
 
@@ -235,3 +238,12 @@ def test_the_expression_sets(name, tmp_path):
         (root / marks).unlink()
         with pytest.raises(InputError, match=r"there is no file .*\.txt"):
             read_domain(root)
+
+
+def test_a_manifests_text_does_not_depend_on_the_locale():
+    program = (
+        "from cdkernels.data.labels import numbered as n; print(ascii(n({'': ['Zo\\xeb']}, '')[1]))"
+    )
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=ascii_locale, text=True)
+    assert printed.strip() == ascii(("Zoë",))

@@ -1,6 +1,5 @@
 """Turns the text of ids, cameras and splits into numbers and names."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -24,7 +23,7 @@ def plain_word(text: str) -> str:
 
 def printable(name: str) -> str:
     """A name from the file system, with any bytes that are not UTF-8 spelled out as \\xNN."""
-    return os.fsencode(name).decode(errors="backslashreplace")
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def _one_form(text: str) -> str:
