@@ -91,9 +91,7 @@ def train_twice(method, folder, *flags):
         ("agra", ["--epochs", 1]),
     ],
 )
-def test_replays_give_eagers_weights_and_buffers(method, flags, taped, tmp_path, monkeypatch):
-    # A tape records torch's convolution, which is also what a GPU runs without a graph.
-    monkeypatch.setattr("cdkernels.ops._winograd.suits", lambda *_: False)
+def test_replays_give_eagers_weights_and_buffers(method, flags, taped, tmp_path):
     eager, replayed, err = train_twice(method, tmp_path, "--device", "cpu", *flags)
     assert "differ from eager" not in err
     assert Tape.replays > 10

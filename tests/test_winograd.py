@@ -42,7 +42,7 @@ def direct(x, weight, bias):
 
 
 def block():
-    return BasicBlock(64, 64).to(memory_format=torch.channels_last)
+    return BasicBlock(256, 256).to(memory_format=torch.channels_last)
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_opcheck():
 
 def sequence(**options):
     conv = nn.Conv2d(
-        **{"in_channels": 64, "out_channels": 64, "kernel_size": 3, "padding": 1} | options
+        **{"in_channels": 256, "out_channels": 256, "kernel_size": 3, "padding": 1} | options
     )
     return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU())
 
@@ -100,13 +100,13 @@ def sequence(**options):
 @pytest.mark.parametrize(("build", "convolutions"), [(block, 2), (sequence, 1)])
 def test_a_fused_model_uses_it_and_computes_the_same(build, convolutions, calls):
     fused, plain = twins(build())
-    assert_same_function(fused, plain, maps(2, 64, 8, 6))
+    assert_same_function(fused, plain, maps(1, 256, 5, 4))
     assert len(calls) == 4 * convolutions  # two modes, forward and backward
     assert {type(m) for m in fused.modules() if isinstance(m, nn.Conv2d)} == {nn.Conv2d}
 
 
 def test_saving_memory_changes_no_bit(calls):
-    model, x = nn.Sequential(block(), block()), maps(2, 64, 8, 6)
+    model, x = nn.Sequential(block(), block()), maps(1, 256, 5, 4)
     saving = cdkernels.fuse(copy.deepcopy(model), save_memory=True)
     assert_identical(results(saving, x), results(cdkernels.fuse(model), x))
     assert len(calls) == 16
@@ -122,13 +122,13 @@ def test_saving_memory_changes_no_bit(calls):
         {"groups": 2},
         {"padding_mode": "reflect"},
         {"kernel_size": (3, 1)},
-        {"out_channels": 72},
-        {"out_channels": 16},
+        {"out_channels": 264},
+        {"out_channels": 128},
     ],
     ids=str,
 )
 def test_other_convolutions_stay_torchs(options, calls):
-    assert_same_function(*twins(sequence(**options)), maps(2, 64, 8, 6))
+    assert_same_function(*twins(sequence(**options)), maps(1, 256, 5, 4))
     assert calls == []
 
 
@@ -154,7 +154,7 @@ CONTEXTS = {
 @pytest.mark.parametrize("context", CONTEXTS.values(), ids=CONTEXTS)
 def test_where_torchs_convolution_runs(context, calls):
     with context():
-        cdkernels.fuse(block())(maps(2, 64, 8, 6))
+        cdkernels.fuse(block())(maps(1, 256, 5, 4))
     assert calls == []
 
 
@@ -163,17 +163,17 @@ def test_a_hook_or_a_later_change_is_respected(calls):
     for model in (fused, plain):
         model.conv1.register_forward_hook(lambda _, __, out: out + 1)
         model.conv2.padding_mode = "replicate"
-    assert_same_function(fused, plain, maps(2, 64, 8, 6))
+    assert_same_function(fused, plain, maps(1, 256, 5, 4))
     assert calls == []
 
 
 def test_wrong_input_gets_torchs_message():
-    with pytest.raises(RuntimeError, match="to have 64 channels, but got 32"):
-        cdkernels.fuse(block())(maps(2, 32, 8, 6))
+    with pytest.raises(RuntimeError, match="to have 256 channels, but got 512"):
+        cdkernels.fuse(block())(maps(1, 512, 5, 4))
 
 
 def test_compiling_and_exporting_see_torchs_convolution(calls):
-    (fused, plain), x = twins(block().eval()), maps(2, 64, 8, 6)
+    (fused, plain), x = twins(block().eval()), maps(1, 256, 5, 4)
     torch.compiler.reset()
     assert_near(torch.compile(fused, fullgraph=True, backend="eager")(x), plain(x))
     assert_near(torch.export.export(fused, (x,)).module()(x), plain(x))
@@ -187,8 +187,8 @@ def test_double_backward_raises():
 
 
 def test_a_folded_block_takes_its_residual_and_relu_in(calls):
-    model = BasicBlock(64, 64, norm_layer=cdkernels.FusedBatchNorm2d)
-    (fused, plain), x = twins(model.eval()), maps(2, 64, 7, 6)
+    model = BasicBlock(256, 256, norm_layer=cdkernels.FusedBatchNorm2d)
+    (fused, plain), x = twins(model.eval()), maps(2, 256, 7, 6)
     folded = folded_copy(fused, lambda model: model(x), torch.float32)
     with torch.no_grad():
         assert_near(folded(x), plain(x))

@@ -16,13 +16,16 @@ from cdkernels._internals import is_observed
 from cdkernels.ops._fused import Launch, fused_op, refuse_double_backward
 
 _GEOMETRY = (3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"
+# Of pixels x input channels x output channels. Below it a batch gains a millisecond, and one image loses.
+LEAST_WORK = 1 << 20
 
 
 def suits_layer(conv: nn.Conv2d) -> bool:
     """With fewer channels, the transforms take most of what the products save."""
     geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
-    fewer, more = sorted((conv.in_channels, conv.out_channels))
-    is_wide = fewer >= 32 and more >= 64 and fewer % 16 == more % 16 == 0
+    is_wide = all(
+        count >= 32 and count % 16 == 0 for count in (conv.in_channels, conv.out_channels)
+    )
     return is_wide and (*geometry, conv.padding_mode) == _GEOMETRY
 
 
@@ -42,6 +45,7 @@ def suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     fills_half_its_tiles = height * width >= 8 * math.ceil(height / 4) * math.ceil(width / 4)
     return (
         fills_half_its_tiles
+        and height * width * channels * len(weight) >= LEAST_WORK
         and x.is_contiguous(memory_format=torch.channels_last)
         and weight.shape[1:] == (channels, 3, 3)
         and channels % 16 == len(weight) % 16 == 0
