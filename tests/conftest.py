@@ -19,6 +19,17 @@ torch.backends.cudnn.allow_tf32 = False
 from support import TARGETS  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter is slow, so of numbered golden cases the quick suite gives it the first."""
+    for item in items:
+        values = item.callspec.params if hasattr(item, "callspec") else {}
+        is_interpreted = any(getattr(value, "interpreted", False) for value in values.values())
+        numbers = [values.get(name) for name in ("number", "index", "case")]
+        if is_interpreted and any(type(number) is int and number > 0 for number in numbers):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

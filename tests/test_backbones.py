@@ -111,7 +111,12 @@ def test_a_vits_weights_are_resampled_for_another_size():
 @pytest.mark.parametrize("method", ["dgd", "agra"])
 @pytest.mark.parametrize(
     "arch",
-    ["resnet18", "timm/test_efficientnet", sweep("timm/swin_in_miniature"), sweep("timm/test_vit")],
+    [
+        sweep("resnet18"),
+        "timm/test_efficientnet",
+        sweep("timm/swin_in_miniature"),
+        sweep("timm/test_vit"),
+    ],
 )
 def test_every_method_starts_from_a_backbones_weights(method, arch, tmp_path):
     is_timm = arch.startswith("timm/")

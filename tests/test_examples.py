@@ -6,14 +6,14 @@ import shlex
 
 import pytest
 from runs import call, write_digit_files
-from support import ROOT
+from support import ROOT, sweep
 
 import cdkernels
 
 
 @pytest.mark.parametrize(
     ("name", "least"),
-    [("idm_in_torchvision", 0.85), ("guided_dropout", 0.9), ("clustering_loop", 0.74)],
+    [sweep("idm_in_torchvision", 0.85), ("guided_dropout", 0.9), ("clustering_loop", 0.74)],
 )
 def test_the_examples_learn(name, least, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import assert_near, threads
+from support import assert_near, sweep, threads
 
 import cdkernels
 from cdkernels import XBM, TripletLoss, TripletLossXBM
@@ -83,7 +83,7 @@ def loss_and_gradient(anchors, *rest):
     return loss, torch.autograd.grad(loss, anchors)[0]
 
 
-@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize("norm", [False, sweep(True)])
 def test_float16_features_of_norm_300_stay_finite(norm, each_backend):
     x, labels = batch(each_backend.device, 24, 512)
     x = (300 * torch.nn.functional.normalize(x)).half().requires_grad_()
@@ -129,7 +129,7 @@ def test_an_anchor_without_a_triplet_stays_in_the_divisor(each_backend):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("value", [sweep(torch.nan), torch.inf, sweep(-torch.inf)])
 def test_an_overflow_in_the_memory_does_not_poison_later_steps(value, target):
     (x, labels), (memory, memory_labels) = batch(target.device), batch(target.device, 40)
     memory[::3, 5] = value

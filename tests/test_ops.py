@@ -22,6 +22,8 @@ from cdkernels.ops._samples import (
 SAMPLES = list(all_samples())
 DIFFERENTIABLE = [sample for sample in FIRST if sample.differentiable]
 
+SLOW_TO_INTERPRET = "augment-one-line", "dsbn-several-tiles", "idm-wide"
+
 
 def over(samples):
     return pytest.mark.parametrize("sample", samples, ids=lambda sample: sample.name)
@@ -30,12 +32,8 @@ def over(samples):
 def is_quick(sample, target, dtype):
     """Every op meets every back end in every dtype. The long cross products wait for the slow suite."""
     if target.interpreted:
-        return sample in FIRST or dtype == torch.float32
-    return (
-        not sample.model_sized
-        or target.device == "cuda"
-        or (target.is_default and dtype == torch.float32)
-    )
+        return sample in FIRST or (dtype == torch.float32 and sample.name not in SLOW_TO_INTERPRET)
+    return not sample.model_sized or target.device == "cuda"
 
 
 def value_cases():
@@ -114,7 +112,7 @@ def test_memory_format_is_kept(sample, each_backend):
 
 
 @over(FIRST)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, sweep(torch.bfloat16)], ids=str)
 def test_autocast_changes_nothing(sample, each_backend, dtype):
     arguments = sample.arguments(each_backend.device, dtype)
     results = []

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 import torchvision
-from support import GOLDEN, assert_near, gradients, saved_bytes
+from support import GOLDEN, assert_near, gradients, saved_bytes, sweep
 
 import cdkernels
 from cdkernels.models.catalogue import create
@@ -30,7 +30,7 @@ def test_the_trunk_is_torchvisions_with_the_last_stride_at_one(arch):
     assert_near(network(x), torch.nn.functional.normalize(original(x)))
 
 
-@pytest.mark.parametrize("arch", ["resnet50_idm", "resnet_ibn50a_idm"])
+@pytest.mark.parametrize("arch", ["resnet50_idm", sweep("resnet_ibn50a_idm")])
 @pytest.mark.parametrize("stage", range(5))
 def test_mixing_at_any_stage(arch, stage):
     network = create(arch, 7).to(memory_format=torch.channels_last)

@@ -15,7 +15,7 @@ from runs import (
     write_classes,
     write_digit_files,
 )
-from support import real_data
+from support import real_data, sweep
 
 from cdkernels.models.agra import AgraNetwork
 
@@ -25,7 +25,7 @@ def train(tmp_path):
     return quick_command("agra", tmp_path)
 
 
-@pytest.mark.parametrize("arm", ["agra", "no-graph", "source-only"])
+@pytest.mark.parametrize("arm", ["agra", sweep("no-graph"), sweep("source-only")])
 @pytest.mark.draws
 def test_evaluate_and_predict_repeat_the_last_score(arm, train, tmp_path):
     status, out, err = call(*train, "--arm", arm, "--source-iters", 60, "--json")

@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 from runs import call, failure, history, quick_command, result, write_digits
+from support import sweep
 
 
 @pytest.fixture
@@ -10,7 +11,7 @@ def train(tmp_path):
     return quick_command("idm", tmp_path)
 
 
-@pytest.mark.parametrize("arm", ["idm", "no-idm", "source-only"])
+@pytest.mark.parametrize("arm", ["idm", sweep("no-idm"), sweep("source-only")])
 @pytest.mark.draws
 def test_evaluate_repeats_the_last_score_of_each_arm(arm, train, tmp_path):
     scores = result(*train, "--arm", arm)
