@@ -36,7 +36,7 @@ def device(request):
 def compare(benchmark, request):
     """Times {"ours": ..., "floor": ..., other rivals} in turns and adds a row to the table."""
 
-    def run(contenders, device="cpu", rounds=9, warm_up=2, note=""):
+    def run(contenders, device="cpu", rounds=9, warm_up=2, note="", lead_in=False):
         if request.config.getoption("--warm-up-only"):
             benchmark.pedantic(lambda: [contender() for contender in contenders.values()])
             return
@@ -45,7 +45,7 @@ def compare(benchmark, request):
         def measure_memory(name):
             peaks[name] = peak_bytes(contenders[name], device)
 
-        seconds = median_seconds(contenders, rounds, warm_up)
+        seconds = median_seconds(contenders, rounds, warm_up, lead_in)
         benchmark.pedantic(measure_memory, ("ours",))
         if "eager" in contenders:
             measure_memory("eager")

@@ -56,12 +56,20 @@ class Stopwatch:
         )
 
 
+def plain_score(network, data, size, device):
+    query, gallery = data.split("query"), data.split("gallery")
+    found = [plain_data.extract(network, part.images, size, device) for part in (query, gallery)]
+    ids = query.ids, gallery.ids, query.cameras, gallery.cameras
+    return dense.evaluate_rank(dense.squared_distances(*found), *ids)[1]
+
+
 def plain_epoch(data, size, device):
     train, classes = renumbered(data.split("train"))
-    query, gallery, rng = data.split("query"), data.split("gallery"), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     network = plain_idm.Network("resnet18", classes + len(train)).to(device)
     optimizer = torch.optim.Adam(network.parameters(), 3.5e-4, weight_decay=5e-4)
     memory, watch = cdkernels.XBM(2 * len(train), 512).to(device), Stopwatch(device)
+    untrained = plain_score(network, data, size, device)
 
     with watch.part("extraction"):
         features = plain_data.extract(network, train.images, size, device)
@@ -82,14 +90,10 @@ def plain_epoch(data, size, device):
             loss.backward()
             optimizer.step()
     with watch.part("evaluation"):
-        found = [
-            plain_data.extract(network, part.images, size, device) for part in (query, gallery)
-        ]
-        ids = query.ids, gallery.ids, query.cameras, gallery.cameras
-        _, mean_ap = dense.evaluate_rank(dense.squared_distances(*found), *ids)
+        mean_ap = plain_score(network, data, size, device)
     with watch.part("saving"):
         torch.save(network.state_dict(), data.path / "plain.pt")
-    return watch, mean_ap
+    return watch, untrained, mean_ap
 
 
 def our_epoch(data, size, device, out, monkeypatch):
@@ -122,7 +126,8 @@ def our_epoch(data, size, device, out, monkeypatch):
 def test_resnet18_epoch(report, device, tmp_path, monkeypatch):
     data, size = read_domain(unpack_ward(tmp_path)), (128, 48) if device == "cpu" else (256, 128)
     ours, our_score = our_epoch(data, size, device, tmp_path, monkeypatch)
-    plain, plain_score = plain_epoch(data, size, device)
-    assert min(our_score, plain_score) > 0.25
+    plain, untrained, their_score = plain_epoch(data, size, device)
+    assert min(our_score, their_score) > untrained + 0.03
+    assert abs(our_score - their_score) < 0.05
     seconds = {"ours": sum(ours.seconds.values()), "eager": sum(plain.seconds.values())}
     report(seconds, f"{size[0]} x {size[1]}; ours: {ours.shares()}; eager: {plain.shares()}")

@@ -19,9 +19,16 @@ def _seconds_per_call(function: Callable[[], object], calls: int) -> float:
 
 
 def median_seconds(
-    contenders: Mapping[str, Callable[[], object]], rounds: int = 9, warm_up: int = 2
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int = 9,
+    warm_up: int = 2,
+    lead_in: bool = False,
 ) -> dict[str, float]:
-    """Each contender's median time per call. They take turns, so drift reaches all alike."""
+    """Each contender's median time per call. They take turns, so drift reaches all alike.
+
+    With `lead_in`, an untimed call starts each turn. A step that takes gigabytes then finds the pages that
+    it freed itself, as in a training loop, and not those that the contender before it left.
+    """
     calls = {}
     for name, function in contenders.items():
         fastest = min((_seconds_per_call(function, 1) for _ in range(warm_up)), default=math.inf)
@@ -29,5 +36,7 @@ def median_seconds(
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, function in contenders.items():
+            if lead_in:
+                function()
             samples[name].append(_seconds_per_call(function, calls[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
