@@ -44,11 +44,13 @@ def mix(module, x):
 
 
 class Network(nn.Module):
-    """Mixes after the stem, as the paper does."""
+    """Mixes after the stem, as the paper does. `weights` is a file of torchvision's state dict."""
 
-    def __init__(self, arch, classes):
+    def __init__(self, arch, classes, weights=None):
         super().__init__()
         resnet = torchvision.models.get_model(arch)
+        if weights is not None:
+            resnet.load_state_dict(torch.load(weights))
         last, width = resnet.layer4[0], resnet.fc.in_features
         (last.conv2 if hasattr(last, "conv3") else last.conv1).stride = (1, 1)
         last.downsample[0].stride = (1, 1)

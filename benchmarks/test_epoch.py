@@ -9,6 +9,7 @@ import numpy as np
 import plain_data
 import plain_idm
 import torch
+import torchvision
 from support import unpack_ward
 
 import cdkernels
@@ -63,10 +64,10 @@ def plain_score(network, data, size, device):
     return dense.evaluate_rank(dense.squared_distances(*found), *ids)[1]
 
 
-def plain_epoch(data, size, device):
+def plain_epoch(data, size, device, weights):
     train, classes = renumbered(data.split("train"))
     rng = np.random.default_rng(0)
-    network = plain_idm.Network("resnet18", classes + len(train)).to(device)
+    network = plain_idm.Network("resnet18", classes + len(train), weights).to(device)
     optimizer = torch.optim.Adam(network.parameters(), 3.5e-4, weight_decay=5e-4)
     memory, watch = cdkernels.XBM(2 * len(train), 512).to(device), Stopwatch(device)
     untrained = plain_score(network, data, size, device)
@@ -96,7 +97,7 @@ def plain_epoch(data, size, device):
     return watch, untrained, mean_ap
 
 
-def our_epoch(data, size, device, out, monkeypatch):
+def our_epoch(data, size, device, weights, out, monkeypatch):
     """The trainer itself. Decoding and the scores before training come once in a run, not per epoch."""
     watch, run_epoch = Stopwatch(device), Run._run_epoch
 
@@ -118,15 +119,19 @@ def our_epoch(data, size, device, out, monkeypatch):
     monkeypatch.setattr(Run, "_run_epoch", timed_epoch)
     monkeypatch.setattr(stages, "augmented", augmented)
     settings = {"source": data.path, "target": data.path, "cache": out / "cache", "device": device}
-    settings |= {"arch": "resnet18", "weights": "none", "height": size[0], "width": size[1]}
+    settings |= {"arch": "resnet18", "weights": str(weights), "height": size[0], "width": size[1]}
     settings |= {"epochs": 1, "iters": STEPS, "batch_size": BATCH, "group_size": 0}
     return watch, cdkernels.train("idm", recipe="paper", out=out / "run", **settings).scores["mAP"]
 
 
 def test_resnet18_epoch(report, device, tmp_path, monkeypatch):
     data, size = read_domain(unpack_ward(tmp_path)), (128, 48) if device == "cpu" else (256, 128)
-    ours, our_score = our_epoch(data, size, device, tmp_path, monkeypatch)
-    plain, untrained, their_score = plain_epoch(data, size, device)
+    weights = tmp_path / "start.pt"  # random starts differ by as much as an epoch gains
+    torch.manual_seed(0)
+    torch.save(torchvision.models.resnet18().state_dict(), weights)
+    ours, our_score = our_epoch(data, size, device, weights, tmp_path, monkeypatch)
+    plain, untrained, their_score = plain_epoch(data, size, device, weights)
+    print(f"mAP: untrained {untrained:.3f}, ours {our_score:.3f}, eager {their_score:.3f}")
     assert min(our_score, their_score) > untrained + 0.03
     assert abs(our_score - their_score) < 0.05
     seconds = {"ours": sum(ours.seconds.values()), "eager": sum(plain.seconds.values())}
