@@ -9,11 +9,12 @@ from cdkernels.ops._winograd import convolve
 SHAPES = [(64, 64, 32), (128, 32, 16), (256, 16, 8), (512, 8, 4)]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "x".join(map(str, shape)))
-def test_convolution(compare, shape):
-    channels = shape[0]
+def test_convolution(compare, shape, dtype):
+    channels, dtype = shape[0], getattr(torch, dtype)
     x, upstream, weight = (
-        torch.randn(size).to(memory_format=torch.channels_last)
+        torch.randn(size).to(dtype, memory_format=torch.channels_last)
         for size in [(32, *shape), (32, *shape), (channels, channels, 3, 3)]
     )
     contenders = rivals(
@@ -22,5 +23,5 @@ def test_convolution(compare, shape):
         upstream,
         baseline=lambda: torch.conv2d(x, weight, padding=1),
     )
-    assert_same_results(contenders, 5e-6)
+    assert_same_results(contenders, 5e-6 if dtype is torch.float32 else torch.finfo(dtype).eps)
     compare(contenders)

@@ -194,6 +194,12 @@ def active_instruction_set() -> str:
     return INSTRUCTION_SETS[torch.ops.cdkernels_cpu.get_instruction_set()]
 
 
+@functools.cache
+def has_amx() -> bool:
+    require("cpu")
+    return torch.ops.cdkernels_cpu.has_amx()
+
+
 def _check_instruction_set(name: str) -> str:
     supported = supported_instruction_sets()
     if name not in supported:

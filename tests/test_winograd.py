@@ -73,6 +73,26 @@ def test_values_and_gradients_match_float64(build, shape, poisoned_outputs):
             assert (got[name] - want[name]).norm() < 2e-6 * want[name].norm(), name
 
 
+@pytest.mark.parametrize("build", BUILDS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_maps_give_the_float32_result_rounded_once(build, dtype, poisoned_outputs):
+    x, upstream = maps(3, 80, 7, 5).to(dtype), maps(3, 96, 7, 5).to(dtype)
+    weight, bias = maps(96, 80, 3, 3), torch.randn(96)
+
+    def passes(x, weight, bias):
+        leaves = [leaf.detach().requires_grad_() for leaf in (x, weight, bias)]
+        with build.active():
+            out = _winograd.convolve(*leaves)
+            return out, *torch.autograd.grad(out, leaves, upstream.to(out.dtype))
+
+    out, of_x, of_weight, of_bias = passes(x, weight, bias)
+    wide = passes(*(tensor.to(dtype).float() for tensor in (x, weight, bias)))
+    assert_identical(out, wide[0].to(dtype))
+    assert_identical(of_x, wide[1].to(dtype))
+    assert_identical(of_weight, wide[2])
+    assert_near(of_bias, wide[3], torch.finfo(dtype).eps)
+
+
 def test_an_images_result_depends_on_neither_its_batch_nor_the_threads():
     x, weight = maps(40, 128, 9, 8), maps(64, 128, 3, 3)
     x[1, 5, 4, 4] = torch.nan
@@ -103,6 +123,19 @@ def test_a_fused_model_uses_it_and_computes_the_same(build, convolutions, calls)
     assert_same_function(fused, plain, maps(1, 256, 5, 4))
     assert len(calls) == 4 * convolutions  # two modes, forward and backward
     assert {type(m) for m in fused.modules() if isinstance(m, nn.Conv2d)} == {nn.Conv2d}
+
+
+@pytest.mark.parametrize("amx", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_16_bit_model_uses_it_unless_the_processor_has_amx(autocast, amx, calls, monkeypatch):
+    monkeypatch.setattr(_winograd, "has_amx", lambda: amx)
+    fused, plain = twins(block().eval() if autocast else block().eval().bfloat16())
+    x = maps(1, 256, 5, 4).bfloat16()
+    with torch.autocast("cpu", enabled=autocast):
+        got, want = fused(x), plain(x)
+    assert got.dtype == want.dtype
+    assert_near(got, want, 2 * torch.finfo(torch.bfloat16).eps)
+    assert len(calls) == (0 if amx else 2)
 
 
 def test_saving_memory_changes_no_bit(calls):
@@ -143,7 +176,6 @@ class Overridden(TorchFunctionMode):
 
 
 CONTEXTS = {
-    "autocast": lambda: torch.autocast("cpu"),
     "the reference": lambda: cdkernels.backend("reference"),
     "the portable build": lambda: cdkernels.instruction_set("portable"),
     "a dispatch mode": Dispatched,
@@ -155,6 +187,13 @@ CONTEXTS = {
 def test_where_torchs_convolution_runs(context, calls):
     with context():
         cdkernels.fuse(block())(maps(1, 256, 5, 4))
+    assert calls == []
+
+
+def test_torchs_convolution_makes_autocasts_first_cast(calls):
+    with torch.autocast("cpu"):
+        out = cdkernels.fuse(sequence())(maps(1, 256, 5, 4))
+    assert out.dtype == torch.bfloat16
     assert calls == []
 
 
@@ -170,6 +209,8 @@ def test_a_hook_or_a_later_change_is_respected(calls):
 def test_wrong_input_gets_torchs_message():
     with pytest.raises(RuntimeError, match="to have 256 channels, but got 512"):
         cdkernels.fuse(block())(maps(1, 512, 5, 4))
+    with pytest.raises(RuntimeError, match=r"should be the same|expected scalar type"):
+        cdkernels.fuse(block())(maps(1, 256, 5, 4).bfloat16())
 
 
 def test_compiling_and_exporting_see_torchs_convolution(calls):

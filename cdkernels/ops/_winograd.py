@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
-from cdkernels._backends import active_instruction_set, select
+from cdkernels._backends import FUSED_DTYPES, active_instruction_set, has_amx, select
 from cdkernels._internals import is_observed
 from cdkernels.ops._fused import Launch, fused_op, refuse_double_backward
 
@@ -29,15 +29,23 @@ def suits_layer(conv: nn.Conv2d) -> bool:
     return is_wide and (*geometry, conv.padding_mode) == _GEOMETRY
 
 
+def _computes_in_own_dtype(x: Tensor, *parameters: Tensor) -> bool:
+    """Whether torch's convolution would take x as it is, and the parameters in its dtype."""
+    if torch.is_autocast_enabled("cpu"):
+        are_cast = all(parameter.dtype in FUSED_DTYPES for parameter in parameters)
+        return are_cast and x.dtype is torch.get_autocast_dtype("cpu")
+    return x.dtype in FUSED_DTYPES and all(parameter.dtype is x.dtype for parameter in parameters)
+
+
 def suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """For a layer that suits. The batch size plays no part, so it changes no image's result.
 
     Tracers and tensor subclasses get torch's op, which they know, and so does input that torch refuses.
     """
     tensors = (x, weight) if bias is None else (x, weight, bias)
-    if not all(tensor.is_cpu and tensor.dtype is torch.float32 for tensor in tensors):
+    if not all(tensor.is_cpu for tensor in tensors) or not _computes_in_own_dtype(*tensors):
         return False
-    if is_observed() or has_torch_function(tensors) or torch.is_autocast_enabled("cpu"):
+    if is_observed() or has_torch_function(tensors):
         return False
     if x.layout is not torch.strided or x.dim() != 4 or x.numel() == 0:
         return False
@@ -51,6 +59,7 @@ def suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and channels % 16 == len(weight) % 16 == 0
         and select(x) == "cpu"
         and active_instruction_set() != "portable"
+        and (x.dtype is torch.float32 or not has_amx())
     )
 
 
@@ -58,10 +67,8 @@ def _as_stored(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).contiguous()
 
 
-def _new_map(like: Tensor, *shape: int) -> Tensor:
-    return torch.empty(
-        shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
-    )
+def _new_map(like: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=torch.channels_last)
 
 
 @fused_op
@@ -75,7 +82,7 @@ def winograd_convolve(
     relu: bool,
 ) -> Tensor:
     """relu(conv(x) + bias + residual). The `adjoint` convolution gives the input's gradient."""
-    out = _new_map(x, x.shape[0], weight.shape[1 if adjoint else 0], *x.shape[2:])
+    out = _new_map(x, x.dtype, x.shape[0], weight.shape[1 if adjoint else 0], *x.shape[2:])
     bias = None if bias is None else bias.contiguous()
     residual = None if residual is None else _as_stored(residual)
     launch(_as_stored(x), _as_stored(weight), adjoint, bias, residual, relu, _as_stored(out))
@@ -84,7 +91,7 @@ def winograd_convolve(
 
 @fused_op
 def winograd_weight_gradient(launch: Launch, x: Tensor, upstream: Tensor) -> Tensor:
-    out = _new_map(x, upstream.shape[1], x.shape[1], 3, 3)
+    out = _new_map(x, torch.float32, upstream.shape[1], x.shape[1], 3, 3)
     launch(_as_stored(x), _as_stored(upstream), _as_stored(out))
     return out
 
@@ -92,6 +99,8 @@ def winograd_weight_gradient(launch: Launch, x: Tensor, upstream: Tensor) -> Ten
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # Autocast's casts are made here, so the weight's gradient need not pass through 16 bits.
+        weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
         ctx.save_for_backward(x, weight)
         return winograd_convolve("cpu", x, weight, False, bias, None, False)
 

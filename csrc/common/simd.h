@@ -219,7 +219,8 @@ CDK_INLINE void store(T* p, Vec v, Lanes lanes = {}) {
 
 using Square = std::array<Vec, kLanes>;
 
-CDK_INLINE Square load_square(const float* first, int64_t stride) {
+template <class T>
+CDK_INLINE Square load_square(const T* first, int64_t stride) {
   Square rows;
 #pragma GCC unroll 16
   for (int row = 0; row < kLanes; ++row) rows[row] = load(first + row * stride);

@@ -6,6 +6,9 @@
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 namespace cdk {
 
@@ -24,6 +27,16 @@ Isa best_isa() {
 bool has_vnni() {
 #ifdef __x86_64__
   return __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
+bool has_amx() {
+#ifdef __x86_64__
+  constexpr unsigned kAmxBf16 = 1u << 22;  // older compilers have no name for it
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kAmxBf16);
 #else
   return false;
 #endif

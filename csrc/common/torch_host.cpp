@@ -33,12 +33,14 @@ void run_on_pool(int64_t count, int64_t grain, void (*body)(int64_t, int64_t, vo
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cdkernels_cpu, m) {
   m.def("best_instruction_set() -> int");
+  m.def("has_amx() -> bool");
   m.def("get_instruction_set() -> int");
   m.def("set_instruction_set(int index) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cdkernels_cpu, CompositeExplicitAutograd, m) {
   m.impl("best_instruction_set", TORCH_BOX(&best_instruction_set));
+  m.impl("has_amx", TORCH_BOX(&has_amx));
   m.impl("get_instruction_set", TORCH_BOX(&get_instruction_set));
   m.impl("set_instruction_set", TORCH_BOX(&set_instruction_set));
 }

@@ -18,7 +18,8 @@ constexpr int64_t kTilesPerBlock = 24;  // their transforms stay in the second-l
 constexpr int64_t kTilesPerJob = 192;   // they share one transform of the filters
 constexpr int64_t kTilesPerSum = 48;    // the depth of one product for the filters' gradient
 
-alignas(64) constexpr float kZeros[kGroup] = {};
+template <class T>
+alignas(64) constexpr T kZeros[kGroup] = {};
 
 // One loop with all its lambdas inlined, whose registers the caller does not share.
 #define CDK_LOOP __attribute__((noinline)) CDK_FLATTEN
@@ -67,21 +68,22 @@ std::array<int64_t, kSide * kSide> pixels_of(const Planes& p, int64_t tile) {
 }
 
 // Transforms a group of a map's `channels`, one tile to each row of `out`.
-template <int kSide, auto& transform>
-CDK_LOOP void read_tiles(const Planes& planes, const float* map, int64_t channels, Range group,
+template <class T, int kSide, auto& transform>
+CDK_LOOP void read_tiles(const Planes& planes, const void* map, int64_t channels, Range group,
                          Range tiles, const Transformed& out) {
+  const T* const first = static_cast<const T*>(map) + group.first;
   const auto cells_of = [&](int64_t t) {
-    std::array<const float*, kSide * kSide> cells;
+    std::array<const T*, kSide * kSide> cells;
     std::ranges::transform(
         pixels_of<kSide>(planes, tiles.first + t), cells.begin(),
-        [&](int64_t pixel) { return pixel < 0 ? kZeros : map + pixel * channels + group.first; });
+        [&](int64_t pixel) { return pixel < 0 ? kZeros<T> : first + pixel * channels; });
     return cells;
   };
   auto upcoming = cells_of(0);
   for (int64_t t = 0; t < tiles.count; ++t) {
     const auto cells = std::exchange(upcoming, cells_of(std::min(t + 1, tiles.count - 1)));
-    for (const float* cell : upcoming) {  // these runs are too short for the hardware prefetcher
-      for (int64_t c = 0; c < group.count; c += 16) __builtin_prefetch(cell + c, 0, 2);
+    for (const T* cell : upcoming) {  // these runs are too short for the hardware prefetcher
+      for (int64_t c = 0; c < group.count; c += 64 / sizeof(T)) __builtin_prefetch(cell + c, 0, 2);
     }
     for (int64_t c = 0; c < group.count; c += kLanes) {
       transform_square(
@@ -92,7 +94,9 @@ CDK_LOOP void read_tiles(const Planes& planes, const float* map, int64_t channel
 }
 
 // Transforms the filters between two groups, one input channel to each row of `out`.
+template <class T>
 CDK_LOOP void read_filters(const Convolution& p, Range from, Range to, const Transformed& out) {
+  const T* const weight = static_cast<const T*>(p.weight);
   for (int64_t o = 0; o < to.count; o += kLanes) {
     for (int64_t i = 0; i < from.count; i += kLanes) {
       Square taps[9];  // [tap][input], with the outputs along each vector
@@ -100,10 +104,10 @@ CDK_LOOP void read_filters(const Convolution& p, Range from, Range to, const Tra
         const int64_t input = from.first + i, output = to.first + o;
         if (p.adjoint) {
           taps[8 - tap] =
-              load_square(p.weight + (input * 9 + tap) * p.outputs + output, 9 * p.outputs);
+              load_square(weight + (input * 9 + tap) * p.outputs + output, 9 * p.outputs);
         } else {
-          taps[tap] = transposed(
-              load_square(p.weight + (output * 9 + tap) * p.inputs + input, 9 * p.inputs));
+          taps[tap] =
+              transposed(load_square(weight + (output * 9 + tap) * p.inputs + input, 9 * p.inputs));
         }
       }
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -115,9 +119,12 @@ CDK_LOOP void read_filters(const Convolution& p, Range from, Range to, const Tra
   }
 }
 
+template <class T>
 CDK_LOOP void write_tiles(const Convolution& p, Range group, Range tiles, const Transformed& sums,
                           int64_t first_row) {
-  const float* const bias = p.bias ? p.bias + group.first : kZeros;
+  const T* const bias = p.bias ? static_cast<const T*>(p.bias) + group.first : kZeros<T>;
+  const T* const residual = static_cast<const T*>(p.residual);
+  T* const out = static_cast<T*>(p.out);
   const Vec lowest = broadcast(p.relu ? 0 : -kInfinity);
   for (int64_t t = 0; t < tiles.count; ++t) {
     const auto pixels = pixels_of<4>(p.planes, tiles.first + t);
@@ -128,14 +135,15 @@ CDK_LOOP void write_tiles(const Convolution& p, Range group, Range tiles, const 
             if (pixels[cell] < 0) return;
             const int64_t place = pixels[cell] * p.outputs + group.first + c;
             value += load(bias + c);
-            if (p.residual) value += load(p.residual + place);
-            store(p.out + place, maximum(lowest, value));
+            if (residual) value += load(residual + place);
+            store(out + place, maximum(lowest, value));
           });
     }
   }
 }
 
 // One thread's share of a convolution.
+template <class T>
 class Convolver {
  public:
   Convolver(const Convolution& p, int64_t tiles_per_job)
@@ -148,12 +156,12 @@ class Convolver {
     for (int64_t group = 0; group < groups; ++group) {
       const Range inputs = part(group, kGroup, p_.inputs);
       if (!is_one_group_ || outputs.first != held_outputs_)
-        read_filters(p_, inputs, outputs, filters_);
+        read_filters<T>(p_, inputs, outputs, filters_);
       held_outputs_ = outputs.first;
       for (int64_t done = 0; done < job.count; done += kTilesPerBlock) {
         const Range tiles{job.first + done, std::min(kTilesPerBlock, job.count - done)};
         const int64_t row = is_one_group_ ? 0 : done;
-        read_tiles<6, from_patch>(p_.planes, p_.x, p_.inputs, inputs, tiles, patches_);
+        read_tiles<T, 6, from_patch>(p_.planes, p_.x, p_.inputs, inputs, tiles, patches_);
         for (int point = 0; point < kPoints; ++point) {
           float* const sums = sums_.at(point, row);
           multiply({tiles.count,
@@ -167,7 +175,7 @@ class Convolver {
                     group ? sums : nullptr,
                     kGroup});
         }
-        if (group == groups - 1) write_tiles(p_, outputs, tiles, sums_, row);
+        if (group == groups - 1) write_tiles<T>(p_, outputs, tiles, sums_, row);
       }
     }
   }
@@ -184,11 +192,12 @@ class GradientSummer {
  public:
   explicit GradientSummer(const WeightGradient& p) : p_(p) {}
 
+  template <class T>
   void run(Range inputs, Range outputs, Range job, float* out) const {
     for (int64_t done = 0; done < job.count; done += kTilesPerSum) {
       const Range tiles{job.first + done, std::min(kTilesPerSum, job.count - done)};
-      read_tiles<6, from_patch>(p_.planes, p_.x, p_.inputs, inputs, tiles, patches_);
-      read_tiles<4, from_tile>(p_.planes, p_.upstream, p_.outputs, outputs, tiles, upstream_);
+      read_tiles<T, 6, from_patch>(p_.planes, p_.x, p_.inputs, inputs, tiles, patches_);
+      read_tiles<T, 4, from_tile>(p_.planes, p_.upstream, p_.outputs, outputs, tiles, upstream_);
       for (int point = 0; point < kPoints; ++point) {
         float* const sums = sums_.at(point);
         multiply({outputs.count,
@@ -240,10 +249,12 @@ void Convolution::run() const {
   const int64_t share = even_share(tiles, groups, ceil_div(tiles, kTilesPerJob));
   const int64_t parts = ceil_div(tiles, share);
   parallel_for(groups * parts, kJobCost, [&](int64_t begin, int64_t end) {
-    Convolver convolver(*this, share);
-    for (int64_t job = begin; job < end; ++job) {
-      convolver.run(part(job % groups, kGroup, outputs), part(job / groups, share, tiles));
-    }
+    with_dtype(planes.dtype, [&]<class T>(T) {
+      Convolver<T> convolver(*this, share);
+      for (int64_t job = begin; job < end; ++job) {
+        convolver.run(part(job % groups, kGroup, outputs), part(job / groups, share, tiles));
+      }
+    });
   });
 }
 
@@ -260,8 +271,10 @@ void WeightGradient::run() const {
     const GradientSummer summer(*this);
     for (int64_t job = begin; job < end; ++job) {
       const int64_t pair = job % pairs, index = job / pairs;
-      summer.run(part(pair % across, kGroup, inputs), part(pair / across, kGroup, outputs),
-                 part(index, share, tiles), partial(index));
+      with_dtype(planes.dtype, [&]<class T>(T) {
+        summer.run<T>(part(pair % across, kGroup, inputs), part(pair / across, kGroup, outputs),
+                      part(index, share, tiles), partial(index));
+      });
     }
   });
   parallel_for(size, parts - 1, [&](int64_t begin, int64_t end) {

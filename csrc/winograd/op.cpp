@@ -6,7 +6,7 @@ namespace {
 
 // Every tensor comes as memory holds it, with the channels last.
 Planes planes_of(const Tensor& x) {
-  const Planes planes{size_of(x, "x", 4, 0), x.size(1), x.size(2)};
+  const Planes planes{size_of(x, "x", 4, 0), x.size(1), x.size(2), dtype_of(x, "x")};
   STD_TORCH_CHECK(x.numel() > 0, "x: expected at least one value");
   return planes;
 }
@@ -18,28 +18,30 @@ int64_t channels_of(const Tensor& t, const char* name) {
   return channels;
 }
 
-float* map_of(const Tensor& t, const char* name, const Planes& planes, int64_t channels) {
-  return floats(t, name, {planes.rows, planes.height, planes.width, channels});
+void* map_of(const Tensor& t, const char* name, const Planes& planes, int64_t channels) {
+  return dense(t, name, {planes.rows, planes.height, planes.width, channels},
+               scalar_type(planes.dtype));
 }
 
 void winograd_convolve(Tensor x, Tensor weight, bool adjoint, OptionalTensor bias,
                        OptionalTensor residual, bool relu, Tensor out) {
   const Planes planes = planes_of(x);
   const int64_t inputs = channels_of(x, "x"), outputs = channels_of(out, "out");
+  const ScalarType type = x.scalar_type();
   const Convolution task{
       .planes = planes,
       .inputs = inputs,
       .outputs = outputs,
       .x = map_of(x, "x", planes, inputs),
-      .weight = adjoint ? floats(weight, "weight", {inputs, 3, 3, outputs})
-                        : floats(weight, "weight", {outputs, 3, 3, inputs}),
+      .weight = adjoint ? dense(weight, "weight", {inputs, 3, 3, outputs}, type)
+                        : dense(weight, "weight", {outputs, 3, 3, inputs}, type),
       .adjoint = adjoint,
-      .bias = bias ? floats(*bias, "bias", {outputs}) : nullptr,
+      .bias = bias ? dense(*bias, "bias", {outputs}, type) : nullptr,
       .residual = residual ? map_of(*residual, "residual", planes, outputs) : nullptr,
       .relu = relu,
       .out = map_of(out, "out", planes, outputs),
   };
-  prefer_huge_pages(task.out, out.numel() * sizeof(float));
+  prefer_huge_pages(task.out, out.numel() * out.element_size());
   dispatch(task);
 }
 

@@ -1,4 +1,5 @@
-// 3 x 3 convolutions with a stride and a padding of 1, in float32. Channels are a multiple of 16.
+// 3 x 3 convolutions with a stride and a padding of 1. Channels are a multiple of 16. The inputs
+// share one dtype, and the arithmetic is float32.
 #pragma once
 
 #include "common/runtime.h"
@@ -8,20 +9,21 @@ namespace cdk {
 // Channels-last maps: [rows, height, width, channels].
 struct Planes {
   int64_t rows, height, width;
+  Dtype dtype;
 };
 
 // out = relu(conv(x) + bias + residual). `bias` and `residual` may be null.
 struct Convolution {
   Planes planes;
   int64_t inputs, outputs;
-  const float* x;
+  const void* x;
   // [outputs, 3, 3, inputs]. If `adjoint`, it is [inputs, 3, 3, outputs] and is turned by half a
   // circle, which gives the gradient of the input.
-  const float* weight;
+  const void* weight;
   bool adjoint;
-  const float *bias, *residual;
+  const void *bias, *residual;
   bool relu;
-  float* out;
+  void* out;
 
   template <Isa>
   void run() const;
@@ -30,7 +32,7 @@ struct Convolution {
 struct WeightGradient {
   Planes planes;
   int64_t inputs, outputs;
-  const float *x, *upstream;
+  const void *x, *upstream;
   float* out;  // [outputs, 3, 3, inputs]
 
   template <Isa>
