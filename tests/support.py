@@ -13,7 +13,7 @@ import torch
 
 import cdkernels
 from cdkernels import _backends
-from cdkernels.ops import _winograd
+from cdkernels.ops import _matmul, _winograd
 from cdkernels.ops._samples import Sample, all_samples
 
 ROOT = Path(__file__).parent.parent
@@ -57,7 +57,7 @@ TARGETS = [
 
 # An op lists its most general sample first.
 FIRST_SAMPLES = list({s.op: s for s in reversed(list(all_samples())) if not s.model_sized}.values())
-# It runs on the CPU alone, so it is not among the ops that every back end has.
+# These run on the CPU alone, so they are not among the ops that every back end has.
 WINOGRAD_SAMPLE = Sample(
     "winograd",
     _winograd.convolve,
@@ -68,6 +68,13 @@ WINOGRAD_SAMPLE = Sample(
     },
     ("x",),
     ("x", "weight", "bias"),
+)
+MATMUL_SAMPLE = Sample(
+    "matmul",
+    lambda left, right: _matmul.wide_matmul("cpu", left, right, True),
+    lambda: {"left": torch.randn(9, 70), "right": torch.randn(67, 70)},
+    ("left",),
+    (),
 )
 
 

@@ -52,6 +52,15 @@ def test_a_large_memory_gives_the_plain_loss_and_gradient():
     assert_near(*(torch.autograd.grad(loss, x)[0] for loss in (got, want)))
 
 
+def test_a_row_too_short_to_normalise_has_the_plain_gradient():
+    memory, x, labels = filled()
+    x.data[0], x.data[1] = 0, 1e-13
+    want = cross_entropy(normalize(x) @ memory.features.clone().T / 0.05, labels)
+    gradients = [torch.autograd.grad(loss, x)[0] for loss in (memory(x, labels), want)]
+    for got_row, want_row in zip(*gradients, strict=True):
+        assert_near(got_row, want_row)
+
+
 def test_each_call_has_its_own_gradient_and_updates_once():
     memory, x, labels = filled()
     twin, old = copy.deepcopy(memory), memory.features.clone()

@@ -4,13 +4,13 @@ import contextlib
 
 import pytest
 import torch
-from support import FIRST_SAMPLES, WINOGRAD_SAMPLE
+from support import FIRST_SAMPLES, MATMUL_SAMPLE, WINOGRAD_SAMPLE
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from cdkernels.ops._samples import evaluate
 
-SAMPLES = [*FIRST_SAMPLES, WINOGRAD_SAMPLE]
+SAMPLES = [*FIRST_SAMPLES, WINOGRAD_SAMPLE, MATMUL_SAMPLE]
 
 
 def raw_calls(sample, monkeypatch):

@@ -1,7 +1,6 @@
 """Cluster Contrast's memory and its loss (Dai et al., ACCV 2022)."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,43 +9,18 @@ from torch.nn.functional import normalize
 
 from cdkernels._internals import KeepsWideBuffers
 from cdkernels.ops._fused import refuse_double_backward
+from cdkernels.ops._matmul import matmul
 from cdkernels.ops._tensors import accumulation_dtype, moved, without_autocast
 from cdkernels.ops.centres import checked_targets, moved_centres
 
-
-def _suits_one_dnn(rows: Tensor, centres: Tensor) -> bool:
-    """On a CPU, torch multiplies matrices with MKL and convolves with oneDNN.
-
-    On AMD processors MKL takes half as long again, so large products are written as 1 x 1 convolutions.
-    """
-    if torch.compiler.is_compiling() or not (rows.is_cpu and rows.dtype is torch.float32):
-        return False
-    return torch.backends.mkldnn.is_available() and len(rows) * centres.numel() >= 2**27
-
-
-def _as_pixels(rows: Tensor) -> Tensor:
-    return rows[None, None].permute(0, 3, 1, 2)
-
-
-def _similarities(units: Tensor, centres: Tensor) -> Tensor:
-    """units @ centres.T"""
-    if not _suits_one_dnn(units, centres):
-        return units @ centres.T
-    return torch.conv2d(_as_pixels(centres), units[..., None, None])[0, :, 0].contiguous()
-
-
-def _combinations(weights: Tensor, centres: Tensor) -> Tensor:
-    """weights @ centres"""
-    if not _suits_one_dnn(weights, centres):
-        return weights @ centres
-    return torch.conv_transpose2d(_as_pixels(weights), centres[..., None, None])[0, :, 0].T
+_SHORTEST = 1e-12  # `normalize` divides a shorter row by this
 
 
 def _loss_and_logs(units: Tensor, targets: Tensor, centres: Tensor, temp: float) -> list[Tensor]:
     """The loss, the log-probabilities and the targets as a column. A bad id makes its row NaN."""
     known = targets.clamp(0, centres.shape[0] - 1)[:, None]
     scale = torch.where(known == targets[:, None], 1 / temp, torch.nan)
-    logs = (_similarities(units, centres) * scale).log_softmax(1)
+    logs = (matmul(units, centres, is_transposed=True) * scale).log_softmax(1)
     return [-logs.gather(1, known).mean(), logs, known]
 
 
@@ -55,22 +29,30 @@ class _Contrast(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, units: Tensor, targets: Tensor, centres: Tensor, temp: float, update: Any
+        ctx: Any, inputs: Tensor, targets: Tensor, centres: Tensor, temp: float, update: Any
     ) -> Tensor:
+        lengths = torch.linalg.vector_norm(inputs, dim=1, keepdim=True)
+        divisors = lengths.clamp(min=_SHORTEST)
+        units = inputs / divisors
         loss, logs, known = _loss_and_logs(units, targets, centres, temp)
         errors = logs.exp_().scatter_add_(1, known, logs.new_full(known.shape, -1))
-        ctx.save_for_backward(_combinations(errors, centres))
-        ctx.scale, ctx.update = 1 / (max(units.shape[0], 1) * temp), update
+
+        # The units' gradient d becomes the inputs' as (d - unit (unit . d)) / length.
+        direction = matmul(errors, centres)
+        along_unit = torch.linalg.vecdot(units, direction)[:, None] * (lengths >= _SHORTEST)
+        direction.addcmul_(units, along_unit, value=-1)
+        ctx.save_for_backward(direction, 1 / (divisors * (max(inputs.shape[0], 1) * temp)))
+        ctx.update = None if update is None else functools.partial(update, units, targets.clone())
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("cluster memory")
-        (direction,) = ctx.saved_tensors
+        direction, scales = ctx.saved_tensors
         if ctx.update is not None:
             ctx.update()
             ctx.update = None  # a second backward does not move the centres again
-        return direction * (grad * ctx.scale), None, None, None, None
+        return direction * (grad * scales), None, None, None, None
 
 
 class ClusterMemory(KeepsWideBuffers):
@@ -137,13 +119,11 @@ class ClusterMemory(KeepsWideBuffers):
         targets = checked_targets(inputs, targets, self.features)
         dtype = accumulation_dtype(inputs, self.features)
         with without_autocast(inputs):
-            units, centres = normalize(inputs.to(dtype)), self.features.to(dtype)
-            if not units.requires_grad:
-                return _loss_and_logs(units, targets, centres, self.temp)[0]
-            update: Callable[[], None] | None = None
-            if not self.defer:
-                update = functools.partial(self.update, units.detach(), targets.clone())
-            return _Contrast.apply(units, targets, centres, self.temp, update)
+            inputs, centres = inputs.to(dtype), self.features.to(dtype)
+            if not (inputs.requires_grad and torch.is_grad_enabled()):
+                return _loss_and_logs(normalize(inputs), targets, centres, self.temp)[0]
+            update = None if self.defer else self.update
+            return _Contrast.apply(inputs, targets, centres, self.temp, update)
 
     @torch.no_grad()
     def update(self, inputs: Tensor, targets: Tensor) -> None:
