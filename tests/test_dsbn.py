@@ -9,6 +9,7 @@ from torch import nn
 
 import cdkernels
 from cdkernels import DSBN1d, DSBN1d_idm, DSBN2d, DSBN2d_idm
+from cdkernels.ops.dsbn.tracking import track_alike
 
 
 @pytest.mark.parametrize("case", range(5))
@@ -298,3 +299,29 @@ def test_the_layers_take_torchs_arguments():
         assert cdkernels.FusedBatchNorm1d(**named, dtype=torch.float64).weight.shape == (8,)
     with pytest.raises(TypeError, match="virtual_batch"):
         cdkernels.FusedBatchNorm2d(8, virtual_batch=2)
+
+
+@pytest.mark.parametrize("momentum", [0, 0.1, 0.7, 1])
+def test_the_running_statistics_move_as_under_torchs_lerp(momentum):
+    statistics, start = torch.randn(2, 4, 37)
+    statistics[0, 0] = torch.nan
+    running, counts = list(start.clone()), [torch.tensor(3), torch.tensor(0)]
+    track_alike(statistics, momentum, running, counts)
+    want = start.lerp(statistics, momentum)
+    torch.testing.assert_close(torch.stack(running), want, equal_nan=True)
+    assert counts == [4, 1]
+
+
+def test_a_running_statistic_of_any_strides_is_tracked():
+    layer, plain, x = cdkernels.FusedBatchNorm1d(5), nn.BatchNorm1d(5), torch.randn(4, 5)
+    layer.running_var = torch.ones(5, 2)[:, 0]
+    layer(x), plain(x)
+    assert_near(layer.running_var, plain.running_var)
+
+
+def test_a_running_statistic_of_another_width_raises_and_nothing_moves():
+    layer = cdkernels.FusedBatchNorm1d(5)
+    layer.running_var = torch.ones(4)
+    with pytest.raises(RuntimeError, match=r"running: expected shape \[5\], got \[4\]"):
+        layer(torch.randn(4, 5))
+    assert not layer.running_mean.any()

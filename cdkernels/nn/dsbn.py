@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from cdkernels._internals import (
-    add_to_each,
     buffer_of,
     child_of,
     is_called_plainly,
-    lerp_each,
     parameter_of,
 )
 from cdkernels.ops.dsbn import count_groups, normalize_domains
+from cdkernels.ops.dsbn.tracking import track_alike, untracked
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d
 DOMAIN_NAMES = ("BN_S", "BN_T", "BN_mix")
@@ -57,19 +56,16 @@ def _filled(rows: list[Any], fills: Sequence[float], x: Tensor, channels: int) -
 
 def _track(branches: Sequence[Any], running: list[Any], statistics: Tensor) -> None:
     """Moves the running statistics, all means and then all variances, toward the batch's."""
-    momentum, batch = branches[0].momentum, statistics.unbind()
-    if not torch.compiler.is_compiling():
-        # torch's batch norm saves these for backward, and updates them behind autograd's back. If it
-        # has just run on the same layer, a visible update would make its backward raise.
-        running = [None if row is None else row.data for row in running]
+    momentum = branches[0].momentum
     alike = momentum is not None
     for branch, mean in zip(branches, running, strict=False):
         alike = alike and branch.training and branch.track_running_stats and mean is not None
         alike = alike and branch.momentum == momentum and mean.dtype is statistics.dtype
     if alike:
-        lerp_each(running, batch, momentum)
-        add_to_each([buffer_of(branch, "num_batches_tracked") for branch in branches], 1)
+        counts = [buffer_of(branch, "num_batches_tracked") for branch in branches]
+        track_alike(statistics, momentum, running, counts)
         return
+    running, batch = untracked(running), statistics.unbind()
     for index, branch in enumerate(branches):
         if branch.training and branch.track_running_stats:
             count = branch.num_batches_tracked.add_(1)

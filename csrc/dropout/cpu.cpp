@@ -111,8 +111,7 @@ CDK_FLATTEN void multiply_rows(const GuidedDropout& p, int64_t begin, int64_t en
 template <Isa>
 void GuidedDropout::run() const {
   with_dtype(shape.dtype, [&]<class T>(T) {
-    // A draw takes about as long as moving four elements.
-    parallel_for(shape.rows, shape.row_size() + (mask == Mask::draw ? 4 * shape.channels : 0),
+    parallel_for(shape.rows, shape.row_size(),
                  [&](int64_t begin, int64_t end) { multiply_rows<T>(*this, begin, end); });
   });
 }

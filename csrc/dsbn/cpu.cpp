@@ -262,6 +262,17 @@ void DsbnBackward::run() const {
   });
 }
 
+template <Isa>
+void DsbnTrack::run() const {
+  const bool is_near_running = std::abs(momentum) < 0.5f;
+  const float step = is_near_running ? momentum : momentum - 1;
+  for_each_vector(channels, [&](int64_t c, auto lanes) {
+    const Vec from = load(running + c, lanes), to = load(batch + c, lanes);
+    store(running + c, (is_near_running ? from : to) + step * (to - from), lanes);
+  });
+}
+
+template void DsbnTrack::run<kIsa>() const;
 template void DsbnForward::run<kIsa>() const;
 template void DsbnBackward::run<kIsa>() const;
 

@@ -87,9 +87,27 @@ void dsbn_backward(Tensor grad_out, Tensor x, Tensors weights, Tensors biases, T
   });
 }
 
+// Changes nothing unless every tensor is right.
+void dsbn_track(Tensor statistics, double momentum, Tensors running, Tensors counts) {
+  const int64_t rows = running.size(), channels = size_of(statistics, "statistics", 2, 1);
+  const float* const batch = floats(statistics, "statistics", {rows, channels});
+  std::vector<float*> targets;
+  std::vector<int64_t*> counters;
+  for (const Tensor& row : running) targets.push_back(floats(row, "running", {channels}));
+  for (const Tensor& count : counts) counters.push_back(longs(count, "counts", {}));
+  for (int64_t row = 0; row < rows; ++row) {
+    dispatch(
+        DsbnTrack{channels, static_cast<float>(momentum), batch + row * channels, targets[row]});
+  }
+  for (int64_t* counter : counters) *counter = static_cast<uint64_t>(*counter) + 1;
+}
+
 }  // namespace
 
 CDK_SCHEMAS(m) {
+  m.def(
+      "dsbn_track(Tensor statistics, float momentum, Tensor(a!)[] running, Tensor(b!)[] counts) -> "
+      "()");
   m.def(
       "dsbn_forward(Tensor x, Tensor[] weights, Tensor[] biases, Tensor? residual, "
       "Tensor[] running, int frozen, float eps, bool relu, Tensor(a!) out, Tensor(b!) moments, "
@@ -105,6 +123,7 @@ CDK_SCHEMAS(m) {
 
 CDK_KERNELS(m) {
   m.impl("dsbn_forward", TORCH_BOX(&dsbn_forward));
+  m.impl("dsbn_track", TORCH_BOX(&dsbn_track));
   m.impl("dsbn_replay", TORCH_BOX(&dsbn_replay));
   m.impl("dsbn_backward", TORCH_BOX(&dsbn_backward));
 }

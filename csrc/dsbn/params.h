@@ -54,4 +54,15 @@ struct DsbnBackward {
   void run() const;
 };
 
+// Moves one running statistic toward the batch's, by the formula of torch's lerp.
+struct DsbnTrack {
+  int64_t channels;
+  float momentum;
+  const float* batch;
+  float* running;
+
+  template <Isa>
+  void run() const;
+};
+
 }  // namespace cdk
