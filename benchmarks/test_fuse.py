@@ -70,7 +70,7 @@ def test_fuse_resnet50(compare, device, dtype):
         if name != "eager"
     ]
     note = f"of eager's activations, {', '.join(shares)}; fuse took {seconds:.2f} s"
-    compare(steps, device, rounds=5, warm_up=0, note=note, lead_in=True)
+    compare(steps, device, rounds=9, warm_up=0, note=note, lead_in=True)
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -79,4 +79,4 @@ def test_fuse_other_models(compare, device, name):
     fused = cdkernels.fuse(copy.deepcopy(plain))
     note = str(cdkernels.fusion_report(fused)).splitlines()[0]
     steps = {"ours": stepper(fused, images), "eager": stepper(plain, images)}
-    compare(steps, device, rounds=5, warm_up=0, note=note, lead_in=True)
+    compare(steps, device, rounds=9, warm_up=0, note=note, lead_in=True)
