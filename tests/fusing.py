@@ -53,7 +53,8 @@ def assert_same_function(fused, plain, x, tolerance=1e-4, seed=0):
 
 def count_fused_calls(model, x):
     """The fused norms in the graph of one forward pass."""
-    nodes, waiting = set(), [model(x).grad_fn]
+    out = model(x)  # in torch 2.11, a Python node dies with its output
+    nodes, waiting = set(), [out.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in nodes:
             nodes.add(node)
