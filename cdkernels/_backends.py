@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cdkernels import _native
-from cdkernels._internals import constant_under_compile, is_transformed
+from cdkernels._internals import constant_under_compile, is_exporting, is_transformed
 from cdkernels._overrides import Overrides
 
 BACKENDS = ("reference", "cpu", "triton", "cuda")
@@ -171,7 +171,7 @@ def select(x: Tensor, *, has_cuda: bool = False, dtype: torch.dtype | None = Non
                 "and forward-mode differentiation"
             )
         return "reference"
-    if forced is None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+    if forced is None and (is_exporting() or torch.jit.is_tracing()):
         return "reference"  # plain torch ops, which ONNX and every other runtime knows
     # `x.device.type` takes half a microsecond, which the smallest ops notice.
     device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type

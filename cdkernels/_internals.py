@@ -41,6 +41,12 @@ def constant_under_compile(function: Function) -> Function:
     return function
 
 
+@constant_under_compile
+def is_exporting() -> bool:
+    """Runs outside the trace, since torch 2.11's compiler takes every trace for an export."""
+    return torch.compiler.is_exporting()
+
+
 def mark_without_gradient(ctx: Any, *outputs: Tensor) -> None:
     """Backward then gets None for these outputs. Zeros would cost a GPU one launch each."""
     ctx.mark_non_differentiable(*outputs)

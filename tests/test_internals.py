@@ -40,6 +40,17 @@ def test_observers_and_transforms_are_noticed():
     assert torch.func.grad(lambda x: x * _internals.is_transformed())(torch.ones(())) == 1
 
 
+def test_compiling_is_not_taken_for_exporting():
+    class AddsOneInAnExport(nn.Module):
+        def forward(self, x):
+            return x + 1 if _internals.is_exporting() else x + 0
+
+    module, x = AddsOneInAnExport(), torch.zeros(1)
+    assert module(x) == torch.compile(module, backend="eager", fullgraph=True)(x) == 0
+    for strict in (False, True):
+        assert torch.export.export(module, (x,), strict=strict).module()(x) == 1
+
+
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
 def test_every_kind_of_hook_is_noticed(kind):
     layer = nn.ReLU()

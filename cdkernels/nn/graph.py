@@ -9,6 +9,7 @@ from cdkernels._internals import (
     buffer_of,
     child_of,
     copy_to_each,
+    is_exporting,
     is_transformed,
     parameter_of,
     weights_and_biases,
@@ -132,7 +133,7 @@ class GraphStack(nn.Module):
             feature, intra = self._intra_with_own_dropout(feature), []
         out, new_p, new_q = graph_stack(feature, p, q, mask, intra, inter, dropout=rate)
         # Neither torch.func nor an exported program lets a function change a parameter.
-        if not (is_transformed() or torch.compiler.is_exporting()):
+        if not (is_transformed() or is_exporting()):
             with torch.no_grad():
                 copy_to_each([p, q], [new_p, new_q])
         return out

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from cdkernels._internals import is_exporting
 from cdkernels.nn.dsbn import _Fusing, is_timm_norm_class
 from cdkernels.nn.fusion import known
 from cdkernels.nn.fusion.pool import pool_forward
@@ -66,7 +67,7 @@ def _saving_memory(inner: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(inner)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            note_compiled(torch.is_grad_enabled() and not torch.compiler.is_exporting())
+            note_compiled(torch.is_grad_enabled() and not is_exporting())
             return inner(self, *args, **kwargs)
         with replaying():
             return inner(self, *args, **kwargs)
