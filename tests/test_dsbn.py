@@ -173,13 +173,13 @@ def test_variance_is_stable(kind, layout, target):
         x[0, :, 0, 0] = 3e3
     else:
         x += 1e4 if kind == "large mean" else torch.arange(16.0)[:, None, None, None] * 100
-    ones = torch.ones(1, 3, device=target.device)
+    if target.backend == "reference" and layout is torch.channels_last:
+        x = x.double()  # torch's kernel keeps one running sum per thread, in the input's dtype
+    ones = torch.ones(1, 3, device=target.device, dtype=x.dtype)
     moved = x.to(target.device, memory_format=layout)
     _, mean, var = cdkernels.functional.domain_batch_norm(moved, ones, ones)
-    # torch's own channels-last kernel keeps a float32 running sum.
-    tolerance = 1e-3 if target.backend == "reference" else 2e-5
-    assert_near(var[0], x.double().var((0, 2, 3)), tolerance)
-    assert_near(mean[0], x.double().mean((0, 2, 3)), tolerance)
+    assert_near(var[0], x.double().var((0, 2, 3)), 2e-5)
+    assert_near(mean[0], x.double().mean((0, 2, 3)), 2e-5)
 
 
 @pytest.mark.parametrize("with_residual", [False, True])
