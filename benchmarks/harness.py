@@ -13,6 +13,16 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
 
+def step_rounds(rounds, dtype, device):
+    """How to time a whole step. Once is enough where torch has no fast 16-bit convolution."""
+    is_slow = (
+        device == "cpu"
+        and dtype != torch.float32
+        and torch.backends.cpu.get_cpu_capability() != "AVX512"
+    )
+    return {"rounds": 1 if is_slow else rounds, "warm_up": 0, "lead_in": not is_slow}
+
+
 def forward_backward(function, leaves, upstream=None):
     """A call that returns the outputs of function(), then the gradients of the leaves."""
 

@@ -7,6 +7,7 @@ import pytest
 import timm
 import torch
 import torchvision
+from harness import step_rounds
 from live_memory import activation_bytes
 from torch.utils.checkpoint import checkpoint
 
@@ -70,7 +71,7 @@ def test_fuse_resnet50(compare, device, dtype):
         if name != "eager"
     ]
     note = f"of eager's activations, {', '.join(shares)}; fuse took {seconds:.2f} s"
-    compare(steps, device, rounds=9, warm_up=0, note=note, lead_in=True)
+    compare(steps, device, note=note, **step_rounds(9, dtype, device))
 
 
 @pytest.mark.parametrize("name", OTHERS)
