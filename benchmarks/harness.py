@@ -8,6 +8,7 @@ import torch
 
 import cdkernels
 from cdkernels import _backends
+from cdkernels._internals import has_onednn_for
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
@@ -15,11 +16,7 @@ LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
 def step_rounds(rounds, dtype, device):
     """How to time a whole step. Once is enough where torch has no fast 16-bit convolution."""
-    is_slow = (
-        device == "cpu"
-        and dtype != torch.float32
-        and torch.backends.cpu.get_cpu_capability() != "AVX512"
-    )
+    is_slow = device == "cpu" and dtype != torch.float32 and not has_onednn_for(dtype)
     return {"rounds": 1 if is_slow else rounds, "warm_up": 0, "lead_in": not is_slow}
 
 

@@ -172,6 +172,17 @@ def launch_directly(kernel: Any, programs: int, stream: int, arguments: list[Any
     kernel.run(programs, 1, 1, stream, kernel.function, *metadata_and_hooks, *arguments)
 
 
+def has_onednn_for(dtype: torch.dtype) -> bool:
+    """Whether torch's CPU convolutions run on oneDNN. Its 16-bit checks have no public names."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    checks = {
+        torch.bfloat16: "_is_mkldnn_bf16_supported",
+        torch.float16: "_is_mkldnn_fp16_supported",
+    }
+    return dtype not in checks or getattr(torch.ops.mkldnn, checks[dtype], bool)()
+
+
 class OneDnnConvolution:
     """oneDNN's convolution with a fused add and ReLU, on weights that are packed once.
 
@@ -187,18 +198,10 @@ class OneDnnConvolution:
         cls, weight: Tensor, bias: Tensor, stride: Any, padding: Any, dilation: Any, groups: int
     ) -> Self | None:
         """None where this torch or this processor lacks it."""
-        ops, enabled = (
-            torch.ops.mkldnn,
-            torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled,
-        )
         names = ["_convolution_pointwise", "_reorder_convolution_weight"]
-        support = {
-            torch.bfloat16: "_is_mkldnn_bf16_supported",
-            torch.float16: "_is_mkldnn_fp16_supported",
-        }
-        if not (weight.is_cpu and enabled and all(hasattr(ops, name) for name in names)):
+        if not (weight.is_cpu and has_onednn_for(weight.dtype)):
             return None
-        if weight.dtype in support and not getattr(ops, support[weight.dtype], bool)():
+        if not all(hasattr(torch.ops.mkldnn, name) for name in names):
             return None
         return cls(weight, bias, (padding, stride, dilation, groups))
 
