@@ -4,7 +4,16 @@ import itertools
 import pytest
 import timm
 import torch
-from support import assert_all_near, assert_near, golden, gradients, saved_bytes, sweep, under
+from support import (
+    assert_all_near,
+    assert_near,
+    golden,
+    gradients,
+    saved_bytes,
+    sweep,
+    threads,
+    under,
+)
 from torch import nn
 
 import cdkernels
@@ -173,13 +182,18 @@ def test_variance_is_stable(kind, layout, target):
         x[0, :, 0, 0] = 3e3
     else:
         x += 1e4 if kind == "large mean" else torch.arange(16.0)[:, None, None, None] * 100
+    tolerances = {torch.float32: 2e-5}
     if target.backend == "reference" and layout is torch.channels_last:
-        x = x.double()  # torch's kernel keeps one running sum per thread, in the input's dtype
-    ones = torch.ones(1, 3, device=target.device, dtype=x.dtype)
-    moved = x.to(target.device, memory_format=layout)
-    _, mean, var = cdkernels.functional.domain_batch_norm(moved, ones, ones)
-    assert_near(var[0], x.double().var((0, 2, 3)), 2e-5)
-    assert_near(mean[0], x.double().mean((0, 2, 3)), 2e-5)
+        # torch's kernel keeps one running sum per thread, in the input's dtype. On one thread,
+        # float32 loses the large mean's variance altogether.
+        tolerances = {torch.float32: 1e-3, torch.float64: 2e-5}
+    for dtype, tolerance in tolerances.items():
+        ones = torch.ones(1, 3, device=target.device, dtype=dtype)
+        moved = x.to(target.device, dtype, memory_format=layout)
+        with threads(2):
+            _, mean, var = cdkernels.functional.domain_batch_norm(moved, ones, ones)
+        assert_near(var[0], x.double().var((0, 2, 3)), tolerance)
+        assert_near(mean[0], x.double().mean((0, 2, 3)), tolerance)
 
 
 @pytest.mark.parametrize("with_residual", [False, True])
