@@ -3,7 +3,7 @@ import torch
 from support import assert_near, sweep, threads
 
 import cdkernels
-from cdkernels import XBM, TripletLoss, TripletLossXBM
+from cdkernels import XBM, TripletLoss, TripletLossXBM, _backends
 from cdkernels.functional import hardest_pairs
 
 
@@ -71,6 +71,20 @@ def test_rows_do_not_depend_on_the_thread_count():
     for count in (1, 3):
         with threads(count):
             torch.testing.assert_close(hardest_pairs(*arguments), want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("n", [1, 32, 33, 65])
+@pytest.mark.parametrize("width", [1, 33, 2048])
+def test_every_instruction_set_finds_the_same_rows(n, width):
+    """On AMX, the best one screens in bfloat16, with the tiles that torch's product also uses."""
+    arguments = torch.randn(n, width), torch.arange(n) % 3, torch.randn(97, width)
+    square = torch.randn(64, 64).bfloat16()
+    product, found = square @ square, []
+    for name in _backends.supported_instruction_sets():
+        with cdkernels.instruction_set(name):
+            found.append(hardest_pairs(*arguments, torch.arange(97) % 3)[1])
+        assert torch.equal(square @ square, product)
+    assert all(torch.equal(rows, found[0]) for rows in found)
 
 
 def batch(device, rows=12, width=32):

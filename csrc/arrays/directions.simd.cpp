@@ -31,9 +31,9 @@ struct Best {
 template <Isa>
 void NearestDirections::run() const {
   const std::vector<float> origin(rows.width);
-  const Screen screen(centre, rows.width), unit_screen(origin.data(), rows.width);
+  const IntegerScreen screen(centre, rows.width), unit_screen(origin.data(), rows.width);
   Packed panels(unit_screen, directions.count);
-  for (int64_t j = 0; j < Packed::places(directions.count); ++j) {
+  for (int64_t j = 0; j < panels.places(directions.count); ++j) {
     panels.put(j, j < directions.count ? directions.row(j) : nullptr);
   }
   parallel_for(ceil_div(count, kBlock), kBlock * directions.count, [&](int64_t begin, int64_t end) {
@@ -50,7 +50,7 @@ void NearestDirections::run() const {
       for (int64_t j = 0; j < directions.count; j += kTileColumns) {
         for (int64_t strip = 0; strip < size; strip += kTileRows) {
           IntVec dots[kTileRows][kTileVectors];
-          block.multiply(strip, panels, j, dots);
+          block.multiply({}, strip, panels, j, dots);
           for (int64_t i = strip; i < std::min(strip + kTileRows, size); ++i) {
             const Best best{&products[i * n], nearest + (first + i) * n, n};
             for (int v = 0; v < kTileVectors; ++v) {

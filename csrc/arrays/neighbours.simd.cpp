@@ -14,6 +14,7 @@ namespace {
 enum List { kSameCamera, kOtherCameras, kFarthest, kLists };
 using AllLists = std::array<Shortlists, kLists>;
 
+template <class Screen>
 class Cell {
  public:
   Cell(const NeighbourSearch& p, const Screen& screen, AllLists& lists, int64_t most_rows)
@@ -31,7 +32,7 @@ class Cell {
   void pack(int64_t block) {
     const int64_t count = members_.size();
     RowReader read(p_.rows);
-    for (int64_t i = block * kBlock; i < std::min((block + 1) * kBlock, Packed::places(count));
+    for (int64_t i = block * kBlock; i < std::min((block + 1) * kBlock, packed_.places(count));
          ++i) {
       if (i + 2 < count) read.prefetch(members_[i + 2]);
       packed_.put(i, i < count ? read(members_[i]) : nullptr);
@@ -45,12 +46,13 @@ class Cell {
   void compare(int64_t row_block, int64_t column_block) {
     const int64_t count = members_.size();
     const int64_t last_column = std::min((column_block + 1) * kBlock, count);
+    const typename Screen::Units units{};
     for (int64_t j = column_block * kBlock; j < last_column; j += kTileColumns) {
       const int64_t end = std::min({(row_block + 1) * kBlock, j + kTileColumns, count});
-      for (int64_t i = row_block * kBlock; i < end; i += kTileRows) {
-        IntVec dots[kTileRows][kTileVectors];
-        packed_.multiply(i, packed_, j, dots);
-        for (int r = 0; r < kTileRows; ++r) {
+      for (int64_t i = row_block * kBlock; i < end; i += Screen::kRows) {
+        typename Screen::Dots dots;
+        packed_.multiply(units, i, packed_, j, dots);
+        for (int r = 0; r < Screen::kRows; ++r) {
           for (int v = 0; v < kTileVectors; ++v) offer_pairs(i + r, j + v * kLanes, dots[r][v]);
         }
       }
@@ -58,7 +60,7 @@ class Cell {
   }
 
  private:
-  CDK_INLINE void offer_pairs(int64_t i, int64_t j, IntVec dots) {
+  CDK_INLINE void offer_pairs(int64_t i, int64_t j, auto dots) {
     const Bounds bounds = screen_.bounds(dots, {packed_.steps[i], packed_.squared_norms[i]},
                                          load(&packed_.steps[j]), load(&packed_.squared_norms[j]));
     const uint32_t later = i < j ? ~0u : i - j + 1 >= kLanes ? 0 : ~0u << (i - j + 1);
@@ -90,12 +92,12 @@ class Cell {
   const Screen& screen_;
   AllLists& lists_;
   std::span<const int32_t> members_;
-  Packed packed_;
+  Packed<Screen> packed_;
   std::vector<int32_t> cameras_;
   std::array<std::vector<float>, kLists> limits_;  // copies, which may lag behind the lists' own
 };
 
-void search_one_cell(const NeighbourSearch& p, const Screen& screen, AllLists& lists) {
+void search_one_cell(const NeighbourSearch& p, const auto& screen, AllLists& lists) {
   Cell cell(p, screen, lists, p.starts[1] - p.starts[0]);
   cell.choose(0);
   const int64_t blocks = cell.blocks();
@@ -112,7 +114,7 @@ void search_one_cell(const NeighbourSearch& p, const Screen& screen, AllLists& l
   }
 }
 
-void search_many_cells(const NeighbourSearch& p, const Screen& screen, AllLists& lists) {
+void search_many_cells(const NeighbourSearch& p, const auto& screen, AllLists& lists) {
   const int64_t first = p.cells * p.part / p.parts,
                 count = p.cells * (p.part + 1) / p.parts - first;
   parallel_for(count, kBlock * p.rows.width, [&](int64_t begin, int64_t end) {
@@ -136,7 +138,6 @@ void search_many_cells(const NeighbourSearch& p, const Screen& screen, AllLists&
 
 template <Isa>
 void NeighbourSearch::run() const {
-  const Screen screen(centre, rows.width);
   const KeyLists keys[] = {same_camera, other_cameras};
   AllLists lists{Shortlists(rows, same_camera.k, 1), Shortlists(rows, other_cameras.k, 1),
                  Shortlists(rows, largest ? 1 : 0, -1)};
@@ -150,7 +151,9 @@ void NeighbourSearch::run() const {
     });
   };
   for_each_list([](Shortlists& list, int64_t i, int64_t* own) { list.load(i, own); });
-  cells == 1 ? search_one_cell(*this, screen, lists) : search_many_cells(*this, screen, lists);
+  with_screen(centre, rows.width, [&](const auto& screen) {
+    cells == 1 ? search_one_cell(*this, screen, lists) : search_many_cells(*this, screen, lists);
+  });
   for_each_list([](Shortlists& list, int64_t i, int64_t* own) { list.store(i, own); });
   parallel_for(largest ? rows.count : 0, rows.width, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin, key; i < end; ++i) {

@@ -4,14 +4,13 @@
 #include <vector>
 
 #include "arrays/params.h"
-#include "common/distance.h"
+#include "common/amx.h"
 
 namespace cdk {
 inline namespace CDK_ISA {
 
 // Rows that meet all columns of a panel while both are in cache.
 constexpr int64_t kBlock = 192;
-static_assert(kBlock % kTileRows == 0 && kBlock % kTileColumns == 0);
 
 // What it returns is valid until its next call.
 class RowReader {
@@ -55,7 +54,10 @@ class RowReader {
 
 // Quantised rows, both one after another and as panels. A place past the last row has NaN scales,
 // and so fails every comparison.
+template <class Screen>
 class Packed {
+  static_assert(kBlock % Screen::kRows == 0 && kBlock % kTileColumns == 0);
+
  public:
   Packed(const Screen& screen, int64_t most_rows)
       : screen_(screen),
@@ -67,7 +69,7 @@ class Packed {
 
   // The places that tiles read when there are `count` rows.
   static int64_t places(int64_t count) {
-    return std::max(round_up(count, kTileRows), round_up(count, kTileColumns));
+    return std::max(round_up(count, Screen::kRows), round_up(count, kTileColumns));
   }
 
   // A null row fills a place past the last.
@@ -80,13 +82,13 @@ class Packed {
     if (in_panel) put_in_panel(words, screen_.words(), place, panels_.data());
   }
 
-  // The products of kTileRows rows from i on with the panel of `other` that starts at j.
-  void multiply(int64_t i, const Packed& other, int64_t j,
-                IntVec (&dots)[kTileRows][kTileVectors]) const {
+  // The products of Screen::kRows rows from i on with the panel of `other` that starts at j.
+  void multiply(const typename Screen::Units& units, int64_t i, const Packed& other, int64_t j,
+                typename Screen::Dots& dots) const {
     const int64_t stride = screen_.row_stride(), words = screen_.words();
     const Word* strip = rows_.data() + i * stride;
-    dot_tile<IntVec>(strip, stride, other.panels_.data() + j * words, words, dots,
-                     strip + kTileRows * stride, kTileRows * sizeof(Word));
+    const Upcoming next_strip{strip + Screen::kRows * stride, Screen::kRows * sizeof(Word)};
+    screen_.multiply(units, strip, other.panels_.data() + j * words, dots, next_strip);
   }
 
  private:

@@ -1,13 +1,4 @@
-// Distance tiles, shared by triplet mining and nearest-neighbour search.
-//
-// Note [Screening]
-// A row y, taken about a common centre, is stored as 16-bit integers q = round(y / step) with
-// step = |y| / 32000. Every x86 vector unit multiplies those at twice its float32 rate, and by
-// Cauchy-Schwarz no 32-bit sum can overflow, so the products are exact. Rounding moves y by at most
-// r |y|, with r = sqrt(D) / 64000. The squared distance of two rows is therefore within
-//   slack (|a|^2 + |b|^2),  slack = 2 r + r^2 + the float32 rounding of the norms,
-// of its estimate: 0.14% at D = 2048, five times tighter than bfloat16 can promise. Only pairs that
-// the bound cannot rule out are scored again, in float64 from the original values.
+// Tiles of dot products, and exact distances.
 #pragma once
 
 #include <bit>
@@ -115,85 +106,6 @@ __attribute__((noinline)) void dot_tile(const Word* rows, int64_t stride, const 
     for (int v = 0; v < kVectors; ++v) out[r][v] = sums[r][v];
   }
 }
-
-// What is kept of a quantised row beside its words. Both are NaN for a non-finite row, which then
-// fails every comparison.
-struct RowScale {
-  float step, squared_norm;
-};
-
-struct Bounds {
-  Vec lower, upper;
-};
-
-// See Note [Screening].
-class Screen {
- public:
-  Screen(const float* centre, int64_t width)
-      : centre_(centre), width_(width), words_(round_up(width, 2 * kLanes) / 2) {
-    const float r = std::sqrt(static_cast<float>(width)) * (0.51f / kNorm);
-    slack_ = 2 * r + r * r + (width / kLanes + 32) * 0x1p-23f;
-  }
-
-  int64_t words() const { return words_; }
-  // One spare line keeps a tile's rows out of each other's cache sets.
-  int64_t row_stride() const { return round_up(words_, 16) + 16; }
-
-  template <class T>
-  CDK_FLATTEN RowScale quantise(const T* row, Word* out) const {
-    Vec low_squares{}, high_squares{};
-    for_each_pair(row, [&](int64_t, Vec low, Vec high) {
-      low_squares += low * low;
-      high_squares += high * high;
-    });
-    const float squared_norm = sum_lanes(low_squares + high_squares);
-    if (!(kTiny < squared_norm && squared_norm < kHuge)) {
-      std::fill_n(out, words_, 0);
-      return squared_norm <= kTiny ? RowScale{0, 0} : RowScale{kNan, kNan};
-    }
-    const float step = std::sqrt(squared_norm) / kNorm, inverse = 1 / step;
-    for_each_pair(row, [=](int64_t word, Vec low, Vec high) {
-      // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-      const auto rounded = [=](Vec v) { return (BitsVec)(v * inverse + 0x1.8p23f); };
-      *reinterpret_cast<BitsVec*>(out + word) = (rounded(low) & 0xffff) | rounded(high) << 16;
-    });
-    return {step, squared_norm};
-  }
-
-  // Brackets the squared distances between one row and a vector of columns.
-  CDK_INLINE Bounds bounds(IntVec dots, RowScale row, Vec steps, Vec squared_norms) const {
-    const Vec norms = squared_norms + row.squared_norm;
-    const Vec estimate = norms - __builtin_convertvector(dots, Vec) * (steps * (2 * row.step));
-    const Vec margin = norms * slack_ + 1e-20f;  // the constant covers rows below kTiny
-    return {estimate - margin, estimate + margin};
-  }
-
- private:
-  static constexpr float kNorm = 32000, kTiny = 1e-26f, kHuge = 5e37f;
-
-  // Calls f(first word, two vectors of the centred row), with zeros past its end.
-  template <class T, class F>
-  CDK_INLINE void for_each_pair(const T* row, const F& f) const {
-    const float* centre = centre_;
-    const int64_t width = width_;
-    const auto centred = [=](int64_t i, auto lanes) {
-      return load(row + i, lanes) - load(centre + i, lanes);
-    };
-    const auto tail = [=](int64_t i) {
-      if (i + kLanes <= width) return centred(i, AllLanes{});
-      return i < width ? centred(i, static_cast<int>(width - i)) : Vec{};
-    };
-    int64_t i = 0;
-    for (; i + 2 * kLanes <= width; i += 2 * kLanes) {
-      f(i / 2, centred(i, AllLanes{}), centred(i + kLanes, AllLanes{}));
-    }
-    if (i < width) f(i / 2, tail(i), tail(i + kLanes));
-  }
-
-  const float* centre_;
-  int64_t width_, words_;
-  float slack_;
-};
 
 // |a - b|^2 in float64.
 template <class T>

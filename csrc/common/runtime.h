@@ -51,7 +51,7 @@ Isa best_isa();
 Isa active_isa();
 // The avx512 build fuses its 16-bit products where the processor can. The sums are the same.
 bool has_vnni();
-// Intel's matrix units, with which torch's own 16-bit convolutions outrun any float32 arithmetic.
+// Whether there are Intel's matrix units, and Linux lets this process use them.
 bool has_amx();
 // Returns false, and changes nothing, unless this processor runs that instruction set.
 bool set_active_isa(int64_t index);

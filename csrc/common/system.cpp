@@ -5,6 +5,8 @@
 
 #ifdef __linux__
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -33,10 +35,15 @@ bool has_vnni() {
 }
 
 bool has_amx() {
-#ifdef __x86_64__
-  constexpr unsigned kAmxBf16 = 1u << 22;  // older compilers have no name for it
-  unsigned eax, ebx, ecx, edx;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kAmxBf16);
+#if defined(__x86_64__) && defined(__linux__)
+  // Older headers have no names for these.
+  constexpr unsigned kAmxBf16 = 1u << 22, kRequestPermission = 0x1023, kTileData = 18;
+  static const bool is_usable = [] {
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kAmxBf16) &&
+           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  }();
+  return is_usable;
 #else
   return false;
 #endif

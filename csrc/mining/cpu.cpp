@@ -1,10 +1,10 @@
-// The anchors stay in cache as quantised panels while the candidates stream past once, six at a
+// The anchors stay in cache as quantised panels while the candidates stream past once, a strip at a
 // time. A pair that survives the screen (Note [Screening]) waits to be scored, since a later one
 // usually beats it by the bounds alone. Well-separated data then needs one exact distance per pair
 // that is returned.
 #include <vector>
 
-#include "common/distance.h"
+#include "common/amx.h"
 #include "mining/params.h"
 
 namespace cdk {
@@ -27,6 +27,7 @@ std::vector<float> centre_of(const MiningForward& p) {
 int32_t digest(int64_t label) { return static_cast<int32_t>(label); }
 
 struct Anchors {
+  template <class Screen>
   Anchors(const MiningForward& p, const Screen& screen)
       : padded(round_up(p.anchor_count, kTileColumns)),
         panels(padded * screen.words()),
@@ -51,7 +52,8 @@ struct Anchors {
   }
 
   // What put_in_panel does, for kLanes rows at once. The words pass as floats, bit for bit.
-  CDK_FLATTEN void put_in_panels(const Words& strip, const Screen& screen, int64_t column) const {
+  CDK_FLATTEN void put_in_panels(const Words& strip, const ScreenBase& screen,
+                                 int64_t column) const {
     const int64_t words = screen.words();
     const float* rows = reinterpret_cast<const float*>(strip.data());
     Word* out = panel_column(panels.data(), words, column);
@@ -119,32 +121,36 @@ class Hardest {
   std::vector<Slot> slots_;
 };
 
-template <class T>
+template <class T, class Screen>
 void scan(const MiningForward& p, const Screen& screen, const Anchors& anchors, int64_t begin,
           int64_t end, Hardest<T>& hardest) {
   const T* candidates = static_cast<const T*>(p.candidates);
   const int64_t stride = screen.row_stride(), words = screen.words(), padded = anchors.padded;
-  const int64_t strip_bytes = kTileRows * p.width * sizeof(T), panels = padded / kTileColumns;
+  const int64_t strip_bytes = Screen::kRows * p.width * sizeof(T), panels = padded / kTileColumns;
   const int64_t prefetch_step = ceil_div(strip_bytes, std::max<int64_t>(panels * words, 1));
   const bool wide_labels = std::any_of(p.labels, p.labels + p.anchor_count,
                                        [](int64_t label) { return label != digest(label); });
-  const Words strip(kTileRows * stride);
-  std::fill_n(strip.data(), kTileRows * stride, 0);
+  const Words strip(Screen::kRows * stride);
+  std::fill_n(strip.data(), Screen::kRows * stride, 0);
+  const typename Screen::Units units{};
 
-  for (int64_t first = begin; first < end; first += kTileRows) {
-    const int64_t count = std::min<int64_t>(kTileRows, end - first);
-    RowScale scales[kTileRows];
+  for (int64_t first = begin; first < end; first += Screen::kRows) {
+    const int64_t count = std::min<int64_t>(Screen::kRows, end - first);
+    RowScale scales[Screen::kRows];
     for (int r = 0; r < count; ++r) {
       scales[r] = screen.quantise(candidates + (first + r) * p.width, strip.data() + r * stride);
     }
     const char* next = reinterpret_cast<const char*>(candidates + (first + count) * p.width);
     for (int64_t column = 0; column < padded; column += kTileColumns) {
-      IntVec dots[kTileRows][kTileVectors];
+      typename Screen::Dots dots;
       const bool narrow = p.anchor_count - column <= kTileColumns / 2;
-      (narrow ? dot_tile<IntVec, kTileVectors / 2>
-              : dot_tile<IntVec>)(strip.data(), stride, anchors.panels.data() + column * words,
-                                  words, dots, next + column / kTileColumns * words * prefetch_step,
-                                  prefetch_step);
+      const Word* panel = anchors.panels.data() + column * words;
+      const Upcoming upcoming{next + column / kTileColumns * words * prefetch_step, prefetch_step};
+      if (narrow) {
+        screen.template multiply<kTileVectors / 2>(units, strip.data(), panel, dots, upcoming);
+      } else {
+        screen.multiply(units, strip.data(), panel, dots, upcoming);
+      }
 
       for (int r = 0; r < count; ++r) {
         const int64_t row = first + r, label = p.candidate_labels[row];
@@ -189,10 +195,8 @@ void write_result(const MiningForward& p, int64_t anchor, int side, bool finite,
   });
 }
 
-template <class T>
-void forward(const MiningForward& p) {
-  const std::vector<float> centre = centre_of(p);
-  const Screen screen(centre.data(), p.width);
+template <class T, class Screen>
+void forward(const MiningForward& p, const Screen& screen) {
   const Anchors anchors(p, screen);
   const int64_t m = p.candidate_count, slices = std::clamp<int64_t>(m / 32, 1, thread_count());
   std::vector found(slices, Hardest<T>(p, anchors.padded));
@@ -220,7 +224,11 @@ void forward(const MiningForward& p) {
 
 template <Isa>
 void MiningForward::run() const {
-  if (anchor_count > 0) with_dtype(dtype, [&]<class T>(T) { forward<T>(*this); });
+  if (anchor_count == 0) return;
+  const std::vector<float> centre = centre_of(*this);
+  with_screen(centre.data(), width, [&](const auto& screen) {
+    with_dtype(dtype, [&]<class T>(T) { forward<T>(*this, screen); });
+  });
 }
 
 // Threads own columns, so anchors that chose one row add to it in a fixed order.
