@@ -4,6 +4,7 @@ import ctypes
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 import cdkernels
@@ -14,10 +15,14 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
 
-def step_rounds(rounds, dtype, device):
-    """How to time a whole step. Once is enough where torch has no fast 16-bit convolution."""
-    is_slow = device == "cpu" and dtype != torch.float32 and not has_onednn_for(dtype)
-    return {"rounds": 1 if is_slow else rounds, "warm_up": 0, "lead_in": not is_slow}
+def convolves_natively(dtype, device):
+    """Without oneDNN, torch's 16-bit convolutions are over ten times slower than float32's."""
+    return device != "cpu" or dtype == torch.float32 or has_onednn_for(dtype)
+
+
+def skip_unless_native(dtype, device):
+    if not convolves_natively(dtype, device):
+        pytest.skip(f"torch has no fast {dtype} convolution here, so nobody would run this rival")
 
 
 def forward_backward(function, leaves, upstream=None):

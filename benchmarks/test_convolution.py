@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import assert_same_results, rivals
+from harness import assert_same_results, rivals, skip_unless_native
 
 from cdkernels.ops._winograd import convolve
 
@@ -13,6 +13,7 @@ SHAPES = [(64, 64, 32), (128, 32, 16), (256, 16, 8), (512, 8, 4)]
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "x".join(map(str, shape)))
 def test_convolution(compare, shape, dtype):
     channels, dtype = shape[0], getattr(torch, dtype)
+    skip_unless_native(dtype, "cpu")
     x, upstream, weight = (
         torch.randn(size).to(dtype, memory_format=torch.channels_last)
         for size in [(32, *shape), (32, *shape), (channels, channels, 3, 3)]

@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from harness import step_rounds
+from harness import skip_unless_native
 from live_memory import activation_bytes
 from torch.utils.checkpoint import checkpoint
 
@@ -52,7 +52,9 @@ def stepper(model, images, dtype=torch.float32, forward=None):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_fuse_resnet50(compare, device, dtype):
-    plain, images, dtype = build("resnet50", device), batch(device, 16), getattr(torch, dtype)
+    dtype = getattr(torch, dtype)
+    skip_unless_native(dtype, device)
+    plain, images = build("resnet50", device), batch(device, 16)
     fused, start = copy.deepcopy(plain), time.perf_counter()
     cdkernels.fuse(fused)
     seconds = time.perf_counter() - start
@@ -71,7 +73,7 @@ def test_fuse_resnet50(compare, device, dtype):
         if name != "eager"
     ]
     note = f"of eager's activations, {', '.join(shares)}; fuse took {seconds:.2f} s"
-    compare(steps, device, note=note, **step_rounds(9, dtype, device))
+    compare(steps, device, rounds=9, warm_up=0, note=note, lead_in=True)
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -5,7 +5,7 @@ import plain_data
 import pytest
 import torch
 import torchvision
-from harness import LAYOUTS
+from harness import LAYOUTS, convolves_natively
 from support import unpack_ward
 
 import cdkernels
@@ -84,9 +84,7 @@ def test_resnet50_extraction(compare, device, files, monkeypatch):
 
     error = float((ours() - theirs()).abs().max())
     assert error < 1e-4
-    contenders = {
-        "ours": ours,
-        "torchvision": theirs,
-        "ours in bfloat16": lambda: ours(torch.bfloat16),
-    }
+    contenders = {"ours": ours, "torchvision": theirs}
+    if convolves_natively(torch.bfloat16, device):
+        contenders["ours in bfloat16"] = lambda: ours(torch.bfloat16)
     compare(contenders, device, rounds=3, warm_up=0, note=f"{len(files)} images, error {error:.0e}")

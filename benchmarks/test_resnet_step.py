@@ -3,7 +3,7 @@ import copy
 import plain_idm
 import pytest
 import torch
-from harness import busy_seconds, step_rounds
+from harness import busy_seconds, skip_unless_native
 
 import cdkernels
 from cdkernels.models.catalogue import create
@@ -22,6 +22,7 @@ def test_resnet50_step(compare, device, pairs, dtype):
     """Forward, every loss, backward and Adam, channels-last, with a full memory."""
     if device == "cpu" and pairs == 64:
         pytest.skip("two copies of the paper's batch need more memory than a small machine has")
+    skip_unless_native(getattr(torch, dtype), device)
     ours, plain = (
         create("resnet50_idm", CLASSIFIER_ROWS),
         plain_idm.Network("resnet50", CLASSIFIER_ROWS),
@@ -62,7 +63,7 @@ def test_resnet50_step(compare, device, pairs, dtype):
     for loss in others:
         torch.testing.assert_close(loss, want, rtol=2e-3 if dtype == "float32" else 5e-2, atol=0)
     if device == "cpu":
-        compare(contenders, device, **step_rounds(3, getattr(torch, dtype), device))
+        compare(contenders, device, rounds=3, warm_up=0, lead_in=True)
         return
     busy = ", ".join(f"{name} {1e3 * busy_seconds(step):.1f}" for name, step in contenders.items())
     compare(contenders, device, rounds=9, warm_up=3, note=f"device busy, ms: {busy}")
