@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -155,6 +156,17 @@ def test_recipes_are_only_values_and_only_the_command_line_spells_flags():
         assert not re.search(r"recipe (==|!=|in )", source), file
         if file.parent.name != "cli" and file.name not in ("settings.py", "_api.py"):
             assert not re.search(r"(?<!-)--[a-z]", source), file
+
+
+def test_16_bits_warn_where_torch_is_slow_at_them(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("cdkernels.trainers.devices.has_onednn_for", lambda dtype: False)
+    settings = QUICK_IDM | {"epochs": 1, "device": "cpu", "precision": "bfloat16"}
+    with pytest.warns(UserWarning, match="no fast bfloat16 convolutions"):
+        trained = cdkernels.train("idm", out=tmp_path / "run", **data, **settings)
+    with pytest.warns(UserWarning, match="no fast bfloat16 convolutions"):
+        cdkernels.load(trained.folder, device="cpu", precision="bfloat16")
+    with warnings.catch_warnings(action="error"):
+        cdkernels.load(trained.folder, device="cpu")
 
 
 def test_16_bit_extraction_stays_near_float32(data, tmp_path):

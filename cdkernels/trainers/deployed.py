@@ -11,7 +11,7 @@ from cdkernels._errors import InputError
 from cdkernels.data.image_set import ImageSet
 from cdkernels.models.weights import load_weights
 from cdkernels.nn.fusion import install_all
-from cdkernels.trainers.devices import resolve_device
+from cdkernels.trainers.devices import resolve_device, warn_of_slow_precision
 from cdkernels.trainers.features import Feed
 from cdkernels.trainers.foreign_keys import with_named_stages
 from cdkernels.trainers.method import Foreign, Method, Signature
@@ -82,6 +82,7 @@ def open_model(
     else:
         method, (values, architecture, weights) = _recognised(path, weights)
     settings = method.settings.from_recipe(**values | {"device": place, "precision": precision})
+    warn_of_slow_precision(place, settings.precision)
     with torch.random.fork_rng(devices=[]):
         network = method.rebuild(architecture)
     load_weights(network, weights, path)

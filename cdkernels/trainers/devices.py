@@ -1,8 +1,10 @@
 import os
+import warnings
 
 import torch
 
 from cdkernels._errors import InputError
+from cdkernels._internals import has_onednn_for
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
@@ -14,3 +16,14 @@ def resolve_device(name: str | torch.device) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, TypeError) as error:
         raise InputError(f"`device` {name}: {str(error).splitlines()[0]}") from error
+
+
+def warn_of_slow_precision(device: torch.device, precision: str) -> None:
+    """Without oneDNN's kernels, torch's 16-bit convolutions take about ten times float32's time."""
+    is_16_bit_on_a_cpu = device.type == "cpu" and precision != "float32"
+    if is_16_bit_on_a_cpu and not has_onednn_for(getattr(torch, precision)):
+        warnings.warn(
+            f"torch has no fast {precision} convolutions on this processor: "
+            "`precision` float32 is several times faster here",
+            stacklevel=2,
+        )

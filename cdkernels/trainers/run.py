@@ -21,7 +21,7 @@ from cdkernels._console import progress, say
 from cdkernels._errors import InputError, NotFiniteError
 from cdkernels.nn.fusion import install_all
 from cdkernels.trainers import graphs, processes, storage
-from cdkernels.trainers.devices import resolve_device
+from cdkernels.trainers.devices import resolve_device, warn_of_slow_precision
 from cdkernels.trainers.folder import DataRecord, claim, locked, rates_of
 from cdkernels.trainers.log import Log, Record
 from cdkernels.trainers.plots import try_drawing
@@ -92,6 +92,7 @@ class Run:
         self.folder, self.settings = folder, settings
         self.device = resolve_device(settings.device)
         graphs.check_device(settings, self.device)
+        warn_of_slow_precision(self.device, settings.precision)
         self.history: list[Record] = []
         self._graphed: graphs.Forwards = {}
         self._log = Log(folder, settings.tensorboard)
