@@ -26,7 +26,7 @@ SUMMARY = {
     "A whole epoch of IDM": (r"resnet18_epoch", "a plain PyTorch epoch", ("eager",)),
     "Augmentation": (r"augment_images", "torchvision's loader", ("torchvision",)),
     "Feature extraction": (r"resnet50_extraction", "torchvision", ("torchvision",)),
-    "3 x 3 convolution": (r"convolution", *BETTER),
+    "3 x 3 convolution, float32": (r"convolution.*float32", *BETTER),
     "IDM mixing": (r"idm\[", *BETTER),
     "Domain-specific batch norm": (r"dsbn\[", *BETTER),
     "Triplet mining": (r"mining\[", *BETTER),
