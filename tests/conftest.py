@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Idle OpenMP threads of one test process would otherwise spin on the other's core.
@@ -14,6 +15,9 @@ if os.environ.get("CDKERNELS_TEST_SHADOW"):
     recording_driver.shadow(recording_driver.install())
 elif not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    import quick_interpreter
+
+    quick_interpreter.install()
 torch.backends.cudnn.allow_tf32 = False
 
 from support import TARGETS  # noqa: E402
@@ -28,6 +32,11 @@ def pytest_collection_modifyitems(items):
         numbers = [values.get(name) for name in ("number", "index", "case")]
         if is_interpreted and any(type(number) is int and number > 0 for number in numbers):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """The imported libraries' million objects would otherwise be walked by every full collection."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,24 @@
+"""Takes repeated set-up out of Triton's interpreter. The kernels run as they would without this."""
+
+from triton.runtime import interpreter
+
+
+def install():
+    """The interpreter patches `triton.language` on every call of a device function, which is nearly
+    half of its time. What it patches depends on the function's module alone and holds until the
+    launch ends, so once per module and launch is enough."""
+    patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched_modules = set()
+
+    def patch_language_once(function):
+        if function.__module__ in patched_modules:
+            return None  # only a launch's own call, which is the first, uses the result
+        patched_modules.add(function.__module__)
+        return patch_language(function)
+
+    def launch_afresh(*arguments, **keywords):
+        patched_modules.clear()
+        return launch(*arguments, **keywords)
+
+    interpreter._patch_lang = patch_language_once
+    interpreter.GridExecutor.__call__ = launch_afresh
