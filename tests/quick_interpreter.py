@@ -1,9 +1,22 @@
-"""Takes repeated set-up out of Triton's interpreter. The kernels run as they would without this."""
+"""Takes idle work out of Triton's interpreter. The kernels run as they would without this."""
+
+import dataclasses
 
 from triton.runtime import interpreter
 
 
 def install():
+    _patch_the_language_once()
+    _skip_unread_overflow_checks()
+
+
+def _skip_unread_overflow_checks():
+    """Each integer operation is repeated in 64 bits, for an assertion that only `debug` makes."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _patch_the_language_once():
     """The interpreter patches `triton.language` on every call of a device function, which is nearly
     half of its time. What it patches depends on the function's module alone and holds until the
     launch ends, so once per module and launch is enough."""
