@@ -27,5 +27,5 @@ if grep -q amx_bf16 /proc/cpuinfo; then
 fi
 plant cdkernels/ops/_triton.py "tl.where(x < 0, 0.0, x)" "tl.where(x > 0, x, 0.0)" tests/test_ops.py -k "non_finite and triton"
 plant cdkernels/ops/dropout/_triton.py "unit < C, keep, 0.0" "unit <= C, keep, 0.0" tests/test_ops.py -k "dropout and triton"
-plant csrc/graph/cuda.cu $'total += part;\n    __syncthreads();' "total += part;" tests/test_cuda_sources.py -k tsan
+plant csrc/graph/cuda.cu $'total += part;\n    __syncthreads();' "total += part;" tests/test_cuda_sources.py -m slow -k tsan
 exit $missed
