@@ -9,15 +9,10 @@ import torch
 
 import cdkernels
 from cdkernels import _backends
-from cdkernels._internals import has_onednn_for
+from cdkernels.trainers.devices import convolves_natively
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
-
-
-def convolves_natively(dtype, device):
-    """Without oneDNN, torch's 16-bit convolutions are over ten times slower than float32's."""
-    return device != "cpu" or dtype == torch.float32 or has_onednn_for(dtype)
 
 
 def skip_unless_native(dtype, device):

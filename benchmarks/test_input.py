@@ -5,7 +5,7 @@ import plain_data
 import pytest
 import torch
 import torchvision
-from harness import LAYOUTS, convolves_natively
+from harness import LAYOUTS
 from support import unpack_ward
 
 import cdkernels
@@ -13,6 +13,7 @@ from cdkernels.data.decoding import Decoder, Framing
 from cdkernels.data.image_set import ImageSet, as_files
 from cdkernels.functional import augment_images
 from cdkernels.models.catalogue import create
+from cdkernels.trainers.devices import convolves_natively
 from cdkernels.trainers.features import Feed
 from cdkernels.trainers.idm.settings import IdmSettings
 

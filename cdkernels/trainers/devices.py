@@ -18,10 +18,13 @@ def resolve_device(name: str | torch.device) -> torch.device:
         raise InputError(f"`device` {name}: {str(error).splitlines()[0]}") from error
 
 
+def convolves_natively(dtype: torch.dtype, device_type: str) -> bool:
+    """Without oneDNN, torch's 16-bit convolutions on a CPU take ten times float32's time or more."""
+    return device_type != "cpu" or dtype == torch.float32 or has_onednn_for(dtype)
+
+
 def warn_of_slow_precision(device: torch.device, precision: str) -> None:
-    """Without oneDNN's kernels, torch's 16-bit convolutions take about ten times float32's time."""
-    is_16_bit_on_a_cpu = device.type == "cpu" and precision != "float32"
-    if is_16_bit_on_a_cpu and not has_onednn_for(getattr(torch, precision)):
+    if not convolves_natively(getattr(torch, precision), device.type):
         warnings.warn(
             f"torch has no fast {precision} convolutions on this processor: "
             "`precision` float32 is several times faster here",
