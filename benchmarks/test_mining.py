@@ -31,7 +31,7 @@ def metric_learning(*batch):
 
 
 @pytest.mark.parametrize(
-    "case", ["29000-gaussian", "29000-pooled", "29000-float16", "128-gaussian"]
+    "case", ["29000-gaussian", "29000-pooled", "29000-float16", "29000-spiked", "128-gaussian"]
 )
 def test_mining(compare, device, case):
     size, kind = case.split("-")
@@ -41,6 +41,8 @@ def test_mining(compare, device, case):
         features = (
             0.5 * features + 0.3 * torch.randn(1400, 2048, device=device)[labels] + 1
         ).relu()
+    if kind == "spiked":  # one coordinate dwarfs the rest, which defeats the screen in bytes
+        features[:, 0] *= 40
     stored = features[128:].half() if kind == "float16" else features[128:]
     anchors = features[:128].clone().requires_grad_()
     batch = anchors, labels[:128], stored.float(), labels[128:]

@@ -32,26 +32,73 @@ KINDS = [
 ]
 
 
+def assert_finds_what_float64_would(anchors, candidates, device="cpu", has_exact_ties=False):
+    n, m = len(anchors), len(candidates)
+    labels, candidate_labels = torch.randint(3, (n + m,)).split([n, m])
+    arguments = anchors, labels, candidates, candidate_labels
+    distances, rows = (t.cpu() for t in hardest_pairs(*(t.to(device) for t in arguments)))
+    exact = torch.cdist(
+        anchors.double(), candidates.double(), compute_mode="donot_use_mm_for_euclid_dist"
+    )
+    same, finite = labels[:, None] == candidate_labels, exact.isfinite()
+    best = exact.where(same & finite, -1).max(1), exact.where(~same & finite, torch.inf).min(1)
+    want = torch.stack([side.values for side in best], 1)
+    assert torch.equal(same.gather(1, rows), torch.tensor([True, False]).expand(n, 2))
+    torch.testing.assert_close(exact.gather(1, rows), want, rtol=2e-7, atol=0)
+    torch.testing.assert_close(distances.double(), want.clamp(min=1e-6), rtol=1e-6, atol=0)
+    if has_exact_ties:
+        assert torch.equal(rows, torch.stack([side.indices for side in best], 1))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_crowded_data_gives_the_rows_that_float64_would(kind, target):
     if target.backend == "reference":
         pytest.skip("the float32 reference resolves no finer than the expanded square")
     n, m, width = (5, 150, 70) if target.interpreted else (70, 900, 515)
     anchors, candidates = crowded(kind, n + m, width).split([n, m])
-    labels, candidate_labels = torch.randint(3, (n + m,)).split([n, m])
-    arguments = anchors, labels, candidates, candidate_labels
-    distances, rows = (t.cpu() for t in hardest_pairs(*(t.to(target.device) for t in arguments)))
-    exact = torch.cdist(
-        anchors.double(), candidates.double(), compute_mode="donot_use_mm_for_euclid_dist"
+    assert_finds_what_float64_would(anchors, candidates, target.device, kind == "lattice")
+
+
+class TestLargeMemory:
+    """From 2,048 rows a thread and 256 values a row, AVX-512 VNNI screens in bytes."""
+
+    @pytest.fixture(autouse=True)
+    def two_threads(self):
+        with cdkernels.backend("cpu"), threads(2):
+            yield
+
+    @pytest.mark.parametrize("kind", KINDS)
+    def test_crowded_data(self, kind):
+        anchors, candidates = crowded(kind, 70 + 4500, 261).split([70, 4500])
+        assert_finds_what_float64_would(anchors, candidates, has_exact_ties=kind == "lattice")
+
+    @pytest.mark.parametrize(
+        ("width", "dtype"),
+        [(256, torch.float16), (383, torch.bfloat16), (8192, torch.float32), (8193, torch.float16)],
+        ids=str,
     )
-    same = labels[:, None] == candidate_labels
-    best = exact.where(same, -1).max(1), exact.where(~same, torch.inf).min(1)
-    want = torch.stack([side.values for side in best], 1)
-    assert torch.equal(same.gather(1, rows), torch.tensor([True, False]).expand(n, 2))
-    torch.testing.assert_close(exact.gather(1, rows), want, rtol=2e-7, atol=0)
-    torch.testing.assert_close(distances.double(), want.clamp(min=1e-6), rtol=1e-6, atol=0)
-    if kind == "lattice":
-        assert torch.equal(rows, torch.stack([side.indices for side in best], 1))
+    def test_widths_and_dtypes(self, width, dtype):
+        assert_finds_what_float64_would(torch.randn(5, width), torch.randn(4096, width).to(dtype))
+
+    @pytest.mark.parametrize("scale", [1e-10, 1e17])
+    def test_extreme_scales_and_overflowed_rows(self, scale):
+        anchors, candidates = (scale * torch.randn(40 + 4096, 256)).split([40, 4096])
+        candidates[::5, 3], candidates[1::5, 200] = torch.nan, torch.inf
+        assert_finds_what_float64_would(anchors, candidates)
+
+    def test_one_thread_meets_a_crowd_half_way(self):
+        anchors, candidates = torch.randn(40 + 8192, 256).split([40, 8192])
+        candidates[1000:4000] = 0.5 * candidates[0] + 1e-3 * candidates[1000:4000]
+        assert_finds_what_float64_would(anchors, candidates)
+
+    def test_rounding_errors_as_large_as_their_bound(self):
+        # On these coordinates a peak of 127 makes the step 1, so the two rows round opposite ways.
+        support = (torch.arange(2048) % 128 < 16).float()
+        anchors, candidates = torch.stack([100 * support, -100 * support]), torch.zeros(4096, 2048)
+        candidates[7], candidates[9] = 100.51 * support, 100.49 * support
+        candidates[[7, 9], 0] = 127
+        _, rows = hardest_pairs(anchors, torch.zeros(2).long(), candidates, torch.ones(4096).long())
+        assert rows[0].tolist() == [-1, 9]
 
 
 def test_duplicate_rows_go_to_the_lowest_index(target):

@@ -98,7 +98,7 @@ class MatrixScreen : public ScreenBase {
       squared_errors[half] += error * error;
       return bits;
     };
-    for_each_pair(row, [&](int64_t word, Vec low, Vec high) {
+    for_each_group<2>(row, [&](int64_t word, Vec low, Vec high) {
       *reinterpret_cast<BitsVec*>(out + word) = rounded(low, 0) >> 16 | rounded(high, 1);
     });
     const float squared_norm = sum_lanes(squares[0] + squares[1]);
@@ -150,11 +150,11 @@ class MatrixScreen : public ScreenBase {
 
 // Calls f with the fastest screen that this processor runs.
 template <class F>
-void with_screen(const float* centre, int64_t width, const F& f) {
+auto with_screen(const float* centre, int64_t width, const F& f) {
 #ifdef CDK_AMX
   if (has_amx()) return f(MatrixScreen(centre, width));
 #endif
-  f(IntegerScreen(centre, width));
+  return f(IntegerScreen(centre, width));
 }
 
 }  // namespace CDK_ISA

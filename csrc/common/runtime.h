@@ -49,7 +49,7 @@ enum class Isa { portable, avx2, avx512 };
 
 Isa best_isa();
 Isa active_isa();
-// The avx512 build fuses its 16-bit products where the processor can. The sums are the same.
+// Whether the avx512 build can multiply bytes, and fuse its 16-bit products with their sums.
 bool has_vnni();
 // Whether there are Intel's matrix units, and Linux lets this process use them.
 bool has_amx();

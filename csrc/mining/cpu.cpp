@@ -1,14 +1,19 @@
 // The anchors stay in cache as quantised panels while the candidates stream past once, a strip at a
-// time. A pair that survives the screen (Note [Screening]) waits to be scored, since a later one
-// usually beats it by the bounds alone. Well-separated data then needs one exact distance per pair
-// that is returned.
+// time. Only the pairs that survive the screen (Note [Screening]) are scored. Where a coarse screen
+// lets too many through, a fine one takes over from the row that it has reached.
 #include <vector>
 
 #include "common/amx.h"
-#include "mining/params.h"
+#include "mining/anchors.h"
+#include "mining/byte_screen.h"
+#include "mining/hardest.h"
 
 namespace cdk {
 namespace {
+
+// An exact distance costs what a coarse screen saves on about a hundred pairs. It gives up once
+// more than one in this many of its slice's pairs have been scored.
+constexpr int64_t kPairsPerScore = 256;
 
 // The mean of the anchors' finite values. Any centre gives the same rows; this one screens best.
 std::vector<float> centre_of(const MiningForward& p) {
@@ -23,109 +28,20 @@ std::vector<float> centre_of(const MiningForward& p) {
   return centre;
 }
 
-// Labels are compared in vectors by 32-bit digests, which only ever admits too many pairs.
-int32_t digest(int64_t label) { return static_cast<int32_t>(label); }
-
-struct Anchors {
-  template <class Screen>
-  Anchors(const MiningForward& p, const Screen& screen)
-      : padded(round_up(p.anchor_count, kTileColumns)),
-        panels(padded * screen.words()),
-        steps(padded, kNan),
-        squared_norms(padded, kNan),
-        digests(padded / kLanes) {
-    parallel_for(padded / kLanes, 3 * kLanes * p.width, [&](int64_t begin, int64_t end) {
-      const Words strip(kLanes * screen.row_stride());
-      for (int64_t i = kLanes * begin; i < kLanes * end; ++i) {
-        Word* const row = strip.data() + i % kLanes * screen.row_stride();
-        if (i < p.anchor_count) {
-          const RowScale scale = screen.quantise(p.anchors + i * p.width, row);
-          steps[i] = scale.step;
-          squared_norms[i] = scale.squared_norm;
-          digests[i / kLanes][i % kLanes] = digest(p.labels[i]);
-        } else {
-          std::fill_n(row, screen.words(), 0);
-        }
-        if (i % kLanes == kLanes - 1) put_in_panels(strip, screen, i + 1 - kLanes);
-      }
-    });
-  }
-
-  // What put_in_panel does, for kLanes rows at once. The words pass as floats, bit for bit.
-  CDK_FLATTEN void put_in_panels(const Words& strip, const ScreenBase& screen,
-                                 int64_t column) const {
-    const int64_t words = screen.words();
-    const float* rows = reinterpret_cast<const float*>(strip.data());
-    Word* out = panel_column(panels.data(), words, column);
-    for (int64_t word = 0; word < words; word += kLanes) {
-      const Square square = transposed(load_square(rows + word, screen.row_stride()));
-      for (int k = 0; k < kLanes; ++k)
-        std::memcpy(out + (word + k) * kTileColumns, &square[k], sizeof(Vec));
-    }
-  }
-
-  int64_t padded;
-  Words panels;
-  std::vector<float> steps, squared_norms;
-  std::vector<IntVec> digests;
-};
-
-// The hardest candidate so far, per side and anchor. A key is a squared distance, negated on side
-// 0, so both sides look for a minimum.
+// The candidates that one thread takes. `next` is the first that it has not screened.
 template <class T>
-class Hardest {
- public:
-  struct Scored {
-    double key = kInfinity;
-    int64_t row = -1;
-  };
-
-  Hardest(const MiningForward& p, int64_t padded)
-      : p_(p), padded_(padded), limits_(2 * padded, kInfinity), slots_(2 * padded) {}
-
-  // No candidate whose key exceeds this can win.
-  const float& limit(int side, int64_t anchor) const { return limits_[side * padded_ + anchor]; }
-
-  // Takes a candidate whose key lies in [lower, upper]. Rows must come in rising order.
-  void offer(int side, int64_t anchor, int64_t row, float lower, float upper) {
-    const int64_t at = side * padded_ + anchor;
-    float& limit = limits_[at];
-    if (lower > limit) return;
-    limit = std::min(limit, upper);
-    const Scored best = settle(side, anchor, limit);
-    limit = std::min<float>(limit, best.key);  // the screen's slack covers this rounding
-    slots_[at] = {best, row, lower};
-  }
-
-  // The best row, after scoring the waiting one if it can reach `limit`. Ties go to the lowest row.
-  Scored settle(int side, int64_t anchor, float limit) const {
-    const Slot& slot = slots_[side * padded_ + anchor];
-    if (slot.waiting_row < 0 || slot.waiting_lower > limit) return slot.best;
-    const T* candidate = static_cast<const T*>(p_.candidates) + slot.waiting_row * p_.width;
-    const double squared =
-        exact_squared_distance(p_.anchors + anchor * p_.width, candidate, p_.width);
-    const double key = side ? squared : -squared;
-    return key < slot.best.key ? Scored{key, slot.waiting_row} : slot.best;
-  }
-
- private:
-  struct Slot {
-    Scored best;
-    int64_t waiting_row = -1;
-    float waiting_lower = 0;
-  };
-
-  const MiningForward& p_;
-  int64_t padded_;
-  std::vector<float> limits_;
-  std::vector<Slot> slots_;
+struct Slice {
+  int64_t next, end;
+  Hardest<T> hardest;
 };
 
 template <class T, class Screen>
-void scan(const MiningForward& p, const Screen& screen, const Anchors& anchors, int64_t begin,
-          int64_t end, Hardest<T>& hardest) {
+void scan(const MiningForward& p, const Screen& screen, const Anchors<Screen>& anchors,
+          Slice<T>& slice) {
+  Hardest<T>& hardest = slice.hardest;
   const T* candidates = static_cast<const T*>(p.candidates);
-  const int64_t stride = screen.row_stride(), words = screen.words(), padded = anchors.padded;
+  const int64_t stride = screen.row_stride(), words = screen.words();
+  const int64_t padded = round_up(p.anchor_count, kTileColumns);
   const int64_t strip_bytes = Screen::kRows * p.width * sizeof(T), panels = padded / kTileColumns;
   const int64_t prefetch_step = ceil_div(strip_bytes, std::max<int64_t>(panels * words, 1));
   const bool wide_labels = std::any_of(p.labels, p.labels + p.anchor_count,
@@ -133,10 +49,13 @@ void scan(const MiningForward& p, const Screen& screen, const Anchors& anchors, 
   const Words strip(Screen::kRows * stride);
   std::fill_n(strip.data(), Screen::kRows * stride, 0);
   const typename Screen::Units units{};
+  const int64_t affordable = (slice.end - slice.next) * p.anchor_count / kPairsPerScore;
 
-  for (int64_t first = begin; first < end; first += Screen::kRows) {
-    const int64_t count = std::min<int64_t>(Screen::kRows, end - first);
-    RowScale scales[Screen::kRows];
+  while (slice.next < slice.end) {
+    if (Screen::kIsCoarse && hardest.scored() > affordable) return;
+    const int64_t first = slice.next, count = std::min<int64_t>(Screen::kRows, slice.end - first);
+    slice.next += count;
+    decltype(screen.quantise(candidates, strip.data())) scales[Screen::kRows];
     for (int r = 0; r < count; ++r) {
       scales[r] = screen.quantise(candidates + (first + r) * p.width, strip.data() + r * stride);
     }
@@ -144,7 +63,7 @@ void scan(const MiningForward& p, const Screen& screen, const Anchors& anchors, 
     for (int64_t column = 0; column < padded; column += kTileColumns) {
       typename Screen::Dots dots;
       const bool narrow = p.anchor_count - column <= kTileColumns / 2;
-      const Word* panel = anchors.panels.data() + column * words;
+      const Word* panel = anchors.panel(column);
       const Upcoming upcoming{next + column / kTileColumns * words * prefetch_step, prefetch_step};
       if (narrow) {
         screen.template multiply<kTileVectors / 2>(units, strip.data(), panel, dots, upcoming);
@@ -157,9 +76,8 @@ void scan(const MiningForward& p, const Screen& screen, const Anchors& anchors, 
         const bool digests_decide = !wide_labels && label == digest(label);
         for (int v = 0; v < (narrow ? kTileVectors / 2 : kTileVectors); ++v) {
           const int64_t at = column + v * kLanes;
-          const Bounds bounds = screen.bounds(dots[r][v], scales[r], load(&anchors.steps[at]),
-                                              load(&anchors.squared_norms[at]));
-          const IntVec same = anchors.digests[at / kLanes] == digest(label);
+          const Bounds bounds = anchors.bounds(dots[r][v], scales[r], at);
+          const IntVec same = anchors.digests(at) == digest(label);
           const Vec positive = same ? -bounds.upper : broadcast(kNan);
           const Vec negative =
               digests_decide ? (same ? broadcast(kNan) : bounds.lower) : bounds.lower;
@@ -195,29 +113,54 @@ void write_result(const MiningForward& p, int64_t anchor, int side, bool finite,
   });
 }
 
+// Scores what can still win against the candidates of all slices.
+template <class T>
+void settle(const MiningForward& p, std::vector<Slice<T>>& slices) {
+  for (Slice<T>& slice : slices) slices[0].hardest.take_limits_of(slice.hardest);
+  for (Slice<T>& slice : slices) slice.hardest.take_limits_of(slices[0].hardest);
+  parallel_for(slices.size(), p.anchor_count * p.width, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) slices[i].hardest.settle();
+  });
+}
+
+// Screens what is left of each slice and writes the results. Returns false if the screen gave up.
 template <class T, class Screen>
-void forward(const MiningForward& p, const Screen& screen) {
+bool finish(const MiningForward& p, const Screen& screen, std::vector<Slice<T>>& slices) {
   const Anchors anchors(p, screen);
-  const int64_t m = p.candidate_count, slices = std::clamp<int64_t>(m / 32, 1, thread_count());
-  std::vector found(slices, Hardest<T>(p, anchors.padded));
-  parallel_for(slices, m / slices * p.anchor_count * p.width / 16, [&](int64_t begin, int64_t end) {
+  const int64_t products = p.candidate_count / std::ssize(slices) * p.anchor_count * p.width;
+  parallel_for(slices.size(), products / 16, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      scan<T>(p, screen, anchors, m * i / slices, m * (i + 1) / slices, found[i]);
+      scan(p, screen, anchors, slices[i]);
+      if (Screen::kIsCoarse) slices[i].hardest.score_favourites();
     }
   });
-  parallel_for(p.anchor_count, 9 * p.width, [&](int64_t begin, int64_t end) {
+  const auto is_unfinished = [](const Slice<T>& slice) { return slice.next < slice.end; };
+  if (std::any_of(slices.begin(), slices.end(), is_unfinished)) return false;
+
+  settle(p, slices);
+  parallel_for(p.anchor_count, 6 * p.width, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       for (const int side : {0, 1}) {
-        float limit = kInfinity;
-        for (const auto& slice : found) limit = std::min(limit, slice.limit(side, i));
-        typename Hardest<T>::Scored best;
-        for (const auto& slice : found) {
-          if (const auto other = slice.settle(side, i, limit); other.key < best.key) best = other;
-        }
-        write_result<T>(p, i, side, !std::isnan(anchors.steps[i]), std::abs(best.key), best.row);
+        Scored best;
+        for (const Slice<T>& slice : slices) best = std::min(best, slice.hardest.best(side, i));
+        write_result<T>(p, i, side, anchors.is_finite(i), std::abs(best.key), best.row);
       }
     }
   });
+  return true;
+}
+
+template <class T>
+void forward(const MiningForward& p) {
+  const int64_t m = p.candidate_count, count = std::clamp<int64_t>(m / 32, 1, thread_count());
+  std::vector<Slice<T>> slices;
+  for (int64_t i = 0; i < count; ++i) {
+    slices.push_back({m * i / count, m * (i + 1) / count, Hardest<T>(p)});
+  }
+  const std::vector<float> centre = centre_of(p);
+  const auto finish_with = [&](const auto& screen) { return finish(p, screen, slices); };
+  if (try_byte_screen(centre.data(), p.width, m / count, finish_with)) return;
+  with_screen(centre.data(), p.width, finish_with);
 }
 
 }  // namespace
@@ -225,10 +168,7 @@ void forward(const MiningForward& p, const Screen& screen) {
 template <Isa>
 void MiningForward::run() const {
   if (anchor_count == 0) return;
-  const std::vector<float> centre = centre_of(*this);
-  with_screen(centre.data(), width, [&](const auto& screen) {
-    with_dtype(dtype, [&]<class T>(T) { forward<T>(*this, screen); });
-  });
+  with_dtype(dtype, [&]<class T>(T) { forward<T>(*this); });
 }
 
 // Threads own columns, so anchors that chose one row add to it in a fixed order.
