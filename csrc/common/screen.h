@@ -1,8 +1,8 @@
 // Bounds on distances from rounded products, shared by triplet mining and nearest-neighbour search.
 //
 // Note [Screening]
-// Rows are taken about a common centre and rounded to 16 bits or 8. If that moves a by at most r
-// |a| and b by at most s |b|, then by Cauchy-Schwarz their squared distance is within
+// Rows are taken about a common centre and rounded to 16 bits or 8. If that moves a by at most
+// r |a| and b by at most s |b|, then by Cauchy-Schwarz their squared distance is within
 //   (r + s + r s + the float32 rounding of the sums) (|a|^2 + |b|^2)
 // of its estimate. Only pairs that this bound cannot rule out are scored again, in float64 from the
 // original values. So a result does not depend on which screen found it.
