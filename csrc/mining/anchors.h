@@ -9,6 +9,11 @@
 namespace cdk {
 inline namespace CDK_ISA {
 
+// Whatever is kept per anchor fills whole panels, since the scan loads it by the vector.
+inline int64_t padded_anchor_count(const MiningForward& p) {
+  return round_up(p.anchor_count, kTileColumns);
+}
+
 // Labels are compared in vectors by 32-bit digests, which only ever admits too many pairs.
 inline int32_t digest(int64_t label) { return static_cast<int32_t>(label); }
 
@@ -17,7 +22,7 @@ class Anchors {
  public:
   Anchors(const MiningForward& p, const Screen& screen)
       : screen_(screen),
-        padded_(round_up(p.anchor_count, kTileColumns)),
+        padded_(padded_anchor_count(p)),
         panels_(padded_ * screen.words()),
         steps_(padded_, kNan),
         squared_norms_(padded_, kNan),

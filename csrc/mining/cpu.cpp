@@ -41,7 +41,7 @@ void scan(const MiningForward& p, const Screen& screen, const Anchors<Screen>& a
   Hardest<T>& hardest = slice.hardest;
   const T* candidates = static_cast<const T*>(p.candidates);
   const int64_t stride = screen.row_stride(), words = screen.words();
-  const int64_t padded = round_up(p.anchor_count, kTileColumns);
+  const int64_t padded = padded_anchor_count(p);
   const int64_t strip_bytes = Screen::kRows * p.width * sizeof(T), panels = padded / kTileColumns;
   const int64_t prefetch_step = ceil_div(strip_bytes, std::max<int64_t>(panels * words, 1));
   const bool wide_labels = std::any_of(p.labels, p.labels + p.anchor_count,

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/distance.h"
-#include "mining/params.h"
+#include "mining/anchors.h"
 
 namespace cdk {
 inline namespace CDK_ISA {
@@ -25,7 +25,7 @@ class Hardest {
  public:
   explicit Hardest(const MiningForward& p)
       : p_(p),
-        padded_(round_up(p.anchor_count, kTileColumns)),
+        padded_(padded_anchor_count(p)),
         capacity_(kWaitingPerAnchor * p.anchor_count),
         limits_(2 * padded_, kInfinity),
         favourites_(2 * padded_),
