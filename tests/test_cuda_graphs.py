@@ -4,14 +4,22 @@ Like a graph it has fixed addresses and baked scalars, and runs no Python of the
 faults of streams or of the allocator.
 """
 
+import contextlib
+import gc
+import weakref
+from types import SimpleNamespace
+
 import pytest
 import torch
 from runs import call, checkpoint, failure, history, quick_command, result
 from support import GPU, assert_identical, sweep
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cdkernels.trainers import graphs
+from cdkernels.trainers.settings import Settings
+from cdkernels.trainers.stage import Trunk
 
 
 class Tape(TorchDispatchMode):
@@ -87,6 +95,7 @@ def train_twice(method, folder, *flags):
     [
         ("idm", ["--use-xbm", "--save-memory"]),
         sweep("idm", ["--precision", "bfloat16"]),
+        sweep("idm", ["--precision", "float16"]),
         ("dgd", ["--epochs", 1]),
         ("agra", ["--epochs", 1]),
     ],
@@ -104,6 +113,72 @@ def test_a_graph_that_replays_wrongly_is_not_used(taped, monkeypatch, tmp_path):
     eager, replayed, err = train_twice("idm", tmp_path, "--device", "cpu", "--epochs", 1)
     assert "differ from eager" in err
     assert history(replayed) == history(eager)
+
+
+class Repeated(nn.Linear):
+    def __init__(self, copies):
+        super().__init__(16, 1)
+        self.copies = copies
+
+    def forward(self, x):
+        return super().forward(x[:, 0, 0]).repeat(1, self.copies)
+
+
+def capture(segment, precision="float32"):
+    trunk = Trunk([segment], segment, images=2)
+    stage = SimpleNamespace(name="probe", network=segment, trunk=lambda: trunk)
+    settings = Settings(height=16, width=16, precision=precision)
+    return graphs.capture(stage, settings, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_the_float16_probe_judges_the_backward_of_a_large_map(is_wrong, monkeypatch):
+    """The map has the 2^25 elements of ResNet-50's second stage at the paper's batch size."""
+
+    def make_graphed_callables(modules, _):
+        def forward(x, plain=modules[0].forward):
+            out = plain(x)
+            out.register_hook(lambda grad: grad * 2 if is_wrong else grad)
+            return out
+
+        modules[0].forward = forward
+
+    monkeypatch.setattr(torch.cuda, "make_graphed_callables", make_graphed_callables)
+    assert bool(capture(Repeated(2**24), "float16")) != is_wrong
+
+
+def test_an_overflow_is_no_agreement():
+    assert not graphs._agree(torch.ones(2), torch.tensor([1, torch.inf]))
+
+
+@pytest.mark.parametrize("collects", [True, False])
+@pytest.mark.parametrize("fails", [False, True])
+def test_dead_graphs_are_freed_before_a_capture_and_not_in_it(collects, fails, monkeypatch):
+    class Graph:
+        def __init__(self):
+            self.cycle = self
+
+    def make_graphed_callables(modules, _):
+        assert earlier() is None
+        dropped = weakref.ref(Graph())
+        _ = [[] for _ in range(10 * gc.get_threshold()[0])]
+        assert dropped() is not None
+        if fails:
+            raise MemoryError
+        modules[0].forward = modules[0].forward
+
+    monkeypatch.setattr(torch.cuda, "make_graphed_callables", make_graphed_callables)
+    graph = Graph()
+    gc.collect()  # it is now in the oldest generation, as the graphs of a whole stage would be
+    earlier = weakref.ref(graph)
+    del graph
+    (gc.enable if collects else gc.disable)()
+    try:
+        with pytest.raises(MemoryError) if fails else contextlib.nullcontext():
+            capture(Repeated(4))
+        assert gc.isenabled() == collects
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

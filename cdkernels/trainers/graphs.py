@@ -5,6 +5,7 @@ count, cursor or rate is ever baked into a graph.
 """
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -51,6 +52,31 @@ def _leaving_no_trace(network: nn.Module, device: torch.device) -> Iterator[None
             buffer.copy_(value)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """An earlier stage's graphs lie in reference cycles, and freeing one ruins a capture.
+
+    They are collected first, which also gives their memory to the new graphs.
+    """
+    was_enabled = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _upstream(out: Tensor) -> Tensor:
+    """A gradient that suits float16 without a loss scaler, for a map of any size.
+
+    Its elements shrink as numel^-1/4, so they stay far above underflow. Its signs are random, so a
+    weight's sum over them grows no faster than numel^1/4, and stays far below overflow.
+    """
+    return torch.randn_like(out) * out.numel() ** -0.25
+
+
 def _segment_inputs(trunk: Trunk, images: Tensor) -> list[Tensor]:
     """With the dtype, layout and `requires_grad` that they have in a step."""
     inputs = []
@@ -78,7 +104,7 @@ def _results(
     results = [out.detach().clone() for out in outputs]
     for segment, x, out in reversed(list(zip(segments, inputs, outputs, strict=True))):
         leaves = [leaf for leaf in (x, *segment.parameters()) if leaf.requires_grad]
-        gradients = torch.autograd.grad(out, leaves, torch.rand_like(out) / out.numel())
+        gradients = torch.autograd.grad(out, leaves, _upstream(out))
         # Some are all rounding, such as a bias's before a norm, so the parameters' count as one.
         results.append(torch.cat([grad.flatten() for grad in gradients[x.requires_grad :]]))
         results += [grad.clone() for grad in gradients[: x.requires_grad]]
@@ -87,7 +113,8 @@ def _results(
 
 
 def _agree(got: Tensor, want: Tensor) -> bool:
-    return bool((got.float() - want.float()).norm() <= TOLERANCE * want.float().norm())
+    error = (got.float() - want.float()).norm()
+    return bool(error.isfinite() and error <= TOLERANCE * want.float().norm())
 
 
 def capture(stage: Stage, settings: Settings, device: torch.device) -> Forwards:
@@ -105,7 +132,7 @@ def capture(stage: Stage, settings: Settings, device: torch.device) -> Forwards:
         inputs = _segment_inputs(trunk, images)
     with _leaving_no_trace(network, device):
         wanted = _results(trunk.segments, inputs, autocast)
-    with _leaving_no_trace(network, device), autocast():
+    with _leaving_no_trace(network, device), autocast(), _without_collections():
         torch.cuda.make_graphed_callables(tuple(trunk.segments), tuple((x,) for x in inputs))
     forwards = {segment: vars(segment).pop("forward") for segment in trunk.segments}
     with _leaving_no_trace(network, device), installed(forwards):
