@@ -1,9 +1,13 @@
 """Decoded images: the same pixels wherever they are kept, and never stale or damaged ones."""
 
+import contextlib
 import errno
 import os
 import subprocess
 import sys
+import threading
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,7 +17,7 @@ from runs import write_digit_files
 from support import GPU, assert_identical, assert_near
 from torchvision.transforms import v2
 
-from cdkernels.data import cache, read_images
+from cdkernels.data import cache, read_images, store
 from cdkernels.data.decoding import Framing
 from cdkernels.data.levels import CAFFE_MEAN, IMAGENET_MEAN, IMAGENET_STD
 from cdkernels.trainers import processes
@@ -161,3 +165,30 @@ def test_the_default_folder(monkeypatch, tmp_path):
     monkeypatch.delenv("CDKERNELS_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert cache.default_folder() == tmp_path / "cdkernels"
+
+
+def test_a_set_may_pass_the_range_of_numpys_integers():
+    """NumPy 1 has 32 bits on Windows, which Market-1501's pixels come near."""
+    decoder = SimpleNamespace(images=range(2**50), framing=Framing(256, 128))
+    assert cache.pixel_bytes(decoder) == 3 * 2**65
+
+
+def test_the_loaders_thread_chooses_its_gpu_before_any_other_call(monkeypatch):
+    device, own, seen = torch.device("cuda:3"), threading.local(), []
+
+    def noting(result):
+        def call(*_, **__):
+            seen.append(getattr(own, "device", torch.device("cuda:0")))
+            return result
+
+        return call
+
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: Mock(device=device))
+    monkeypatch.setattr(torch.cuda, "current_stream", Mock())
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(own, "device", device))
+    monkeypatch.setattr(torch.cuda, "stream", noting(contextlib.nullcontext()))
+    monkeypatch.setattr(torch, "empty", noting(Mock(split=lambda counts: counts)))
+    pixels = SimpleNamespace(framing=Framing(4, 4), fill=noting(None))
+    assert len(list(store.gathered([pixels], [np.zeros((5, 2), np.int64)], device))) == 5
+    assert seen == [device] * 15
+    assert not hasattr(own, "device")

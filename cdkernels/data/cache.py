@@ -6,6 +6,7 @@ only once it is whole and on disk, and is checked whenever it is opened.
 """
 
 import hashlib
+import math
 import os
 import zlib
 from collections.abc import Iterator
@@ -38,7 +39,7 @@ def _shape(decoder: Decoder) -> tuple[int, int, int, int]:
 
 
 def pixel_bytes(decoder: Decoder) -> int:
-    return int(np.prod(_shape(decoder)))
+    return math.prod(_shape(decoder))
 
 
 def _blocks(decoder: Decoder) -> Iterator[tuple[np.ndarray, np.ndarray]]:

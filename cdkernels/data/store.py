@@ -93,6 +93,9 @@ def gathered(
 
     def gather(step: Sequence[np.ndarray]) -> tuple[Tensor, torch.cuda.Event | None]:
         counts = list(map(len, step))
+        if stream:
+            # A new thread starts on GPU 0, where streams and pinned memory would open a context.
+            torch.cuda.set_device(stream.device)
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             shape = sum(counts), framing.height, framing.width, 3
             buffer = torch.empty(shape, dtype=torch.uint8, device=device)
