@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 from runs import checkpoint, failure, history, quick_command, result
-from support import GPU, sweep
+from support import GPU, ROOT, sweep
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 METHODS = ["idm", "dgd", "agra"]
@@ -90,12 +90,66 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
     assert (file.read_bytes(), list(file.parent.glob("*.partial"))) == (before, [])
 
 
-def under_torchrun(processes, *command):
+def torchrun(processes, *arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={processes}", "--no-python", "--"]
-    launcher += [sys.executable, "-c", RUN_AND_LEAVE_NO_THREAD, *map(str, command), "--json"]
+    launcher += [sys.executable, *map(str, arguments)]
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    return json.loads(subprocess.check_output(launcher, env=os.environ | loopback, text=True))
+    return subprocess.check_output(launcher, env=os.environ | loopback, text=True)
+
+
+def under_torchrun(processes, *command):
+    return json.loads(torchrun(processes, "-c", RUN_AND_LEAVE_NO_THREAD, *command, "--json"))
+
+
+ARMS = [
+    "idm --use-xbm",
+    "idm --stage 3 --features 16 --save-memory",
+    "idm --arm no-idm",
+    "idm --arm source-only",
+    "cluster-contrast",
+    "dgd --pipeline all --score-head refit",
+    "agra",
+    "agra --arm no-graph",
+    "agra --arm source-only",
+    "agra --no-intra",
+    "agra --no-inter",
+    "agra --no-local",
+]
+OPTIONS = [
+    *(f"{arm} --backend reference" for arm in ARMS),
+    "idm --precision float16",
+    "agra --bank gaussian --random-layer --compat",
+    "agra --bank mean --adversary dann --afn",
+    "agra --no-adversarial --no-tie-domains",
+]
+NETWORKS = [
+    "idm --arch resnet18 --stage 2",
+    "cluster-contrast --arch resnet18 --pooling gem",
+    "dgd --arch resnet18 --pipeline jstl",
+    "agra --arch resnet18 --height 28 --width 28",
+    "idm --arch timm/test_resnet --layer layer1 --save-memory",
+    "cluster-contrast --arch timm/test_resnet",
+    "dgd --arch timm/test_resnet",
+    "agra --arch timm/test_resnet --height 28 --width 28 --no-inter",
+]
+
+
+@pytest.mark.parametrize(
+    "cases", [ARMS, sweep(OPTIONS), sweep(NETWORKS)], ids=["arms", "options", "networks"]
+)
+def test_two_processes_train_without_a_search_for_unused_parameters(cases, tmp_path):
+    short = {"idm": "--warmup-iters 3", "agra": "--source-iters 3"}
+    commands = []
+    for number, (method, *flags) in enumerate(map(str.split, cases)):
+        (folder := tmp_path / str(number)).mkdir()
+        common = f"--epochs 1 --iters 3 --device cpu --no-tensorboard {short.get(method, '')}"
+        commands.append([*map(str, quick_command(method, folder)), *common.split(), *flags])
+    # A resumed stage is wrapped anew, with an optimiser that has state for only some parameters.
+    commands.append([*commands[0], "--resume", "--epochs", "2"])
+    (file := tmp_path / "commands.json").write_text(json.dumps(commands))
+    torchrun(2, ROOT / "tests" / "two_processes.py", file)
+    assert history(tmp_path / "0" / "run")[-1]["epoch"] == 2
 
 
 @pytest.mark.parametrize("method", [name if GPU else sweep(name) for name in METHODS])

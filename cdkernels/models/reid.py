@@ -56,6 +56,16 @@ class ReidNetwork(nn.Module):
         later = [] if mix_at is None else [*self.stage_names[mix_at + 1 :], "feat_bn"]
         cdkernels.convert_dsbn_idm(self, later)
 
+    def unused_parameters(self) -> list[nn.Parameter]:
+        """The authors' keys have an IDM module for every stage, of which at most one mixes."""
+        used = None if self.mix_at is None else f"idm{self.mix_at + 1}"
+        return [
+            parameter
+            for name, module in self.named_children()
+            if isinstance(module, cdkernels.IDM) and name != used
+            for parameter in module.parameters()
+        ]
+
     def trunk_output(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         lam = None
         for index, name in enumerate(self.stage_names):

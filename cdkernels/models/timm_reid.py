@@ -46,6 +46,7 @@ class TimmNetwork(ReidNetwork):
         if mix_at is None or self.layer is None:
             cdkernels.convert_dsbn(self)
             return
+        self.mix_at = 0  # the trunk is the only stage
         self.trunk.get_submodule(self.layer).register_forward_hook(self._mix)
         for name in self.order[self.order.index(self.layer) + 1 : -1]:
             if isinstance(norm := self.trunk.get_submodule(name), nn.BatchNorm1d | nn.BatchNorm2d):

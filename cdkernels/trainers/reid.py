@@ -113,6 +113,9 @@ class ReidStage(Stage):
         segments = [getattr(self.network, name) for name in self.network.stage_names]
         return Trunk(segments, self.network.trunk_output, self._images)
 
+    def unused_parameters(self) -> list[nn.Parameter]:
+        return self.network.unused_parameters()
+
     def evaluate(self, draw: bool) -> dict[str, float]:
         if self._test is None:
             return {}

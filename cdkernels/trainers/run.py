@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -51,6 +51,18 @@ def _summary(values: dict[str, float]) -> str:
 
 def _is_finite(network: nn.Module) -> bool:
     return all(tensor.isfinite().all() for tensor in (*network.parameters(), *network.buffers()))
+
+
+@contextlib.contextmanager
+def _frozen(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
 
 
 class _Losses(nn.Module):
@@ -203,12 +215,13 @@ class Run:
         for module in stage.network.modules():
             if isinstance(module, cdkernels.GatherRows):
                 module.enabled = True
-        # torch 2.14 deprecates broadcast_buffers for an argument that 2.11 lacks.
-        with warnings.catch_warnings():
+        # The wrapper waits for the gradients of what is not frozen when it is built. A stage cannot
+        # know what a model of timm leaves unused, so there the wrapper finds out in the first step.
+        is_foreign = self.settings.arch.startswith("timm/")
+        with _frozen(stage.unused_parameters()), warnings.catch_warnings():
+            # torch 2.14 deprecates broadcast_buffers for an argument that 2.11 lacks.
             warnings.filterwarnings("ignore", "`broadcast_buffers`", FutureWarning)
-            return DistributedDataParallel(
-                losses, broadcast_buffers=False, find_unused_parameters=True
-            )
+            return DistributedDataParallel(losses, broadcast_buffers=False, static_graph=is_foreign)
 
     def _run_epoch(
         self, stage: Stage, losses: nn.Module, scaler: Any, epoch: int, bar: tqdm

@@ -48,6 +48,13 @@ class Stage(ABC):
         """None where the stage trains no trunk."""
         return None
 
+    def unused_parameters(self) -> list[nn.Parameter]:
+        """Those that no step of this stage reaches. Every other must get a gradient in every step.
+
+        They stay in the checkpoint and the optimiser, but the processes do not wait for them.
+        """
+        return []
+
     @abstractmethod
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch: ...
 

@@ -139,6 +139,13 @@ class AgraNetwork(nn.Module):
             f = self.features(images, locations)
         return self.head(self.gather(f, parts), domain)
 
+    def unused_parameters(self) -> list[nn.Parameter]:
+        """Those of the graph stages that are switched off."""
+        if not self.local:
+            return []
+        skipped = ("Intra",) * (not self.GCN.intra) + ("Inter",) * (not self.GCN.inter)
+        return [value for name, value in self.GCN.named_parameters() if name.startswith(skipped)]
+
     def rate_groups(self, head_factor: float = 10) -> list[tuple[nn.Module, Any]]:
         """The authors' parameter groups, each with the multiple of the base learning rate."""
         new = "output_layer", "fc", "loc_fc", "Crop_Net", "GCN", "SourceBN", "TargetBN"

@@ -98,6 +98,9 @@ class _AgraStage(Stage):
         images = len(self.feeds) * self.settings.batch_size
         return Trunk(segments, nn.Sequential(*segments), images)
 
+    def unused_parameters(self) -> list[nn.Parameter]:
+        return self.network.unused_parameters()
+
     def _make_optimizer(self, lr: float, weight_decay: float) -> None:
         s = self.settings
         groups: list[dict[str, Any]] = [
