@@ -18,6 +18,8 @@ elif not torch.cuda.is_available():
     import quick_interpreter
 
     quick_interpreter.install()
+# Layers are compared in true float32. A trainer sets this itself, so that a run in this process and
+# one in a subprocess are alike.
 torch.backends.cudnn.allow_tf32 = False
 
 from support import TARGETS  # noqa: E402

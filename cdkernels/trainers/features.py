@@ -16,6 +16,7 @@ from cdkernels.data.samplers import augmentation_seeds
 from cdkernels.data.store import Store, gathered
 from cdkernels.models.folded import folded_copy
 from cdkernels.trainers import processes
+from cdkernels.trainers.cudnn import repeatable_convolutions
 from cdkernels.trainers.devices import resolve_device
 from cdkernels.trainers.settings import Settings
 
@@ -60,6 +61,7 @@ class Feed:
         return _prepared([self], [plan], None, torch.channels_last)
 
     @torch.no_grad()
+    @repeatable_convolutions()
     def extract(
         self,
         network: nn.Module,

@@ -17,6 +17,7 @@ from cdkernels.data.image_set import Domain
 from cdkernels.data.layouts import first_releases_layout
 from cdkernels.data.summary import announce
 from cdkernels.trainers import processes
+from cdkernels.trainers.cudnn import repeatable_convolutions
 from cdkernels.trainers.devices import resolve_device
 from cdkernels.trainers.folder import (
     SETTINGS,
@@ -45,11 +46,9 @@ def _borrowed_state(settings: Settings) -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(repeatable_convolutions())
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-            cudnn = torch.backends.cudnn
-            stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
-            cudnn.deterministic = True
         yield
 
 
