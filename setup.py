@@ -111,6 +111,9 @@ def arrays_plan():
 
 
 def missing_compiler():
+    # The flags and sources are for GCC and Clang, and MinGW's libraries cannot link to torch's.
+    if sys.platform == "win32":
+        return "the native libraries are not built on Windows, with any compiler, but are in WSL 2"
     return None if shutil.which(CXX[0]) else f"no C++ compiler ({CXX[0]}) was found at install time"
 
 

@@ -13,6 +13,11 @@ def resolve_device(name: str | torch.device) -> torch.device:
     if name == "cuda" and "LOCAL_RANK" in os.environ:
         name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
+        if torch.device(name).type == "mps":
+            raise InputError(
+                f"`device` {name}: Apple's GPUs are not supported, because cdkernels needs float64 "
+                "and copies images from a second thread; use cpu"
+            )
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, TypeError) as error:
         raise InputError(f"`device` {name}: {str(error).splitlines()[0]}") from error

@@ -40,6 +40,12 @@ def group() -> Any:
     return distributed.group.WORLD if are_joined() else None
 
 
+def _backends() -> str:
+    """torch for Windows has CUDA but no NCCL. Gloo also takes CUDA tensors."""
+    has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
+    return "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+
+
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
     """Uses the caller's process group, or makes one under torchrun and destroys it afterwards."""
@@ -52,8 +58,7 @@ def joined() -> Iterator[None]:
             # Gloo's threads would outlive the run, and abort it if they wanted the GIL at exit.
             importlib.import_module("torch.distributed.nn")
             # The timeout is long because the others wait while the first reads or saves a large set.
-            backends = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-            distributed.init_process_group(backends, timeout=timedelta(hours=2))
+            distributed.init_process_group(_backends(), timeout=timedelta(hours=2))
             stack.callback(distributed.destroy_process_group)
         stack.callback(_joined.reset, _joined.set(distributed.is_initialized()))
         yield
