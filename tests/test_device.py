@@ -5,17 +5,33 @@ import torch
 from support import FIRST_SAMPLES, GPU, TARGETS, assert_identical, assert_near
 
 import cdkernels
+from cdkernels import _backends
 from cdkernels.ops._samples import evaluate
 
 every_op = pytest.mark.parametrize("sample", FIRST_SAMPLES, ids=lambda sample: sample.name)
 
 
-@pytest.fixture(params=["triton", "cuda"])
-def on_gpu(request):
+def skip_without(backend):
+    """A GPU needs no nvcc, so the cuda back end may be absent. Triton must be there."""
     if not GPU:
         pytest.skip("there is no GPU")
+    if backend == "cuda" and (reason := _backends.why_unavailable(backend)):
+        pytest.skip(f"the cuda back end is unavailable: {reason}")
+
+
+@pytest.fixture(params=["triton", "cuda"])
+def on_gpu(request):
+    skip_without(request.param)
     with cdkernels.backend(request.param):
         yield
+
+
+def test_a_gpu_without_nvcc_skips_the_cuda_back_end_alone(monkeypatch):
+    monkeypatch.setitem(globals(), "GPU", True)
+    monkeypatch.setattr(_backends, "why_unavailable", lambda _: "no nvcc was found")
+    skip_without("triton")
+    with pytest.raises(pytest.skip.Exception, match="no nvcc was found"):
+        skip_without("cuda")
 
 
 def prepared(sample, device="cuda"):
