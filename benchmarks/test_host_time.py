@@ -1,8 +1,7 @@
 """What a layer costs the host, where the tensors are too small to matter."""
 
-import contextlib
+import json
 import os
-import statistics
 import subprocess
 import sys
 
@@ -10,48 +9,18 @@ import pytest
 import torch
 from harness import forward_backward, split_and_concatenate
 from layer_calls import BUILDERS
-from support import ROOT
+from support import ROOT, compiling_environment
 
 import cdkernels
 from cdkernels.ops.dropout import reference
 
-FIRST_RELEASE = "5061b77"
 
-
-def worker(package_folder):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = f"{package_folder}{os.pathsep}{ROOT / 'tests'}"
-    command = [sys.executable, ROOT / "benchmarks" / "host_worker.py"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen(command, env=environment, text=True, bufsize=1, **pipes)
-
-
-@pytest.fixture(scope="module")
-def workers(tmp_path_factory):
-    """Today's code and the first release's, each in a process of its own."""
-    released = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(
-        ["git", "-C", ROOT, "archive", FIRST_RELEASE, "cdkernels"], capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks commit {FIRST_RELEASE}")
-    subprocess.run(["tar", "-x", "-C", released], input=archive.stdout, check=True)
-    with contextlib.ExitStack() as stack:
-        yield {
-            "ours": stack.enter_context(worker(ROOT)),
-            "version 0.1": stack.enter_context(worker(released)),
-        }
-
-
-@pytest.mark.parametrize("layer", BUILDERS)
-def test_gpu_host_time(report, workers, layer):
+@pytest.mark.parametrize("layer", ["ResNet-50", *BUILDERS])
+def test_gpu_host_time(report, layer):
     """The Triton path under the recording driver: all but the driver's own launch call."""
-    samples = {name: [] for name in workers}
-    for _ in range(15):
-        for name, process in workers.items():
-            print(layer, file=process.stdin)
-            samples[name].append(float(process.stdout.readline()))
-    report({name: statistics.median(times) for name, times in samples.items()})
+    environment = compiling_environment() | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+    command = [sys.executable, ROOT / "benchmarks" / "host_worker.py", layer]
+    report(json.loads(subprocess.check_output(command, env=environment)))
 
 
 def test_tiny_dsbn(compare):

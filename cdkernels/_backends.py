@@ -28,6 +28,7 @@ _CURES = {
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 _forced: Overrides[str | None] = Overrides(os.environ.get("CDKERNELS_BACKEND") or None)
+unseen_by_other_threads = _forced.unseen
 _warned: set[str] = set()
 
 

@@ -13,6 +13,12 @@ import numpy as np
 from cdkernels._errors import InputError
 
 
+def cache_folder() -> Path:
+    if chosen := os.environ.get("CDKERNELS_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cdkernels")
+
+
 @contextlib.contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is complete and on disk."""

@@ -3,6 +3,7 @@
 tests/test_internals.py fails if one stops doing its job, or if another module uses such a name.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -33,6 +34,10 @@ def is_observed() -> bool:
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is active."""
     return _in_torch_func() or getattr(forward_ad, "_current_level", -1) >= 0
+
+
+# `Function.apply` without its Python wrapper, which serves `torch.func` and takes 2 microseconds.
+apply_outside_transforms = vars(torch._C._FunctionBase)["apply"]
 
 
 def constant_under_compile(function: Function) -> Function:
@@ -68,6 +73,17 @@ def buffer_of(module: nn.Module, name: str) -> Any:
     return getattr(module, name) if found is None else found
 
 
+def norm_state(norm: nn.Module) -> tuple[Any, ...]:
+    """A batch norm's weight, bias, running mean, running variance and count, or None for each."""
+    parameters, buffers = norm._parameters, norm._buffers
+    count = buffers.get("num_batches_tracked")
+    try:
+        affine = parameters["weight"], parameters["bias"]
+        return *affine, buffers["running_mean"], buffers["running_var"], count
+    except KeyError:
+        return norm.weight, norm.bias, norm.running_mean, norm.running_var, count
+
+
 def child_of(module: nn.Module, name: str) -> Any:
     found = module._modules.get(name)
     return getattr(module, name) if found is None else found
@@ -97,32 +113,20 @@ def weights_and_biases(layers: Sequence[nn.Module]) -> list[Tensor]:
     return [parameter_of(layer, name) for layer in layers for name in ("weight", "bias")]
 
 
-# The `_foreach` ops are one launch on a GPU, however many tensors they get.
-
-
-def _one_by_one(method: Callable[..., Any]) -> Callable[..., None]:
-    def loop(targets: Sequence[Tensor], *operands: Any) -> None:
-        for index, target in enumerate(targets):
-            method(target, *(x[index] if isinstance(x, Sequence) else x for x in operands))
-
-    return loop
-
-
-lerp_each = getattr(torch, "_foreach_lerp_", _one_by_one(Tensor.lerp_))
-add_to_each = getattr(torch, "_foreach_add_", _one_by_one(Tensor.add_))
-copy_to_each = getattr(torch, "_foreach_copy_", _one_by_one(Tensor.copy_))
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a call of the module would run a hook, its own or a global one. No public call says."""
-    own = module._forward_hooks or module._forward_pre_hooks
-    own = own or module._backward_hooks or module._backward_pre_hooks
-    return bool(own or _has_global_hooks())
+# One launch on a GPU, however many tensors it gets.
+copy_to_each = torch._foreach_copy_
 
 
 def is_called_plainly(module: nn.Module) -> bool:
-    """Whether a call of the module runs its class's forward and nothing else."""
-    return "forward" not in module.__dict__ and not has_hooks(module)
+    """Whether a call of the module runs its class's forward, and no hook of its own or a global one."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or _has_global_hooks()
+    )
 
 
 def innermost_pack_hook() -> Any:
@@ -167,9 +171,10 @@ def is_triton_profiled(hooks: Any) -> bool:
     return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
-def launch_directly(kernel: Any, programs: int, stream: int, arguments: list[Any]) -> None:
+def direct_launcher(kernel: Any, programs: int) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """`run` and `handles` such that `run(stream, *handles, *arguments)` launches a compiled kernel."""
     metadata_and_hooks = kernel.packed_metadata, None, None, None
-    kernel.run(programs, 1, 1, stream, kernel.function, *metadata_and_hooks, *arguments)
+    return functools.partial(kernel.run, programs, 1, 1), (kernel.function, *metadata_and_hooks)
 
 
 def has_onednn_for(dtype: torch.dtype) -> bool:

@@ -17,8 +17,9 @@ class Overrides(Generic[Value]):
 
     def __init__(self, default: Value, announce: Callable[[Value], None] | None = None) -> None:
         self.default = self.latest = default
-        self.is_contested = False  # whether several threads have open blocks
+        self.is_contested = False  # whether `latest` may not be every thread's value
         self._blocks: dict[object, tuple[int, Value]] = {}
+        self._unseen: set[int] = set()  # the threads whose blocks no other follows
         self._lock, self._announce = threading.Lock(), announce
 
     def own(self) -> Value:
@@ -41,9 +42,19 @@ class Overrides(Generic[Value]):
                 del self._blocks[key]
                 self._settle()
 
+    @contextlib.contextmanager
+    def unseen(self) -> Iterator[None]:
+        """The blocks that this thread opens within this one hold for it alone."""
+        self._unseen.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._unseen.discard(threading.get_ident())
+
     def _settle(self) -> None:
         blocks = list(self._blocks.values())
-        self.latest = blocks[-1][1] if blocks else self.default
-        self.is_contested = len({owner for owner, _ in blocks}) > 1
+        followed = [value for owner, value in blocks if owner not in self._unseen]
+        self.latest = followed[-1] if followed else self.default
+        self.is_contested = len({owner for owner, _ in blocks}) > 1 or len(followed) < len(blocks)
         if self._announce:
             self._announce(self.latest)

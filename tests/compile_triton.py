@@ -27,7 +27,7 @@ def replays():
     x, row = torch.empty(48, 512, 16, 8), [torch.empty(512)] * 3
     for maps in (x, x.to(torch.bfloat16, memory_format=torch.channels_last)):
         for residual in (None, maps):
-            dsbn_replay("triton", maps, row, row, torch.empty(2, 3, 512), residual, True)
+            dsbn_replay("triton", maps, row * 2, torch.empty(2, 3, 512), residual, True)
 
 
 def sample_calls(folder, dtypes, layouts):

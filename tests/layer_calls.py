@@ -50,6 +50,7 @@ def _impact():
 BUILDERS = {
     "DSBN": lambda: _step(cdkernels.DSBN2d_idm(8, relu=True), _maps(), _maps()),
     "FusedBatchNorm": lambda: _step(cdkernels.FusedBatchNorm2d(8, relu=True), _maps()),
+    "FusedBatchNorm, large": lambda: _step(cdkernels.FusedBatchNorm2d(8, relu=True), _maps(600)),
     "FusedBatchNorm, eval": lambda: _inference(cdkernels.FusedBatchNorm2d(8, relu=True), _maps()),
     "dropout": lambda: _step(
         cdkernels.DomainGuidedDropout(torch.randn(2, 32), "stochastic"), _vectors(8), _ids(8)

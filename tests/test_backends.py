@@ -152,13 +152,6 @@ def test_the_private_names_that_we_use_still_exist():
 
     assert HAS_SHORTCUT
     assert not _internals.is_observed()
-    assert _internals.lerp_each is torch._foreach_lerp_
     assert torch.func.grad(lambda x: x * _internals.is_transformed())(torch.ones(())) == 1
     with torch.autograd.forward_ad.dual_level():
         assert _internals.is_transformed()
-
-
-def test_the_stand_in_for_foreach_ops():
-    targets = [torch.zeros(2), torch.ones(2)]
-    _internals._one_by_one(torch.Tensor.lerp_)(targets, (torch.full((2,), 4.0),) * 2, 0.5)
-    assert [target[0] for target in targets] == [2, 2.5]

@@ -18,7 +18,6 @@ from torch import nn
 
 import cdkernels
 from cdkernels import DSBN1d, DSBN1d_idm, DSBN2d, DSBN2d_idm
-from cdkernels.ops.dsbn.tracking import track_alike
 
 
 @pytest.mark.parametrize("case", range(5))
@@ -316,14 +315,30 @@ def test_the_layers_take_torchs_arguments():
 
 
 @pytest.mark.parametrize("momentum", [0, 0.1, 0.7, 1])
-def test_the_running_statistics_move_as_under_torchs_lerp(momentum):
-    statistics, start = torch.randn(2, 4, 37)
-    statistics[0, 0] = torch.nan
-    running, counts = list(start.clone()), [torch.tensor(3), torch.tensor(0)]
-    track_alike(statistics, momentum, running, counts)
-    want = start.lerp(statistics, momentum)
-    torch.testing.assert_close(torch.stack(running), want, equal_nan=True)
-    assert counts == [4, 1]
+def test_the_running_statistics_move_as_under_torchs_lerp(momentum, each_backend):
+    layer = randomised(cdkernels.FusedBatchNorm1d(37, momentum=momentum)).to(each_backend.device)
+    x, start = torch.randn(6, 37, device=each_backend.device), copy.deepcopy(layer)
+    x[0, 0] = torch.nan
+    layer(x)
+    for name, batch in (("running_mean", x.mean(0)), ("running_var", x.var(0))):
+        want = start.get_buffer(name).lerp(batch, momentum)
+        torch.testing.assert_close(layer.get_buffer(name), want, equal_nan=True)
+    assert layer.num_batches_tracked == 1
+
+
+def test_the_update_lets_torchs_layer_on_the_same_buffers_go_backward(each_backend):
+    plain, fused = nn.BatchNorm1d(3), cdkernels.FusedBatchNorm1d(3).to(each_backend.device)
+    plain.to(each_backend.device).load_state_dict(fused.state_dict(keep_vars=True), assign=True)
+    x = torch.randn(4, 3, device=each_backend.device, requires_grad=True)
+    (plain(x) + fused(x)).sum().backward()
+    assert plain.num_batches_tracked == 2
+
+
+def test_one_norm_in_both_branches_is_updated_twice(each_backend):
+    layer, plain = DSBN1d(3).to(each_backend.device), nn.BatchNorm1d(3).to(each_backend.device)
+    layer.BN_T, x = layer.BN_S, torch.randn(8, 3, device=each_backend.device)
+    assert_near(layer(x), torch.cat([plain(x[:4]), plain(x[4:])]))
+    assert_all_near(layer.BN_S.state_dict(), plain.state_dict())
 
 
 def test_a_running_statistic_of_any_strides_is_tracked():
@@ -336,6 +351,6 @@ def test_a_running_statistic_of_any_strides_is_tracked():
 def test_a_running_statistic_of_another_width_raises_and_nothing_moves():
     layer = cdkernels.FusedBatchNorm1d(5)
     layer.running_var = torch.ones(4)
-    with pytest.raises(RuntimeError, match=r"running: expected shape \[5\], got \[4\]"):
+    with pytest.raises(ValueError, match=r"running statistic: expected shape \[5\], got \[4\]"):
         layer(torch.randn(4, 5))
     assert not layer.running_mean.any()

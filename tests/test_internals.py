@@ -4,7 +4,7 @@ import ast
 
 import pytest
 import torch
-from support import ROOT, assert_near
+from support import ROOT
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -57,7 +57,7 @@ def test_every_kind_of_hook_is_noticed(kind):
     for owner, name in ((layer, kind), (nn.modules.module, f"module_{kind}")):
         assert _internals.is_called_plainly(layer)
         with getattr(owner, f"register_{name}_hook")(print):
-            assert _internals.has_hooks(layer)
+            assert not _internals.is_called_plainly(layer)
 
 
 def test_saved_tensor_hooks_and_versions():
@@ -75,16 +75,10 @@ def test_the_quick_readers_give_what_attributes_give():
     twice = nn.Sequential(norm, norm)
     assert _internals.parameter_of(norm, "weight") is norm.weight
     assert _internals.buffer_of(norm, "running_var") is norm.running_var
+    assert list(map(id, _internals.norm_state(norm))) == [
+        *map(id, norm.state_dict(keep_vars=True).values())
+    ]
     assert _internals.every_child(twice) == [("0", norm), ("1", _internals.child_of(twice, "1"))]
-
-
-@pytest.mark.parametrize("loop", [False, True])
-def test_the_list_ops_and_their_stand_ins(loop):
-    lerp = _internals._one_by_one(torch.Tensor.lerp_) if loop else _internals.lerp_each
-    targets = list(torch.zeros(2, 1))
-    lerp(targets, list(torch.ones(2, 1)), 0.25)
-    _internals.add_to_each(targets, 1)
-    assert_near(torch.cat(targets), torch.full((2,), 1.25))
 
 
 def test_a_convolution_can_be_overridden_and_restored():

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 import cdkernels
 from cdkernels._backends import FUSED_DTYPES
 from cdkernels.ops._samples import (
-    LAYOUTS,
     all_samples,
     check_sample,
     evaluate,
@@ -22,7 +21,7 @@ from cdkernels.ops._samples import (
 SAMPLES = list(all_samples())
 DIFFERENTIABLE = [sample for sample in FIRST if sample.differentiable]
 
-SLOW_TO_INTERPRET = "augment-one-line", "dsbn-several-tiles", "idm-wide"
+SLOW_TO_INTERPRET = "augment-one-line", "dsbn-several-spans", "idm-wide"
 
 
 def over(samples):
@@ -54,9 +53,7 @@ def value_cases():
 
 @pytest.mark.parametrize(("sample", "where", "dtype"), list(value_cases()))
 def test_values_and_gradients_match_float64(sample, where, dtype, poisoned_outputs):
-    arguments = sample.arguments("cpu", dtype)
-    has_maps = any(arguments[name].dim() == 4 for name in sample.activations)
-    layouts = [layout for layout in LAYOUTS if has_maps or layout != "channels_last"]
+    layouts = sample.layouts()
     if sample.model_sized or (where.interpreted and sample not in FIRST):
         layouts.remove("strided")
     with where.active():

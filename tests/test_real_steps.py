@@ -41,4 +41,4 @@ def test_every_launch_of_those_steps_compiles_for_an_h100(command, tmp_path):
     output = subprocess.check_output(shadowed, env=compiling_environment(), text=True)
     launches = json.loads(output.splitlines()[-1])
     assert (launches["_unmix_kernel"], launches["_hinge_kernel"]) == (2, 4)
-    assert launches["_input_gradient_kernel"] == launches["_span_moments_kernel"] >= 10
+    assert launches["_norm_forward_kernel"] >= launches["_norm_backward_kernel"] >= 10

@@ -17,6 +17,7 @@ from runs import write_digit_files
 from support import GPU, assert_identical, assert_near
 from torchvision.transforms import v2
 
+from cdkernels._files import cache_folder
 from cdkernels.data import cache, read_images, store
 from cdkernels.data.decoding import Framing
 from cdkernels.data.levels import CAFFE_MEAN, IMAGENET_MEAN, IMAGENET_STD
@@ -164,7 +165,7 @@ def test_of_two_writers_at_once_one_decodes(files, tmp_path):
 def test_the_default_folder(monkeypatch, tmp_path):
     monkeypatch.delenv("CDKERNELS_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert cache.default_folder() == tmp_path / "cdkernels"
+    assert cache_folder() == tmp_path / "cdkernels"
 
 
 def test_a_set_may_pass_the_range_of_numpys_integers():

@@ -45,10 +45,10 @@ def test_the_papers_shapes_compile_fill_an_h100_and_never_recompile():
 
 def test_each_layers_launches():
     found = {layer.pop("layer"): layer for layer in findings("launches")}
-    statistics = ["_foreach_lerp_", "_foreach_add_"]
     assert {name: (layer["triton"], layer["torch"]) for name, layer in found.items()} == {
-        "DSBN": (4, statistics),
-        "FusedBatchNorm": (4, statistics),
+        "DSBN": (2, []),
+        "FusedBatchNorm": (2, []),
+        "FusedBatchNorm, large": (4, []),
         "FusedBatchNorm, eval": (1, []),
         "dropout": (2, ["randint"]),
         "IDM": (8, []),
@@ -118,4 +118,4 @@ def test_every_launch_of_the_trainers_compiles(method, flags, each_triton, tmp_p
     command = [*quick_command(method, tmp_path), *flags.split(), "--device", "cpu"]
     shadowed = [sys.executable, ROOT / "tests" / "recording_driver.py", *map(str, command)]
     output = subprocess.check_output([*shadowed, "--backend", "triton"], env=each_triton, text=True)
-    assert "_input_gradient_kernel" in json.loads(output.splitlines()[-1])
+    assert "_norm_backward_kernel" in json.loads(output.splitlines()[-1])

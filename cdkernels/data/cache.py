@@ -7,7 +7,6 @@ only once it is whole and on disk, and is checked whenever it is opened.
 
 import hashlib
 import math
-import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,12 +25,6 @@ CACHE_VERSION = 1
 ROWS_PER_BLOCK, CRC_BYTES = 512, 4
 
 Decoded = tuple[np.ndarray, np.ndarray]  # pixels [N, H, W, 3], and the pictures' sizes [N, 2]
-
-
-def default_folder() -> Path:
-    if chosen := os.environ.get("CDKERNELS_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cdkernels")
 
 
 def _shape(decoder: Decoder) -> tuple[int, int, int, int]:

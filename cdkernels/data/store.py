@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cdkernels._console import warn
+from cdkernels._files import cache_folder
 from cdkernels.data import cache
 from cdkernels.data.decoding import Decoder
 
@@ -28,7 +29,7 @@ def _decode_all(decoder: Decoder, place: str) -> cache.Decoded | None:
         return None
     if place == "memory" or (place == "auto" and is_small_array):
         return cache.in_memory(decoder)
-    folder = cache.default_folder() if place == "auto" else Path(place)
+    folder = cache_folder() if place == "auto" else Path(place)
     try:
         return cache.in_folder(decoder, folder)
     except OSError as error:

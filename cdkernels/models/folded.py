@@ -122,7 +122,7 @@ class _Readers(TorchFunctionMode):
 
 
 def _is_plain(conv: nn.Module) -> bool:
-    if type(conv) is not nn.Conv2d or _internals.has_hooks(conv):
+    if type(conv) is not nn.Conv2d or not _internals.is_called_plainly(conv):
         return False
     return conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
 
@@ -136,7 +136,7 @@ def folded_copy(
     network, readers = copy.deepcopy(network, shared).eval(), _Readers()
     convs: list[Any] = list(filter(_is_plain, network.modules()))
     norms: list[Any] = [
-        m for m in network.modules() if isinstance(m, _Fusing) and not _internals.has_hooks(m)
+        m for m in network.modules() if isinstance(m, _Fusing) and _internals.is_called_plainly(m)
     ]
     for conv in convs:
         _internals.override_convolution(conv, partial(readers.convolve, conv))

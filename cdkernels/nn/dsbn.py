@@ -6,14 +6,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from cdkernels._internals import (
-    buffer_of,
-    child_of,
-    is_called_plainly,
-    parameter_of,
-)
-from cdkernels.ops.dsbn import count_groups, normalize_domains
-from cdkernels.ops.dsbn.tracking import track_alike, untracked
+from cdkernels._internals import child_of, is_called_plainly, norm_state
+from cdkernels.ops.dsbn import count_groups, normalize_and_track, normalize_domains
+from cdkernels.ops.dsbn.reference import track
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d
 DOMAIN_NAMES = ("BN_S", "BN_T", "BN_mix")
@@ -46,34 +41,12 @@ def timm_activation(norm: Any) -> type | None:
     return type(act) if is_simple else None
 
 
-def _filled(rows: list[Any], fills: Sequence[float], x: Tensor, channels: int) -> list[Tensor]:
+def _filled(rows: list[Any], fills: Sequence[float], x: Tensor) -> list[Tensor]:
     """Gives a branch without parameters, or without running statistics, the neutral ones."""
     return [
-        torch.full((channels,), fill, device=x.device) if row is None else row
+        torch.full(x.shape[1:2], fill, device=x.device) if row is None else row
         for row, fill in zip(rows, fills, strict=True)
     ]
-
-
-def _track(branches: Sequence[Any], running: list[Any], statistics: Tensor) -> None:
-    """Moves the running statistics, all means and then all variances, toward the batch's."""
-    momentum = branches[0].momentum
-    alike = momentum is not None
-    for branch, mean in zip(branches, running, strict=False):
-        alike = alike and branch.training and branch.track_running_stats and mean is not None
-        alike = alike and branch.momentum == momentum and mean.dtype is statistics.dtype
-    if alike:
-        counts = [buffer_of(branch, "num_batches_tracked") for branch in branches]
-        track_alike(statistics, momentum, running, counts)
-        return
-    running, batch = untracked(running), statistics.unbind()
-    for index, branch in enumerate(branches):
-        if branch.training and branch.track_running_stats:
-            count = branch.num_batches_tracked.add_(1)
-            for row in () if running[index] is None else (index, index + len(branches)):
-                if branch.momentum is None:
-                    running[row].add_((batch[row] - running[row]) / count)
-                else:
-                    running[row].lerp_(batch[row].to(running[row].dtype), branch.momentum)
 
 
 def _check_rank(norm: BatchNorm, x: Tensor) -> None:
@@ -89,31 +62,45 @@ def _normalize(
     residual: Tensor | None,
     relu: bool,
     group_size: int | None,
+    backend: str | None = None,
 ) -> Tensor:
     first = branches[0]
     _check_rank(first, x)
-    weights, biases, means, variances, frozen = [], [], [], [], []
-    complete = True
+    eps, momentum = first.eps, first.momentum
+    weights, biases, means, variances, counts = [], [], [], [], []
+    is_complete, all_track_alike = True, momentum is not None
     for branch in branches:
-        if branch.eps != first.eps:
+        if branch.eps != eps:
             raise ValueError(f"expected one eps in all branches, got {[b.eps for b in branches]}")
-        weights.append(weight := parameter_of(branch, "weight"))
-        biases.append(bias := parameter_of(branch, "bias"))
-        means.append(mean := buffer_of(branch, "running_mean"))
-        variances.append(buffer_of(branch, "running_var"))
-        frozen.append(not branch.training and mean is not None)
-        complete = complete and not (weight is None or bias is None or mean is None)
-    running = means + variances
+        weight, bias, mean, variance, count = norm_state(branch)
+        weights.append(weight)
+        biases.append(bias)
+        means.append(mean)
+        variances.append(variance)
+        counts.append(count)
+        if weight is None or bias is None or mean is None:
+            is_complete = False
+        is_tracking = branch.training and branch.track_running_stats and mean is not None
+        if not is_tracking or branch.momentum != momentum:
+            all_track_alike = False
+
+    affine, running, domains = weights + biases, means + variances, len(branches)
+    if not is_complete:
+        affine = _filled(affine, [1.0] * domains + [0.0] * domains, x)
+    if all_track_alike and momentum is not None:
+        return normalize_and_track(
+            x, affine, running, counts, momentum, residual, relu, group_size, eps, backend
+        )
+
+    frozen = [not b.training and mean is not None for b, mean in zip(branches, means, strict=True)]
     used = running if any(frozen) else []
-    if not complete:
-        zeros, ones, channels = [0.0] * len(branches), [1.0] * len(branches), x.shape[1]
-        weights, biases = _filled(weights, ones, x, channels), _filled(biases, zeros, x, channels)
-        used = _filled(used, zeros + ones, x, channels) if used else []
-    out, statistics = normalize_domains(
-        x, weights, biases, used, frozen, residual, relu, group_size, first.eps
-    )
-    if not all(frozen):
-        _track(branches, running, statistics)
+    if used and not is_complete:
+        used = _filled(used, [0.0] * domains + [1.0] * domains, x)
+    out, statistics = normalize_domains(x, affine, used, frozen, residual, relu, group_size, eps)
+    for index, branch in enumerate(branches):
+        if branch.training and branch.track_running_stats:
+            rows = slice(index, None, domains)
+            track(running[rows], counts[index], statistics[rows], branch.momentum)
     return out
 
 

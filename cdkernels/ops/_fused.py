@@ -10,46 +10,56 @@ import torch
 from torch import Tensor
 
 from cdkernels import _backends
-from cdkernels._internals import is_observed
+from cdkernels._internals import apply_outside_transforms, is_observed
+from cdkernels.ops._first_use import check_on_first_use
 
 Launch = Callable[..., None]
 
 _library = torch.library.Library("cdkernels", "FRAGMENT")
 _PLAIN = Tensor, torch.nn.Parameter
+# By pass, back end, device index and dtype. A kernel enters once it has passed its first-use check.
+_launchers: dict[tuple[str, str, int, torch.dtype], Launch] = {}
 
 
 def _launcher(package: str, name: str, backend: str) -> Launch:
     _backends.require(backend)
     if backend != "triton":
         return getattr(getattr(torch.ops, f"cdkernels_{backend}"), name).default
-    kernels = getattr(importlib.import_module(f"{package}._triton"), name)
-
-    def on_own_device(first: Tensor, *args: Any) -> None:
-        # Triton launches on the current device, whichever one the tensors are on.
-        if first.is_cuda and first.get_device() != torch.cuda.current_device():
-            with torch.cuda.device_of(first):
-                kernels(first, *args)
-        else:
-            kernels(first, *args)
-
-    return on_own_device
+    return getattr(importlib.import_module(f"{package}._triton"), name)
 
 
-def fused_op(prepare: Callable[..., Any]) -> Callable[..., Any]:
+def _on_device(device: torch.device, launch: Launch, *args: Any) -> None:
+    """Triton launches on the current device, whichever one the tensors are on."""
+    if device.index == torch.cuda.current_device():
+        launch(*args)
+    else:
+        with torch.cuda.device(device):
+            launch(*args)
+
+
+def fused_op(prepare: Any = None, *, mutates: Sequence[str] = ()) -> Callable[..., Any]:
     """Turns `prepare(launch, *args)` into the op `cdkernels::<name>(backend, *args)`.
 
     `prepare` makes its inputs dense, allocates the outputs and hands both to `launch`, which is
     the C++ op or the function in the package's `_triton.py` that has the same name. With a
     `launch` that does nothing it is the fake rule, so shapes and strides are stated once.
+    `@fused_op(mutates=...)` names the arguments that the kernel changes.
     """
+    if prepare is None:
+        return functools.partial(fused_op, mutates=mutates)
     name = prepare.__name__
 
-    @functools.cache
-    def launcher(backend: str) -> Launch:
-        return _launcher(prepare.__module__, name, backend)
+    def find_launcher(backend: str, first: Tensor) -> Launch:
+        launch, op = _launcher(prepare.__module__, name, backend), prepare.__module__.split(".")[-1]
+        if backend == "triton" and first.is_cuda and torch.cuda.device_count() > 1:
+            launch = functools.partial(_on_device, first.device, launch)
+        if check_on_first_use(op, backend, first.device, first.dtype):
+            _launchers[name, backend, first.get_device(), first.dtype] = launch
+        return launch
 
-    def run(backend: str, *args: Any) -> Any:
-        return prepare(launcher(backend), *args)
+    def run(backend: str, first: Tensor, *args: Any) -> Any:
+        launch = _launchers.get((name, backend, first.get_device(), first.dtype))
+        return prepare(launch or find_launcher(backend, first), first, *args)
 
     def fake(backend: str, *args: Any) -> Any:
         return prepare(lambda *_: None, *args)
@@ -59,7 +69,7 @@ def fused_op(prepare: Callable[..., Any]) -> Callable[..., Any]:
     run.__signature__ = signature.replace(  # type: ignore[attr-defined]
         parameters=[launch.replace(name="backend", annotation=str), *rest]
     )
-    schema = torch.library.infer_schema(run, mutates_args=(), op_name=name)
+    schema = torch.library.infer_schema(run, mutates_args=mutates, op_name=name)
     _library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"cdkernels::{name}", fake, lib=_library)
@@ -69,22 +79,22 @@ def fused_op(prepare: Callable[..., Any]) -> Callable[..., Any]:
         # The dispatcher's way back into Python costs more than a small kernel. Only tracers need it.
         if torch.compiler.is_compiling() or type(first) not in _PLAIN or is_observed():
             return registered(backend, first, *args)
-        return prepare(launcher(backend), first, *args)
+        launch = _launchers.get((name, backend, first.get_device(), first.dtype))
+        return prepare(launch or find_launcher(backend, first), first, *args)
 
     return call
 
 
-def distinct(*arguments: Any) -> Sequence[Any]:
-    """Under the compiler, swaps a repeated tensor for a view of it.
-
-    Dynamo refuses an autograd function that gets one tensor twice, as it does with tied weights.
-    """
+def apply(function: Any, *arguments: Any) -> Any:
+    """`function.apply(*arguments)`, for an autograd function that runs on a fused back end."""
     if not torch.compiler.is_compiling():
-        return arguments
-    return [
+        return apply_outside_transforms(function, *arguments)
+    # Dynamo refuses a function that gets one tensor twice, as with tied weights. A view is another.
+    distinct = [
         x.view_as(x) if isinstance(x, Tensor) and any(x is y for y in arguments[:index]) else x
         for index, x in enumerate(arguments)
     ]
+    return function.apply(*distinct)
 
 
 def refuse_double_backward(op: str) -> None:

@@ -47,6 +47,12 @@ class Sample:
                 built[name] = with_layout(value, layout)
         return built
 
+    def layouts(self) -> list[str]:
+        """Those that differ for this sample. "strided" is the last."""
+        arguments = self.arguments("cpu", torch.float32)
+        has_maps = any(arguments[name].dim() == 4 for name in self.activations)
+        return [layout for layout in LAYOUTS if has_maps or layout != "channels_last"]
+
 
 def all_samples() -> Iterator[Sample]:
     for module in pkgutil.iter_modules(ops.__path__):

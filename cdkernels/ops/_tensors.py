@@ -11,10 +11,11 @@ from cdkernels._internals import is_transformed
 
 def memory_format(x: Tensor) -> torch.memory_format:
     """Channels-last for a 4-d tensor whose channels are adjacent in memory, else contiguous."""
-    if x.dim() != 4 or x.stride(1) != 1:
+    strides = x.stride()
+    if len(strides) != 4 or strides[1] != 1:
         return torch.contiguous_format
     # 1 x 1 maps and single channels can be dense in both layouts; the last stride tells which.
-    ambiguous = x.is_contiguous() and x.stride(3) == 1
+    ambiguous = strides[3] == 1 and x.is_contiguous()
     return torch.contiguous_format if ambiguous else torch.channels_last
 
 

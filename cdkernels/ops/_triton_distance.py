@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from cdkernels.ops._triton import load_float, times_transposed
+from cdkernels.ops._triton import in_fours, load_float, pinned, times_transposed
 
 
 @triton.jit
@@ -26,14 +26,15 @@ def distance_tile(
     a_squares = tl.zeros((a_rows.shape[0], BLOCK_D), tl.float32)
     b_squares = tl.zeros((b_rows.shape[0], BLOCK_D), tl.float32)
     for first in range(0, D, BLOCK_D):
-        k = first + tl.arange(0, BLOCK_D)
+        k = in_fours(first, BLOCK_D)
         origin = load_float(centre + k, k < D)[None, :]
         x = load_float(a + a_rows[:, None] * D + k, a_present[:, None] & (k < D)[None, :]) - origin
         y = load_float(b + b_rows[:, None] * D + k, b_present[:, None] & (k < D)[None, :]) - origin
         a_squares = tl.fma(x, x, a_squares)
         b_squares = tl.fma(y, y, b_squares)
         if SCREENING:
-            dots = tl.dot(_cut_to_tf32(x), tl.trans(_cut_to_tf32(y)), dots, input_precision="tf32")
+            left, right = pinned(_cut_to_tf32(x)), pinned(_cut_to_tf32(y))
+            dots = tl.dot(left, tl.trans(right), dots, input_precision="tf32")
         else:
             dots = times_transposed(x, y, dots)
     a_norms, b_norms = tl.sum(a_squares, 1)[:, None], tl.sum(b_squares, 1)[None, :]

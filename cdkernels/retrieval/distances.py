@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
+from cdkernels.ops._first_use import check_on_first_use
 from cdkernels.retrieval._inputs import row_blocks
 from cdkernels.retrieval._routines import routines
 from cdkernels.retrieval.rows import Rows
@@ -23,6 +24,28 @@ def centre_of(x: Tensor | Rows) -> Tensor:
     return ((middle / grid).round() * grid).to(x.device, torch.float32)
 
 
+def _triton_block(queries: Tensor, gallery: Tensor, centre: Tensor, screening: bool) -> Tensor:
+    from cdkernels.retrieval import _triton
+
+    with torch.cuda.device_of(gallery):
+        return _triton.distance_block(queries, gallery, centre, screening)
+
+
+def _compare_blocks(backend: str, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """Both kinds of Triton block, each against the error that it is allowed."""
+    from cdkernels.ops._triton_distance import screening_slack
+
+    x = torch.randn(70, 48, generator=torch.Generator().manual_seed(0), dtype=dtype)
+    exact, norms = torch.cdist(x.double(), x.double()).square(), x.square().sum(1)
+    on_device, origin = x.to(device), torch.zeros(48, dtype=dtype, device=device)
+    problems = []
+    for screening, slack in ((False, 2e-5), (True, screening_slack(48))):
+        error = (_triton_block(on_device, on_device, origin, screening).cpu() - exact).abs()
+        if not (error <= slack * (norms[:, None] + norms)).all():
+            problems.append(f"distances with screening={screening}: error {error.max():.3g}")
+    return problems
+
+
 def distance_block(
     queries: Tensor, gallery: Tensor, centre: Tensor, screening: bool = False
 ) -> Tensor:
@@ -32,10 +55,8 @@ def distance_block(
         block = routines().distance_block(queries.numpy(), gallery.numpy(), centre.numpy())
         return torch.from_numpy(block)
     if backend == "triton":
-        from cdkernels.retrieval import _triton
-
-        with torch.cuda.device_of(gallery):
-            return _triton.distance_block(queries, gallery, centre, screening)
+        check_on_first_use("retrieval", backend, gallery.device, torch.float32, _compare_blocks)
+        return _triton_block(queries, gallery, centre, screening)
     # In float64 the order of a library's sums does not reach the float32 result.
     out, a = torch.empty(len(queries), len(gallery)), queries.cpu().double() - centre.cpu()
     for rows in row_blocks(len(gallery), 8 * max(a.shape)):

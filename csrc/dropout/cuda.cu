@@ -1,5 +1,5 @@
-// A block takes a tile of one row's channels and positions. Its threads first draw the tile's
-// multipliers, four each, and then stream the tile in the order of memory.
+// A block takes a tile of one row's channels and positions. Its threads make the tile's draws, four
+// each, turn them into multipliers in place, and then stream the tile in the order of memory.
 #include "common/gpu.h"
 #include "dropout/params.h"
 
@@ -45,7 +45,7 @@ __device__ float multiplier(const GuidedDropout& p, float score, float u) {
 
 template <Dtype kDtype>
 __global__ void __launch_bounds__(kThreads) dropout_kernel(const __grid_constant__ Tiling t) {
-  __shared__ float by[kMaxChannels];
+  alignas(16) __shared__ float by[kMaxChannels];  // so that four draws are a single store
   const GuidedDropout& p = t.op;
   const int64_t all_channels = p.shape.channels, all_positions = p.shape.positions;
   const unsigned rest = blockIdx.x / t.position_tiles;
@@ -59,14 +59,18 @@ __global__ void __launch_bounds__(kThreads) dropout_kernel(const __grid_constant
   const bool known = 0 <= domain && domain < p.domain_count;
   const float* scores = p.scores + (known ? domain : 0) * all_channels;
   const float scale = !known ? NAN : p.rescale ? rescaling(p, scores) : 1;
-  if (const int c = 4 * threadIdx.x; c < channels) {
-    float u[4] = {};
-    if (p.mask == Mask::draw) draw_uniform(*p.seed, row, (first_c + c) / 4, u);
+  if (p.mask == Mask::draw) {
+    if (const int c = 4 * threadIdx.x; c < channels) {
+      float u[4];
+      draw_uniform(*p.seed, row, (first_c + c) / 4, u);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (c + i < channels)
-        by[c + i] = known ? multiplier(p, scores[first_c + c + i], u[i]) * scale : scale;
+      for (int i = 0; i < 4; ++i) by[c + i] = u[i];
     }
+    __syncthreads();
+  }
+  for (int c = threadIdx.x; c < channels; c += kThreads) {
+    const float u = p.mask == Mask::draw ? by[c] : 0;
+    by[c] = known ? multiplier(p, scores[first_c + c], u) * scale : scale;
   }
   __syncthreads();
 

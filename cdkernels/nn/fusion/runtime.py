@@ -43,7 +43,8 @@ def is_producer_class(kind: type) -> bool:
 
 
 def is_norm(module: Any) -> bool:
-    return is_norm_class(type(module)) and is_called_plainly(module)
+    kind = type(module)
+    return (kind is nn.BatchNorm2d or is_norm_class(kind)) and is_called_plainly(module)
 
 
 def is_sequence(module: Any, length: int) -> bool:
@@ -64,14 +65,14 @@ def unpacked(values: Any, count: int) -> tuple[Any, ...]:
     return values
 
 
-def _suits_kernels(x: Any) -> bool:
-    """Where the reference would run, as in an export, torch's own layer serves better."""
+def _fused_backend(x: Any) -> str | None:
+    """None where the reference would run, as in an export: torch's own layer serves better there."""
     if type(x) is not Tensor or not x.is_floating_point():
-        return False
-    if select(x) == "reference":
+        return None
+    if (backend := select(x)) == "reference":
         note_plain_norm()
-        return False
-    return x.numel() > 0
+        return None
+    return backend if x.numel() > 0 else None
 
 
 def _fused(norm: Any, x: Any, residual: Tensor | None, relu: bool) -> Tensor | None:
@@ -81,7 +82,8 @@ def _fused(norm: Any, x: Any, residual: Tensor | None, relu: bool) -> Tensor | N
             return None
         return norm._normalize(x, residual, relu or norm.relu)
     if type(norm).forward is not probed_forward:
-        return _normalize([norm], x, residual, relu, None) if _suits_kernels(x) else None
+        backend = _fused_backend(x)
+        return _normalize([norm], x, residual, relu, None, backend) if backend else None
     names = [name for name in DOMAIN_NAMES if hasattr(norm, name)] if norm.training else ["BN_T"]
     branches = [child_of(norm, name) for name in names]
     is_usual = all(is_plain_norm(branch) and branch.eps == branches[0].eps for branch in branches)
@@ -113,9 +115,11 @@ def normalize_and_add(norm: Any, x: Any, residual: Any, form: str, relu: bool) -
 
 def call(layer: Any, x: Any) -> Any:
     """layer(x). Where that is a plain convolution that Winograd's algorithm does faster, by it."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
+    if type(layer) is not nn.Conv2d or layer.kernel_size != (3, 3) or type(x) is not Tensor:
         return layer(x)
-    is_plain = type(layer) is nn.Conv2d and is_producer(layer) and not overrides_convolution(layer)
+    if torch.compiler.is_compiling() or select(x) != "cpu":
+        return layer(x)
+    is_plain = is_producer(layer) and not overrides_convolution(layer)
     if is_plain and _winograd.suits_layer(layer) and _winograd.suits(x, layer.weight, layer.bias):
         return _winograd.convolve(x, layer.weight, layer.bias)
     return layer(x)
@@ -152,6 +156,6 @@ def probed_forward(self: nn.Module, x: Any) -> Tensor:
 
 def timm_forward(self: Any, x: Any) -> Tensor:
     """For timm's `BatchNormAct2d`."""
-    if timm_activation(self) is nn.ReLU and _suits_kernels(x):
+    if timm_activation(self) is nn.ReLU and _fused_backend(x):
         return _normalize([self], x, None, True, None)
     return original_class(self).forward(self, x)

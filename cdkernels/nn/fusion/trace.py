@@ -264,7 +264,7 @@ class Tracer:
             except AttributeError as error:
                 raise _refuse(node, "is not there") from error
         if isinstance(found, nn.Module):
-            return Child(code, found)
+            return Child(f"_runtime.child_of({owner.text}, {name!r})", found)
         return self._step(code, [], "read", value=self._training if name == "training" else found)
 
     def _item(self, container: Value, index: Value) -> Value:

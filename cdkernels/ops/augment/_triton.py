@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdkernels.ops._triton import TILE, ceil_div, program_id
+from cdkernels.ops._triton import TILE, ceil_div, split_program_id
 from cdkernels.ops._triton_launch import Launch, planned
 from cdkernels.ops.augment import reference
 
@@ -39,21 +39,21 @@ def _exact(VALUE: tl.constexpr):
 
 
 @triton.jit
-def _erased_box(seed, erases, H: tl.constexpr, W: tl.constexpr):
+def _erased_box(seed, erases, image_h, image_w):
     """Top, left, height and width. The last two are 0 where nothing is erased."""
     zero = tl.zeros((), tl.int32)
     top, left, height, width, attempt = zero, zero, zero, zero, tl.where(erases, 0, ERASE_TRIES)
     while attempt < ERASE_TRIES:
         attempt += 1
         v0, v1, v2, v3 = _four_draws(seed, attempt)
-        area = (_exact(0.02) + _exact(0.38) * v0) * (H * W)
+        area = (_exact(0.02) + _exact(0.38) * v0) * (image_h * image_w)
         ratio = _exact(0.3) + _exact(1 / 0.3 - 0.3) * v1
         h, w = (
             (tl.sqrt(area * ratio) + 0.5).to(tl.int32),
             (tl.sqrt(area / ratio) + 0.5).to(tl.int32),
         )
-        if (h < H) & (w < W):
-            top, left = ((H - h + 1) * v2).to(tl.int32), ((W - w + 1) * v3).to(tl.int32)
+        if (h < image_h) & (w < image_w):
+            top, left = ((image_h - h + 1) * v2).to(tl.int32), ((image_w - w + 1) * v3).to(tl.int32)
             height, width, attempt = h, w, zero + ERASE_TRIES
     return top, left, height, width
 
@@ -63,40 +63,45 @@ def _of_channel(channel, first, second, third):
     return tl.where(channel == 0, first, tl.where(channel == 1, second, third))
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "source_h", "source_w"])
 def _augment_kernel(
-    images, rows, seeds, out, count,
+    images, rows, seeds, out, count, source_h, source_w, h, w,
     scale_0, scale_1, scale_2, shift_0, shift_1, shift_2, fill_0, fill_1, fill_2,
     BGR: tl.constexpr, PAD: tl.constexpr, FLIP: tl.constexpr, ERASE: tl.constexpr,
-    SOURCE_H: tl.constexpr, SOURCE_W: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
 ):  # fmt: skip
-    runs = tl.cdiv(3 * H * W, BLOCK * TILES)
-    output, first = program_id() // runs, (program_id() % runs).to(tl.int32) * (BLOCK * TILES)
+    size = 3 * h * w
+    output, run = split_program_id(tl.cdiv(size, BLOCK * TILES))
     row = tl.load(rows + output)
     known = (row >= 0) & (row < count)
-    image = images + tl.where(known, row, 0) * (SOURCE_H * SOURCE_W * 3)
+    image = images + tl.where(known, row, 0) * (source_h * source_w * 3)
     if seeds is None:
-        top, left = (SOURCE_H - H) // 2, (SOURCE_W - W) // 2
+        top, left = (source_h - h) // 2, (source_w - w) // 2
     else:
         seed = tl.load(seeds + output)
         u0, u1, u2, u3 = _four_draws(seed, tl.zeros((), tl.int32))
-        top = ((SOURCE_H - H + 2 * PAD + 1) * u2).to(tl.int32) - PAD
-        left = ((SOURCE_W - W + 2 * PAD + 1) * u1).to(tl.int32) - PAD
+        top = ((source_h - h + 2 * PAD + 1) * u2).to(tl.int32) - PAD
+        left = ((source_w - w + 2 * PAD + 1) * u1).to(tl.int32) - PAD
         mirrored = u0 < _exact(FLIP)
-        box_top, box_left, box_height, box_width = _erased_box(seed, u3 < _exact(ERASE), H, W)
+        box_top, box_left, box_height, box_width = _erased_box(seed, u3 < _exact(ERASE), h, w)
 
-    for tile in range(min(TILES, (3 * H * W + BLOCK - 1) // BLOCK)):
-        at = first + tile * BLOCK + tl.arange(0, BLOCK)
+    tile = run.to(tl.int32) * TILES
+    end = tl.minimum(tile + TILES, tl.cdiv(size, BLOCK))
+    while tile < end:
+        at = tile * BLOCK + tl.arange(0, BLOCK)
+        # Either layout takes a single division by a number that the compiler does not know.
         if CHANNELS_LAST:
-            channel, y, x = at % 3, at // (3 * W), at // 3 % W
+            channel, y = at % 3, at // (3 * w)
+            x = at // 3 - y * w
         else:
-            channel, y, x = at // (H * W), at // W % H, at % W
+            line = at // w
+            channel = (line >= h).to(tl.int32) + (line >= 2 * h).to(tl.int32)
+            y, x = line - channel * h, at - line * w
         source_y = top + y
-        source_x = left + (x if seeds is None else tl.where(mirrored, W - 1 - x, x))
-        inside = (source_y >= 0) & (source_y < SOURCE_H) & (source_x >= 0) & (source_x < SOURCE_W)
-        byte = (source_y * SOURCE_W + source_x) * 3 + (2 - channel if BGR else channel)
-        pixel = tl.load(image + byte, mask=inside & known & (at < 3 * H * W), other=0)
+        source_x = left + (x if seeds is None else tl.where(mirrored, w - 1 - x, x))
+        inside = (source_y >= 0) & (source_y < source_h) & (source_x >= 0) & (source_x < source_w)
+        byte = (source_y * source_w + source_x) * 3 + (2 - channel if BGR else channel)
+        pixel = tl.load(image + byte, mask=inside & known & (at < size), other=0)
         scale = _of_channel(channel, scale_0, scale_1, scale_2)
         value = tl.fma(pixel.to(tl.float32), scale, _of_channel(channel, shift_0, shift_1, shift_2))
         if seeds is not None:
@@ -104,7 +109,8 @@ def _augment_kernel(
             in_box = in_rows & (x >= box_left) & (x < box_left + box_width)
             value = tl.where(in_box, _of_channel(channel, fill_0, fill_1, fill_2), value)
         value = tl.where(known, value, float("nan"))
-        tl.store(out + output * (3 * H * W) + at, value, mask=at < 3 * H * W)
+        tl.store(out + output * size + at, value, mask=at < size)
+        tile += 1
 
 
 @planned
@@ -115,8 +121,8 @@ def _plan(
     names = [f"{kind}_{channel}" for kind in ("scale", "shift", "fill") for channel in range(3)]
     return Launch(
         _augment_kernel, shape[0] * ceil_div(shape[1:].numel(), BLOCK.value * TILES.value),
-        count=source[0], **dict(zip(names, levels, strict=True)), BGR=bgr, PAD=pad, FLIP=flip,
-        ERASE=erase, SOURCE_H=source[1], SOURCE_W=source[2], H=shape[2], W=shape[3],
+        count=source[0], source_h=source[1], source_w=source[2], h=shape[2], w=shape[3],
+        **dict(zip(names, levels, strict=True)), BGR=bgr, PAD=pad, FLIP=flip, ERASE=erase,
         CHANNELS_LAST=not contiguous,
     )  # fmt: skip
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
-from cdkernels.ops._fused import Launch, fused_op, refuse_double_backward
+from cdkernels.ops._fused import Launch, apply, fused_op, refuse_double_backward
 from cdkernels.ops._tensors import check_floating, check_shape, dense, memory_format, moved
 from cdkernels.ops.crop import reference
 
@@ -84,4 +84,4 @@ def crop_landmarks(feature_map: Tensor, locations: Tensor, size: int = 7) -> Ten
     backend = select(feature_map)
     if backend == "reference":
         return reference.crop_landmarks(feature_map, locations, size)
-    return _Crop.apply(backend, feature_map, locations, size).unflatten(0, locations.shape[:2])
+    return apply(_Crop, backend, feature_map, locations, size).unflatten(0, locations.shape[:2])

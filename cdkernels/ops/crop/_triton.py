@@ -5,63 +5,63 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdkernels.ops._triton import TILE, ceil_div, load_float, program_id
+from cdkernels.ops._triton import TILE, ceil_div, load_float, split_program_id
 from cdkernels.ops._triton_launch import Launch, planned
 
 BLOCK = tl.constexpr(TILE // 2)
 
 
 @triton.jit
-def _own_cells(C: tl.constexpr, H: tl.constexpr, W: tl.constexpr, CHANNELS_LAST: tl.constexpr):
+def _own_cells(C: tl.constexpr, h, w, CHANNELS_LAST: tl.constexpr):
     """This program's image, and the offsets, channels, rows and columns of its cells there."""
-    blocks = tl.cdiv(C * H * W, BLOCK)
-    at = (program_id() % blocks).to(tl.int32) * BLOCK + tl.arange(0, BLOCK)
+    image, block = split_program_id(tl.cdiv(C * h * w, BLOCK))
+    at = block.to(tl.int32) * BLOCK + tl.arange(0, BLOCK)
     if CHANNELS_LAST:
         channel, position = at % C, at // C
     else:
-        channel, position = at // (H * W), at % (H * W)
-    return program_id() // blocks, at, channel, position // W, position % W
+        # Rows of a patch are short and unaligned, so each load takes one value. Neighbouring cells
+        # then belong to neighbouring threads, whose loads share sectors, and not to the same one.
+        at = tl.max_contiguous(tl.multiple_of(at, 1), 1)
+        channel, position = at // (h * w), at % (h * w)
+    return image, at, channel, position // w, position % w
 
 
 @triton.jit
-def _read(
-    image, channel, y, x, wanted,
-    C: tl.constexpr, H: tl.constexpr, W: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-):  # fmt: skip
-    at = (y * W + x) * C + channel if CHANNELS_LAST else (channel * H + y) * W + x
-    return load_float(image + at, wanted & (y >= 0) & (y < H) & (x >= 0) & (x < W))
+def _read(image, channel, y, x, wanted, C: tl.constexpr, h, w, CHANNELS_LAST: tl.constexpr):
+    at = (y * w + x) * C + channel if CHANNELS_LAST else (channel * h + y) * w + x
+    return load_float(image + at, wanted & (y >= 0) & (y < h) & (x >= 0) & (x < w))
 
 
 @triton.jit
-def _corner(coordinate, SIZE: tl.constexpr, SIDE: tl.constexpr):
-    return tl.minimum(tl.maximum(tl.load(coordinate), -SIZE), SIDE + SIZE).to(tl.int32) - SIZE // 2
+def _corner(coordinate, SIZE: tl.constexpr, side):
+    return tl.minimum(tl.maximum(tl.load(coordinate), -SIZE), side + SIZE).to(tl.int32) - SIZE // 2
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["h", "w"])
 def _crop_kernel(
-    feature_map, locations, patches, L: tl.constexpr, SIZE: tl.constexpr,
-    C: tl.constexpr, H: tl.constexpr, W: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    feature_map, locations, patches, h, w,
+    L: tl.constexpr, SIZE: tl.constexpr, C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
 ):  # fmt: skip
     patch, at, channel, u, v = _own_cells(C, SIZE, SIZE, CHANNELS_LAST)
-    x, y = _corner(locations + 2 * patch, SIZE, W), _corner(locations + 2 * patch + 1, SIZE, H)
-    wanted, image = at < C * SIZE * SIZE, feature_map + patch // L * (C * H * W)
-    values = _read(image, channel, y + u, x + v, wanted, C, H, W, CHANNELS_LAST)
+    x, y = _corner(locations + 2 * patch, SIZE, w), _corner(locations + 2 * patch + 1, SIZE, h)
+    wanted, image = at < C * SIZE * SIZE, feature_map + patch // L * (C * h * w)
+    values = _read(image, channel, y + u, x + v, wanted, C, h, w, CHANNELS_LAST)
     tl.store(patches + patch * (C * SIZE * SIZE) + at, values, mask=wanted)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["h", "w"])
 def _uncrop_kernel(
-    grad, locations, grad_map, L: tl.constexpr, SIZE: tl.constexpr,
-    C: tl.constexpr, H: tl.constexpr, W: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    grad, locations, grad_map, h, w,
+    L: tl.constexpr, SIZE: tl.constexpr, C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
 ):  # fmt: skip
-    image, at, channel, row, column = _own_cells(C, H, W, CHANNELS_LAST)
-    wanted, total = at < C * H * W, tl.zeros((BLOCK,), tl.float32)
+    image, at, channel, row, column = _own_cells(C, h, w, CHANNELS_LAST)
+    wanted, total = at < C * h * w, tl.zeros((BLOCK,), tl.float32)
     for landmark in range(L):
         patch = image * L + landmark
-        x, y = _corner(locations + 2 * patch, SIZE, W), _corner(locations + 2 * patch + 1, SIZE, H)
+        x, y = _corner(locations + 2 * patch, SIZE, w), _corner(locations + 2 * patch + 1, SIZE, h)
         own = grad + patch * (C * SIZE * SIZE)
         total += _read(own, channel, row - y, column - x, wanted, C, SIZE, SIZE, CHANNELS_LAST)
-    tl.store(grad_map + image * (C * H * W) + at, total, mask=wanted)
+    tl.store(grad_map + image * (C * h * w) + at, total, mask=wanted)
 
 
 @planned
@@ -73,8 +73,8 @@ def _plan(
     kernel, written = (_uncrop_kernel, map_shape) if backward else (_crop_kernel, patch_shape)
     _, channels, height, width = map_shape
     return Launch(
-        kernel, written[0] * ceil_div(written[1:].numel(), BLOCK.value), L=landmarks,
-        SIZE=patch_shape[2], C=channels, H=height, W=width, CHANNELS_LAST=not contiguous,
+        kernel, written[0] * ceil_div(written[1:].numel(), BLOCK.value), h=height, w=width,
+        L=landmarks, SIZE=patch_shape[2], C=channels, CHANNELS_LAST=not contiguous,
     )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
-from cdkernels.ops._fused import Launch, fused_op, refuse_double_backward
+from cdkernels.ops._fused import Launch, apply, fused_op, refuse_double_backward
 from cdkernels.ops._seeds import check_seed, draw_seed
 from cdkernels.ops._tensors import (
     check_floating,
@@ -173,4 +173,4 @@ def domain_guided_dropout(
     elif mask == reference.DRAW:
         seed = draw_seed(x.device)
     ids, domain = (None, domains) if isinstance(domains, int) else (domains, 0)
-    return _Drop.apply(x, (backend, scores, ids, domain, seed, mask, temperature, rescale))
+    return apply(_Drop, x, (backend, scores, ids, domain, seed, mask, temperature, rescale))

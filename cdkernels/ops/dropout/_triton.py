@@ -5,7 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdkernels.ops._triton import TILE, block_size, ceil_div, load_float, map_layout, program_id
+from cdkernels.ops._triton import (
+    TILE,
+    block_size,
+    ceil_div,
+    load_float,
+    map_layout,
+    split_program_id,
+)
 from cdkernels.ops._triton_launch import Launch, planned
 from cdkernels.ops._triton_philox import draw_uniform
 from cdkernels.ops.dropout import reference
@@ -33,14 +40,13 @@ def _keep_probability(score, temperature, MASK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["domain", "domain_count"])
 def _dropout_kernel(
-    x, scores, domains, seed, out, domain, domain_count, temperature,
-    MASK: tl.constexpr, RESCALE: tl.constexpr,
-    C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    x, scores, domains, seed, out, domain, domain_count, temperature, s,
+    MASK: tl.constexpr, RESCALE: tl.constexpr, C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
     BLOCK_C: tl.constexpr, BLOCK_S: tl.constexpr,
 ):  # fmt: skip
-    rest = program_id() // tl.cdiv(S, BLOCK_S)
+    rest, run = split_program_id(tl.cdiv(tl.cast(s, tl.int64), BLOCK_S))
     row, first = rest // tl.cdiv(C, BLOCK_C), rest % tl.cdiv(C, BLOCK_C) * BLOCK_C
-    positions = program_id() % tl.cdiv(S, BLOCK_S) * BLOCK_S + tl.arange(0, BLOCK_S)
+    positions = run * BLOCK_S + tl.arange(0, BLOCK_S)
     channels = first + tl.arange(0, BLOCK_C)
     own = domain.to(tl.int64) if domains is None else tl.load(domains + row)
     known = (own >= 0) & (own < domain_count)
@@ -69,10 +75,10 @@ def _dropout_kernel(
     multiplier = tl.where(known, multiplier, float("nan"))
 
     if CHANNELS_LAST:
-        at = (row * S + positions[None, :]) * C + channels[:, None]
+        at = (row * s + positions[None, :]) * C + channels[:, None]
     else:
-        at = (row * C + channels[:, None]) * S + positions[None, :]
-    inside = (channels < C)[:, None] & (positions < S)[None, :]
+        at = (row * C + channels[:, None]) * s + positions[None, :]
+    inside = (channels < C)[:, None] & (positions < s)[None, :]
     tl.store(out + at, load_float(x + at, inside) * multiplier[:, None], mask=inside)
 
 
@@ -82,12 +88,15 @@ def _plan(
     mask: int, temperature: float, rescale: bool,
 ) -> Launch:  # fmt: skip
     c, s, channels_last = map_layout(shape, contiguous)
-    block_s = block_size(s, 32 if channels_last else TILE // 4)
-    block_c = block_size(c, min(512, TILE // block_s), 4)
+    if s == 1:
+        block_c, block_s = block_size(c, 512, 4), 1
+    else:
+        block_c = block_size(c, 64 if channels_last else 16, 4)
+        block_s = TILE // block_c
     return Launch(
         _dropout_kernel, shape[0] * ceil_div(c, block_c) * ceil_div(s, block_s),
-        domain=domain, domain_count=domain_count, temperature=float(temperature),
-        MASK=mask, RESCALE=rescale, C=c, S=s, CHANNELS_LAST=channels_last,
+        domain=domain, domain_count=domain_count, temperature=float(temperature), s=s,
+        MASK=mask, RESCALE=rescale, C=c, CHANNELS_LAST=channels_last,
         BLOCK_C=block_c, BLOCK_S=block_s,
     )  # fmt: skip
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from cdkernels._backends import select
 from cdkernels._errors import InputError
 from cdkernels._internals import mark_without_gradient
-from cdkernels.ops._fused import Launch, distinct, fused_op, refuse_double_backward
+from cdkernels.ops._fused import Launch, apply, fused_op, refuse_double_backward
 from cdkernels.ops._replay import current_scope, note_plain_norm
 from cdkernels.ops._tensors import (
     check_floating,
@@ -26,12 +26,15 @@ from cdkernels.ops.dsbn import reference
 _LAYOUTS = {1: "[batch]", 2: "[source; target]", 3: "[source; target; mixed]"}
 
 
+# In the passes, `affine` lists every domain's weight and then every bias, and `running` every mean and
+# then every variance. Each is a dense float32 vector, wherever its module keeps it.
+
+
 @fused_op
 def dsbn_forward(
     launch: Launch,
     x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
+    affine: Sequence[Tensor],
     residual: Tensor | None,
     running: Sequence[Tensor],
     groups: int,
@@ -39,24 +42,50 @@ def dsbn_forward(
     eps: float,
     relu: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Expects one dense float32 row per domain, and in `running` all means, then all variances."""
-    domains, channels, layout = len(weights), x.shape[1], memory_format(x)
+    """The output, each group's moments for backward, and each domain's statistics."""
+    channels, layout = x.shape[1], memory_format(x)
     outputs = (
         torch.empty_like(x, memory_format=layout),
-        weights[0].new_empty(2, domains * groups, channels),
-        weights[0].new_empty(2 * domains, channels),
+        affine[0].new_empty(2, len(affine) // 2 * groups, channels),
+        affine[0].new_empty(len(affine), channels),
     )
-    x, residual = dense(x, layout), dense(residual, layout)
-    launch(x, weights, biases, residual, running, frozen, eps, relu, *outputs)
+    launch(dense(x, layout), affine, dense(residual, layout), running, frozen, eps, relu, *outputs)
     return outputs
+
+
+@fused_op(mutates=("running", "counts"))
+def dsbn_forward_and_track(
+    launch: Launch,
+    x: Tensor,
+    affine: Sequence[Tensor],
+    residual: Tensor | None,
+    running: Sequence[Tensor],
+    counts: Sequence[Tensor],
+    groups: int,
+    momentum: float,
+    eps: float,
+    relu: bool,
+) -> tuple[Tensor, Tensor]:
+    """`dsbn_forward` with no frozen domain, whose statistics move `running` and add 1 to `counts`.
+
+    As in torch's batch norm, autograd does not see the update. torch's layer saves these buffers for
+    backward, which a visible update would make raise.
+    """
+    layout = memory_format(x)
+    out = torch.empty_like(x, memory_format=layout)
+    moments = affine[0].new_empty(2, len(counts) * groups, x.shape[1])
+    launch(
+        dense(x, layout), affine, dense(residual, layout), running, counts, momentum, eps, relu,
+        out, moments,
+    )  # fmt: skip
+    return out, moments
 
 
 @fused_op
 def dsbn_replay(
     launch: Launch,
     x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
+    affine: Sequence[Tensor],
     moments: Tensor,
     residual: Tensor | None,
     relu: bool,
@@ -64,15 +93,14 @@ def dsbn_replay(
     """The output of `dsbn_forward` from its `moments`, bit for bit."""
     layout = memory_format(x)
     out = torch.empty_like(x, memory_format=layout)
-    launch(dense(x, layout), weights, biases, moments, dense(residual, layout), relu, out)
+    launch(dense(x, layout), affine, moments, dense(residual, layout), relu, out)
     return out
 
 
 def _replay(
     backend: str, relu: bool, residual: Tensor | None, x: Tensor, moments: Tensor, *affine: Tensor
 ) -> Tensor:
-    domains = len(affine) // 2
-    return dsbn_replay(backend, x, affine[:domains], affine[domains:], moments, residual, relu)
+    return dsbn_replay(backend, x, affine, moments, residual, relu)
 
 
 @fused_op
@@ -80,66 +108,90 @@ def dsbn_backward(
     launch: Launch,
     grad_out: Tensor,
     x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
+    affine: Sequence[Tensor],
     moments: Tensor,
     out: Tensor | None,
     frozen: int,
     relu: bool,
 ) -> list[Tensor]:
-    """The gradients of x, of the weights over the biases and, given `out`, of the residual."""
+    """The gradients of x, of `affine` as one matrix and, given `out`, of the residual."""
     layout = memory_format(x)
     grad_x = torch.empty_like(x, memory_format=layout)
     grad_residual = None if out is None else torch.empty_like(grad_x)
-    grad_affine = moments.new_empty(2 * len(weights), x.shape[1])
+    grad_affine = moments.new_empty(len(affine), x.shape[1])
     launch(
-        dense(grad_out, layout), dense(x, layout), weights, biases, moments, dense(out, layout),
+        dense(grad_out, layout), dense(x, layout), affine, moments, dense(out, layout),
         frozen, relu, grad_x, grad_residual, grad_affine,
     )  # fmt: skip
     return [grad_x, grad_affine] if grad_residual is None else [grad_x, grad_affine, grad_residual]
 
 
+def _save_for_backward(
+    ctx: Any, backend: str, frozen: int, relu: bool, x: Tensor, residual: Tensor | None,
+    out: Tensor, moments: Tensor, affine: Sequence[Tensor],
+) -> None:  # fmt: skip
+    ctx.options = backend, frozen, relu, residual is not None
+    if (scope := current_scope()) is not None and any(ctx.needs_input_grad):
+        scope.offer(out, functools.partial(_replay, backend, relu), residual, x, moments, *affine)
+    # Without a residual, backward finds the ReLU's mask from x.
+    ctx.save_for_backward(x, moments, out if relu and residual is not None else None, *affine)
+
+
+def _gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    """One for each argument of either function below."""
+    refuse_double_backward("batch norm")
+    backend, frozen, relu, has_residual = ctx.options
+    x, moments, out, *affine = ctx.saved_tensors
+    grads = dsbn_backward(backend, grad_out, x, affine, moments, out, frozen, relu)
+    grad_residual = (grads[2] if relu else grad_out) if has_residual else None
+    return None, grads[0], grad_residual, *grads[1].unbind()
+
+
 class _Normalize(torch.autograd.Function):
-    """Takes each domain's own parameters, so that autograd has no stack to undo."""
+    """Takes each domain's own parameters, so that autograd has no stack to undo.
+
+    Autograd inspects each argument, so those that take no gradient come as one.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        options: tuple[str, int, int, int, float, bool],
-        x: Tensor,
-        residual: Tensor | None,
-        *rows: Tensor,
+        ctx: Any, options: tuple[Any, ...], x: Tensor, residual: Tensor | None, *affine: Tensor
     ) -> tuple[Tensor, Tensor]:
-        backend, domains, groups, frozen, eps, relu = options
-        affine, running = rows[: 2 * domains], rows[2 * domains :]
+        backend, running, groups, frozen, eps, relu = options
         out, moments, statistics = dsbn_forward(
-            backend, x, affine[:domains], affine[domains:], residual, running,
-            groups, frozen, eps, relu,
-        )  # fmt: skip
-        ctx.options, ctx.has_residual = options, residual is not None
-        if (scope := current_scope()) is not None and any(ctx.needs_input_grad):
-            replay = functools.partial(_replay, backend, relu)
-            scope.offer(out, replay, residual, x, moments, *affine)
-        # Without a residual, backward finds the ReLU's mask from x.
-        ctx.save_for_backward(x, moments, out if relu and residual is not None else None, *affine)
+            backend, x, affine, residual, running, groups, frozen, eps, relu
+        )
+        _save_for_backward(ctx, backend, frozen, relu, x, residual, out, moments, affine)
         mark_without_gradient(ctx, statistics)
         return out, statistics
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("batch norm")
-        backend, domains, _, frozen, _, relu = ctx.options
-        x, moments, out, *affine = ctx.saved_tensors
-        grad_x, grad_affine, *gated = dsbn_backward(
-            backend, grad_out, x, affine[:domains], affine[domains:], moments, out, frozen, relu
+        return _gradients(ctx, grad_out)
+
+
+class _NormalizeAndTrack(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, options: tuple[Any, ...], x: Tensor, residual: Tensor | None, *affine: Tensor
+    ) -> Tensor:
+        backend, running, counts, groups, momentum, eps, relu = options
+        out, moments = dsbn_forward_and_track(
+            backend, x, affine, residual, running, counts, groups, momentum, eps, relu
         )
-        grad_residual = (gated[0] if relu else grad_out) if ctx.has_residual else None
-        of_running = [None] * (2 * domains if frozen else 0)
-        return None, grad_x, grad_residual, *grad_affine.unbind(), *of_running
+        _save_for_backward(ctx, backend, 0, relu, x, residual, out, moments, affine)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        return _gradients(ctx, grad_out)
 
 
 def count_groups(x: Tensor, frozen: Sequence[bool], group_size: int | None) -> int:
-    rows, domains = x.shape[0], len(frozen)
+    shape, domains = x.shape, len(frozen)
+    rows = shape[0]
+    if group_size is None and rows >= 2 * domains and rows % domains == 0 and 0 not in shape:
+        return 1  # the usual batch, which needs none of the checks below
     layout = _LAYOUTS.get(domains, f"{domains} domains")
     if rows % domains:
         raise ValueError(
@@ -148,7 +200,7 @@ def count_groups(x: Tensor, frozen: Sequence[bool], group_size: int | None) -> i
     if all(frozen):
         return 1
     size = rows // domains if group_size is None else group_size
-    if size * math.prod(x.shape[2:]) < 2:
+    if size * math.prod(shape[2:]) < 2:
         raise InputError(
             f"expected more than one value per channel in each group of {layout} when training, "
             f"got groups of {size} rows in shape {list(x.shape)}"
@@ -161,15 +213,14 @@ def count_groups(x: Tensor, frozen: Sequence[bool], group_size: int | None) -> i
     return rows // (domains * size)
 
 
-def _conformed(rows: list[Tensor], x: Tensor) -> list[Tensor]:
-    """The per-channel vectors as the kernels take them: dense and float32, beside x."""
-    shape, device = x.shape[1:2], x.device
-    for row in rows:
-        usual = row.dtype is torch.float32 and row.shape == shape and row.device == device
-        if not (usual and row.is_contiguous()):
-            _check_rows(rows, x)
-            return [dense_float(row) for row in rows]
-    return rows
+def _are_kernel_vectors(vectors: list[Tensor], x: Tensor) -> bool:
+    """Whether the kernels can take these per-channel vectors as they are."""
+    shape, device = (x.shape[1],), x.device
+    for vector in vectors:
+        is_usual = vector.dtype is torch.float32 and vector.shape == shape
+        if not (is_usual and vector.device == device and vector.is_contiguous()):
+            return False
+    return True
 
 
 def _check_rows(rows: list[Tensor], x: Tensor) -> None:
@@ -188,10 +239,23 @@ def _as_addends(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     return x.to(dtype), residual.to(dtype).expand_as(x)
 
 
+def _checked_maps(
+    x: Tensor, residual: Tensor | None, channels: int
+) -> tuple[Tensor, Tensor | None]:
+    check_floating("x", x)
+    shape = x.shape
+    if len(shape) < 2 or shape[1] != channels:
+        raise ValueError(f"x: expected shape [N, {channels}, ...], got {list(shape)}")
+    if residual is not None and (
+        residual.dtype is not x.dtype or residual.shape != shape or residual.device != x.device
+    ):
+        return _as_addends(x, residual)
+    return x, residual
+
+
 def normalize_domains(
     x: Tensor,
-    weights: list[Tensor],
-    biases: list[Tensor],
+    affine: list[Tensor],
     running: list[Tensor],
     frozen: list[bool],
     residual: Tensor | None,
@@ -201,37 +265,74 @@ def normalize_domains(
 ) -> tuple[Tensor, Tensor]:
     """`domain_batch_norm` with one [C] tensor per domain, as modules hold them.
 
-    `running` is empty unless a domain is frozen. It lists all means and then all variances, and so
-    do the rows of the statistics that come back, [2D, C].
+    `running` is empty unless a domain is frozen. The rows of the statistics that come back, [2D, C],
+    are in its order.
     """
-    check_floating("x", x)
-    domains, channels = len(weights), weights[0].shape[0]
-    if x.dim() < 2 or x.shape[1] != channels:
-        raise ValueError(f"x: expected shape [N, {channels}, ...], got {list(x.shape)}")
-    if residual is not None and (
-        residual.dtype is not x.dtype or residual.shape != x.shape or residual.device != x.device
-    ):
-        x, residual = _as_addends(x, residual)
+    x, residual = _checked_maps(x, residual, affine[0].shape[0])
     groups, backend = count_groups(x, frozen, group_size), select(x)
-    rows = weights + biases + running
     if backend == "reference":
-        _check_rows(rows, x)
+        _check_rows(affine + running, x)
         note_plain_norm()
-        return reference.normalize_domains(
-            x, weights, biases, running, frozen, residual, relu, groups, eps
-        )
+        return reference.normalize_domains(x, affine, running, frozen, residual, relu, groups, eps)
 
-    rows, frozen_bits = _conformed(rows, x), 0
-    for domain in range(domains if running else 0):
+    if not _are_kernel_vectors(affine + running, x):
+        _check_rows(affine + running, x)
+        affine, running = list(map(dense_float, affine)), list(map(dense_float, running))
+    frozen_bits = 0
+    for domain in range(len(frozen) if running else 0):
         frozen_bits |= frozen[domain] << domain
     if not torch.is_grad_enabled():
         out, _, statistics = dsbn_forward(
-            backend, x, rows[:domains], rows[domains : 2 * domains], residual, rows[2 * domains :],
-            groups, frozen_bits, eps, relu,
-        )  # fmt: skip
+            backend, x, affine, residual, running, groups, frozen_bits, eps, relu
+        )
         return out, statistics
-    options = backend, domains, groups, frozen_bits, eps, relu
-    return _Normalize.apply(options, *distinct(x, residual, *rows))
+    options = backend, running, groups, frozen_bits, eps, relu
+    return apply(_Normalize, options, x, residual, *affine)
+
+
+def _kernel_can_track(
+    x: Tensor, affine: list[Tensor], running: list[Tensor], counts: list[Tensor]
+) -> bool:
+    """Whether the buffers are plain tensors of the usual types, and no two domains share one."""
+    for buffer in running:
+        if type(buffer) is not Tensor:
+            return False
+    for count in counts:
+        if count.dtype is not torch.int64 or count.dim() != 0 or count.device != x.device:
+            return False
+    if len(counts) > 1 and len({id(buffer) for buffer in running + counts}) < 3 * len(counts):
+        return False
+    return _are_kernel_vectors(affine + running, x)
+
+
+def normalize_and_track(
+    x: Tensor,
+    affine: list[Tensor],
+    running: list[Tensor],
+    counts: list[Tensor],
+    momentum: float,
+    residual: Tensor | None,
+    relu: bool,
+    group_size: int | None,
+    eps: float,
+    backend: str | None = None,
+) -> Tensor:
+    """A training step of every domain, which also moves `running` and adds 1 to each of `counts`.
+
+    A caller that has already selected the back end for x passes it on.
+    """
+    x, residual = _checked_maps(x, residual, affine[0].shape[0])
+    frozen, backend = [False] * len(counts), backend or select(x)
+    if backend != "reference" and _kernel_can_track(x, affine, running, counts):
+        options = backend, running, counts, count_groups(x, frozen, group_size), momentum, eps, relu
+        return apply(_NormalizeAndTrack, options, x, residual, *affine)
+
+    _check_rows(running, x)
+    out, statistics = normalize_domains(x, affine, [], frozen, residual, relu, group_size, eps)
+    for index, count in enumerate(counts):
+        rows = slice(index, None, len(counts))
+        reference.track(running[rows], count, statistics[rows], momentum)
+    return out
 
 
 def domain_batch_norm(
@@ -286,8 +387,6 @@ def domain_batch_norm(
         check_shape("running_mean", running_mean, domains, channels)
         check_shape("running_var", running_var, domains, channels)
         running = [*running_mean.unbind(), *running_var.unbind()]
-    weights, biases = list(weight.unbind()), list(bias.unbind())
-    out, statistics = normalize_domains(
-        x, weights, biases, running, frozen, residual, relu, group_size, eps
-    )
+    affine = [*weight.unbind(), *bias.unbind()]
+    out, statistics = normalize_domains(x, affine, running, frozen, residual, relu, group_size, eps)
     return out, statistics[:domains], statistics[domains:]

@@ -1,11 +1,16 @@
-"""Each direction is two launches: one sums spans of pixels, the other merges and applies the sums.
+"""Each direction is one kernel of two phases: gather sums over spans of pixels, then apply them.
 
 A "part" is one group of one domain, and a "pixel" one position of one row. A program takes some
-channels of one span of one part, in tiles of [channels, pixels] in either layout. Every program of
-the second launch merges its part's spans for itself, out of L2, which spares a third launch.
+channels of one span of one part, in tiles of [channels, pixels]. A channels-last map is read as
+[pixels, C, 1], so one formula addresses both layouts.
+
+Where a part has several spans, each phase is a launch, and every program of the second merges its
+part's spans for itself, out of L2. Where one program sees all that it needs, as in a small map, one
+launch runs both phases, and its sums pass through the places of its own results, which spares the
+host an allocation. The phases are chosen at run time, so the map's size never compiles anything.
 
 Forward moves the map 3 times and backward 5. A residual adds 1, and with a ReLU 2 more in backward:
-the first launch reads the output and writes the gated gradient, which the second reads alone.
+the first phase reads the output and writes the gated gradient, which the second reads alone.
 See Note [Triton conventions].
 """
 
@@ -30,62 +35,62 @@ from cdkernels.ops._triton import (
 )
 from cdkernels.ops._triton_launch import Launch, planned
 
-# A thread then holds 16 values, of a tile or of the spans to merge. That leaves room for two to
-# four programs on a multiprocessor, each with 16 KB of float32 in flight.
+# A thread then holds 16 values, of a tile or of the spans to merge, and a program has 16 KB of
+# float32 in flight.
 WARPS, WIDE_TILE = 8, 2 * TILE
-SIZES = ["rows", "spans", "span_tiles", "parts", "groups", "frozen"]
+# Up to this many tiles, one program reads them in about the time that a second launch would take.
+SMALL_PART = 4
+SIZES = ["rows", "c_units", "spans", "span_tiles", "parts", "groups", "frozen"]
+PHASES = ["gathers", "applies"]
 
 
 @triton.jit
-def _locate(spans, C: tl.constexpr, BLOCK_C: tl.constexpr):
+def _locate(spans, C, BLOCK_C: tl.constexpr):
     """This program's part, span and channels. Channels vary fastest."""
     block, rest = program_id() % tl.cdiv(C, BLOCK_C), program_id() // tl.cdiv(C, BLOCK_C)
     return rest // spans, rest % spans, block * BLOCK_C + tl.arange(0, BLOCK_C)
 
 
 @triton.jit
-def _tile(
-    part, tile, channels, rows,
-    C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr, BLOCK_P: tl.constexpr,
-):  # fmt: skip
-    """Offsets and mask of one tile of a part that has `rows` rows."""
+def _tile(part, tile, channels, rows, C, S, BLOCK_P: tl.constexpr):
+    """Offsets and mask of one tile of a part that is [rows, C, S]."""
     pixel = tile * BLOCK_P + tl.arange(0, BLOCK_P)
-    if CHANNELS_LAST:
-        within = pixel[None, :] * C + channels[:, None]
-    else:
-        within = (pixel // S * (C * S) + pixel % S)[None, :] + channels[:, None] * S
+    of_pixel = (part * rows + pixel // S) * C * S + pixel % S
     mask = (channels < C)[:, None] & (pixel < rows.to(tl.int64) * S)[None, :]
-    return part * rows * (C * S) + within, mask
+    return of_pixel[None, :] + channels[:, None] * S, mask
 
 
 @triton.jit
-def _of_domain(rows, domain, channels, C: tl.constexpr):
-    """Some channels of one domain's row, from a tuple of rows."""
-    values = tl.zeros(channels.shape, tl.float32)
-    for index in tl.static_range(len(rows)):
-        own = load_float(rows[index] + channels, (channels < C) & (domain == index))
-        values = tl.where(domain == index, own, values)
-    return values
+def _of_domain(vectors, domain, HALF: tl.constexpr):
+    """One domain's vector from a tuple of two halves: weights and biases, or means and variances."""
+    vector = vectors[HALF * (len(vectors) // 2)]
+    for index in tl.static_range(1, len(vectors) // 2):
+        vector = tl.where(domain == index, vectors[HALF * (len(vectors) // 2) + index], vector)
+    return vector
 
 
 @triton.jit
-def _load_spans(partial, part, spans, channels, C: tl.constexpr, BLOCK_S: tl.constexpr):
+def _store_span(partial, first, second, part, parts, span, spans, channels, C):
+    """A span's two sums. `partial` is [2, parts, spans, C]."""
+    tl.store(partial + (part * spans + span) * C + channels, first, mask=channels < C)
+    tl.store(partial + ((parts + part) * spans + span) * C + channels, second, mask=channels < C)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _load_spans(partial, part, parts, spans, channels, C, BLOCK_S: tl.constexpr):
     span = tl.arange(0, BLOCK_S)[:, None]
-    at, mask = (part * spans + span) * 2 * C + channels, (span < spans) & (channels < C)[None, :]
-    return load_float(partial + at, mask), load_float(partial + at + C, mask)
+    mask = (span < spans) & (channels < C)[None, :]
+    first = load_float(partial + (part * spans + span) * C + channels, mask)
+    return first, load_float(partial + ((parts + part) * spans + span) * C + channels, mask)
 
 
-@triton.jit(do_not_specialize=SIZES)
-def _span_moments_kernel(
-    x, partial, rows, spans, span_tiles,
-    C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
-):  # fmt: skip
+@triton.jit
+def _span_moments(x, part, span, channels, rows, C, S, span_tiles, BLOCK_P: tl.constexpr):
     """A span's mean and squared deviations, summed about its first tile's mean so as not to cancel."""
-    part, span, channels = _locate(spans, C, BLOCK_C)
     tile = span * span_tiles
     left = rows.to(tl.int64) * S - tile * BLOCK_P
-    at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
+    at, mask = _tile(part, tile, channels, rows, C, S, BLOCK_P)
     values = load_float(x + at, mask)
     pivot = tl.sum(values, 1) / tl.minimum(left, BLOCK_P).to(tl.float32)
     pivot = tl.where(is_finite(pivot), pivot, 0.0)  # an infinite mean stays one
@@ -93,71 +98,124 @@ def _span_moments_kernel(
     squares = total * total
     tile += 1
     while tile < (span + 1) * span_tiles:
-        at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
+        at, mask = _tile(part, tile, channels, rows, C, S, BLOCK_P)
         deviation = tl.where(mask, load_float(x + at, mask) - pivot[:, None], 0.0)
         total += deviation
         squares = tl.fma(deviation, deviation, squares)
         tile += 1
     count = tl.minimum(left, span_tiles.to(tl.int64) * BLOCK_P).to(tl.float32)
     shift = tl.sum(total, 1) / count
-    out = partial + (part * spans + span) * 2 * C + channels
-    tl.store(out, pivot + shift, mask=channels < C)
-    tl.store(out + C, tl.sum(squares, 1) - shift * shift * count, mask=channels < C)
+    return pivot + shift, tl.sum(squares, 1) - shift * shift * count
 
 
 @triton.jit
 def _merged_moments(
-    partial, part, channels, pixels, spans, span_pixels, C: tl.constexpr, BLOCK_S: tl.constexpr
+    partial, part, parts, channels, pixels, spans, span_pixels, C, BLOCK_S: tl.constexpr
 ):
     """A part's mean and sum of squared deviations."""
     left = pixels - tl.arange(0, BLOCK_S).to(tl.int64) * span_pixels
     counts = tl.maximum(tl.minimum(left, span_pixels), 0).to(tl.float32)[:, None]
-    means, squares = _load_spans(partial, part, spans, channels, C, BLOCK_S)
+    means, squares = _load_spans(partial, part, parts, spans, channels, C, BLOCK_S)
     rough = tl.sum(means * counts, 0) / pixels
     mean = rough + tl.where(is_finite(rough), tl.sum((means - rough) * counts, 0) / pixels, 0.0)
     return mean, relu(tl.sum(squares + (means - mean) * (means - mean) * counts, 0))
 
 
-@triton.jit(do_not_specialize=SIZES)
-def _normalize_kernel(
-    x, residual, weights, biases, running_means, running_vars, partial, out, moments, statistics,
-    rows, spans, span_tiles, parts, groups, frozen, eps, RELU: tl.constexpr,
-    C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+@triton.jit
+def _lerp(start, end, weight):
+    """torch's formula, which is exact at both ends."""
+    is_near_start = tl.abs(weight) < 0.5
+    step = tl.where(is_near_start, weight, weight - 1)
+    return tl.fma(end - start, step, tl.where(is_near_start, start, end))
+
+
+@triton.jit
+def _track(running, counts, domain, channels, C, mean, var, momentum):
+    """Moves some channels of a domain's running statistics. Those that start at 0 count the batch."""
+    means, variances = _of_domain(running, domain, 0), _of_domain(running, domain, 1)
+    mean = _lerp(load_float(means + channels, channels < C), mean, momentum)
+    var = _lerp(load_float(variances + channels, channels < C), var, momentum)
+    counter, is_first = counts[0], tl.min(channels, 0) == 0
+    for index in tl.static_range(1, len(counts)):
+        counter = tl.where(domain == index, counts[index], counter)
+    count = tl.load(counter, mask=is_first)
+    tl.debug_barrier()  # several warps read each value, and one writes it
+    tl.store(means + channels, mean, mask=channels < C)
+    tl.store(variances + channels, var, mask=channels < C)
+    tl.store(counter, count + 1, mask=is_first)
+
+
+@triton.jit
+def _scale_and_shift(affine, domain, channels, C, rstd):
+    weight = load_float(_of_domain(affine, domain, 0) + channels, channels < C)
+    bias = load_float(_of_domain(affine, domain, 1) + channels, channels < C)
+    return (weight * rstd)[:, None], bias[:, None]
+
+
+@triton.jit
+def _write_output(
+    x, residual, out, mean, scale, shift, part, span, channels, rows, C, S, span_tiles,
+    RELU: tl.constexpr, BLOCK_P: tl.constexpr,
+):  # fmt: skip
+    """From the span's end, since what was read last is likeliest to be in L2."""
+    tile = (span + 1) * span_tiles - 1
+    while tile >= span * span_tiles:
+        at, mask = _tile(part, tile, channels, rows, C, S, BLOCK_P)
+        y = tl.fma(load_float(x + at, mask) - mean[:, None], scale, shift)
+        if residual is not None:
+            y += load_float(residual + at, mask)
+        tl.store(out + at, relu(y) if RELU else y, mask=mask)
+        tile -= 1
+
+
+@triton.jit(do_not_specialize=SIZES + PHASES)
+def _norm_forward_kernel(
+    x, residual, affine, running, counts, partial, out, moments, statistics,
+    gathers, applies, rows, c_units, S, spans, span_tiles, parts, groups, frozen, eps, momentum,
+    RELU: tl.constexpr, C_UNIT: tl.constexpr,
     BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_S: tl.constexpr,
 ):  # fmt: skip
-    """Without `partial` every domain is frozen, and without `running_means` none is."""
+    """With `counts`, the batch's statistics move `running`. Without, they go to `statistics`, and
+    `running` serves the frozen domains. Without `partial`, every domain is frozen.
+    """
+    C = c_units * C_UNIT
     part, span, channels = _locate(spans, C, BLOCK_C)
-    part = parts - 1 - part  # what was read last is likeliest to be in L2
-    domain, present = part // groups, channels < C
-    pixels, span_pixels = rows.to(tl.int64) * S, span_tiles.to(tl.int64) * BLOCK_P
-    publishes_domain = (span == 0) & (part % groups == 0)
-
+    present = channels < C
     if partial is not None:
-        mean, m2 = _merged_moments(partial, part, channels, pixels, spans, span_pixels, C, BLOCK_S)
+        if gathers != 0:
+            span_mean, span_m2 = _span_moments(
+                x, part, span, channels, rows, C, S, span_tiles, BLOCK_P
+            )
+            _store_span(partial, span_mean, span_m2, part, parts, span, spans, channels, C)
+        else:
+            part = parts - 1 - part  # what was read last is likeliest to be in L2
+    if applies == 0:
+        return
+
+    domain, leads_domain = part // groups, (span == 0) & (part % groups == 0)
+    if partial is not None:
+        pixels, span_pixels = rows.to(tl.int64) * S, span_tiles.to(tl.int64) * BLOCK_P
+        mean, m2 = _merged_moments(
+            partial, part, parts, channels, pixels, spans, span_pixels, C, BLOCK_S
+        )
         mean_sum, m2_sum = mean, m2
         other = part + 1
-        while publishes_domain & (other < part + groups):
+        while leads_domain & (other < part + groups):
             other_mean, other_m2 = _merged_moments(
-                partial, other, channels, pixels, spans, span_pixels, C, BLOCK_S
+                partial, other, parts, channels, pixels, spans, span_pixels, C, BLOCK_S
             )
             mean_sum += other_mean
             m2_sum += other_m2
             other += 1
-        var, domain_mean, domain_var = (
-            m2 / pixels,
-            mean_sum / groups,
-            m2_sum / groups / (pixels - 1),
-        )
-    if running_means is not None:
-        running_mean = _of_domain(running_means, domain, channels, C)
-        running_var = _of_domain(running_vars, domain, channels, C)
+        var, domain_mean = m2 / pixels, mean_sum / groups
+        domain_var = m2_sum / groups / (pixels - 1)
+        tl.debug_barrier()  # `partial` may be `moments`
+    if running is not None and counts is None:
+        running_mean = load_float(_of_domain(running, domain, 0) + channels, present)
+        running_var = load_float(_of_domain(running, domain, 1) + channels, present)
         if partial is None:
-            mean, var, domain_mean, domain_var = (
-                running_mean,
-                running_var,
-                running_mean,
-                running_var,
-            )
+            mean, domain_mean = running_mean, running_mean
+            var, domain_var = running_var, running_var
         else:
             is_frozen = (frozen >> domain & 1) != 0
             mean = tl.where(is_frozen, running_mean, mean)
@@ -167,129 +225,118 @@ def _normalize_kernel(
     rstd = 1 / tl.sqrt_rn(var + eps)
     tl.store(moments + part * C + channels, mean, mask=present & (span == 0))
     tl.store(moments + (part + parts) * C + channels, rstd, mask=present & (span == 0))
-    statistics += domain * C + channels
-    tl.store(statistics, domain_mean, mask=present & publishes_domain)
-    tl.store(statistics + len(weights) * C, domain_var, mask=present & publishes_domain)
+    if leads_domain:
+        if counts is not None:
+            _track(running, counts, domain, channels, C, domain_mean, domain_var, momentum)
+        else:
+            row = statistics + domain * C + channels
+            tl.store(row, domain_mean, mask=present)
+            tl.store(row + len(affine) // 2 * C, domain_var, mask=present)
 
-    scale = (_of_domain(weights, domain, channels, C) * rstd)[:, None]
-    shift = _of_domain(biases, domain, channels, C)[:, None]
-    tile = (span + 1) * span_tiles - 1
-    while tile >= span * span_tiles:
-        at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
-        y = tl.fma(load_float(x + at, mask) - mean[:, None], scale, shift)
-        if residual is not None:
-            y += load_float(residual + at, mask)
-        tl.store(out + at, relu(y) if RELU else y, mask=mask)
-        tile -= 1
+    scale, shift = _scale_and_shift(affine, domain, channels, C, rstd)
+    _write_output(
+        x, residual, out, mean, scale, shift, part, span, channels, rows, C, S, span_tiles,
+        RELU, BLOCK_P,
+    )  # fmt: skip
 
 
 @triton.jit
-def _affine(moments, weights, biases, part, parts, groups, channels, C: tl.constexpr):
-    """Forward's mean, scale and bias, as columns."""
+def _load_moments(moments, part, parts, channels, C):
+    """A part's mean and 1 / sqrt(var + eps), as forward left them."""
     mean = load_float(moments + part * C + channels, channels < C)
-    rstd = load_float(moments + (part + parts) * C + channels, channels < C)
-    scale = _of_domain(weights, part // groups, channels, C) * rstd
-    return mean[:, None], scale[:, None], _of_domain(biases, part // groups, channels, C)[:, None]
+    return mean, load_float(moments + (part + parts) * C + channels, channels < C)
 
 
 @triton.jit(do_not_specialize=SIZES)
-def _replay_kernel(
-    x, residual, weights, biases, moments, out,
-    rows, spans, span_tiles, parts, groups, RELU: tl.constexpr,
-    C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
+def _norm_replay_kernel(
+    x, residual, affine, moments, out, rows, c_units, S, spans, span_tiles, parts, groups,
+    RELU: tl.constexpr, C_UNIT: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
     """Forward's output again, rounded as it was."""
+    C = c_units * C_UNIT
     part, span, channels = _locate(spans, C, BLOCK_C)
-    mean, scale, shift = _affine(moments, weights, biases, part, parts, groups, channels, C)
-    tile = span * span_tiles
-    while tile < (span + 1) * span_tiles:
-        at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
-        y = tl.fma(load_float(x + at, mask) - mean, scale, shift)
-        if residual is not None:
-            y += load_float(residual + at, mask)
-        tl.store(out + at, relu(y) if RELU else y, mask=mask)
-        tile += 1
+    mean, rstd = _load_moments(moments, part, parts, channels, C)
+    scale, shift = _scale_and_shift(affine, part // groups, channels, C, rstd)
+    _write_output(
+        x, residual, out, mean, scale, shift, part, span, channels, rows, C, S, span_tiles,
+        RELU, BLOCK_P,
+    )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=SIZES)
-def _span_gradients_kernel(
-    grad_out, x, out, moments, weights, biases, partial, gated,
-    rows, spans, span_tiles, parts, groups, RELU: tl.constexpr,
-    C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
+@triton.jit
+def _merged_gradients(partial, moments, part, parts, channels, spans, C, BLOCK_S: tl.constexpr):
+    """A part's shares of the gradients of bias and weight."""
+    totals, span_moments = _load_spans(partial, part, parts, spans, channels, C, BLOCK_S)
+    _, rstd = _load_moments(moments, part, parts, channels, C)
+    return tl.sum(totals, 0), tl.sum(span_moments, 0) * rstd
+
+
+@triton.jit(do_not_specialize=SIZES + PHASES)
+def _norm_backward_kernel(
+    grad_out, x, out, affine, moments, partial, grad_x, gated, grad_affine,
+    gathers, applies, rows, c_units, S, spans, span_tiles, parts, groups, frozen,
+    RELU: tl.constexpr, C_UNIT: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_S: tl.constexpr,
 ):  # fmt: skip
-    """A span's sums of g and of g (x - mean), with g the gradient behind the ReLU.
+    """Gathers the sums of g and of g (x - mean), with g the gradient behind the ReLU.
 
     After a residual, `out` tells where the ReLU was open and g goes to `gated`. Otherwise the
     fused multiply-add tells, which rounds as it did in forward.
     """
+    C = c_units * C_UNIT
     part, span, channels = _locate(spans, C, BLOCK_C)
-    mean, scale, shift = _affine(moments, weights, biases, part, parts, groups, channels, C)
-    total = tl.zeros((BLOCK_C, BLOCK_P), tl.float32)
-    moment = tl.zeros((BLOCK_C, BLOCK_P), tl.float32)
-    tile = span * span_tiles
-    while tile < (span + 1) * span_tiles:
-        at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
-        centred, grad = load_float(x + at, mask) - mean, load_float(grad_out + at, mask)
-        if out is not None:
-            grad = tl.where(load_float(out + at, mask) <= 0, 0.0, grad)
-            tl.store(gated + at, grad, mask=mask)
-        elif RELU:
-            grad = tl.where(tl.fma(centred, scale, shift) <= 0, 0.0, grad)
-        total += grad
-        moment = tl.fma(grad, centred, moment)
-        tile += 1
-    at = (part * spans + span) * 2 * C + channels
-    tl.store(partial + at, tl.sum(total, 1), mask=channels < C)
-    tl.store(partial + at + C, tl.sum(moment, 1), mask=channels < C)
+    part = tl.where(gathers != 0, part, parts - 1 - part)
+    domain, present = part // groups, channels < C
+    mean, rstd = _load_moments(moments, part, parts, channels, C)
+    scale, shift = _scale_and_shift(affine, domain, channels, C, rstd)
+    if gathers != 0:
+        totals = tl.zeros((BLOCK_C, BLOCK_P), tl.float32)
+        products = tl.zeros((BLOCK_C, BLOCK_P), tl.float32)
+        tile = span * span_tiles
+        while tile < (span + 1) * span_tiles:
+            at, mask = _tile(part, tile, channels, rows, C, S, BLOCK_P)
+            centred, grad = (
+                load_float(x + at, mask) - mean[:, None],
+                load_float(grad_out + at, mask),
+            )
+            if out is not None:
+                grad = tl.where(load_float(out + at, mask) <= 0, 0.0, grad)
+                tl.store(gated + at, grad, mask=mask)
+            elif RELU:
+                grad = tl.where(tl.fma(centred, scale, shift) <= 0, 0.0, grad)
+            totals += grad
+            products = tl.fma(grad, centred, products)
+            tile += 1
+        _store_span(
+            partial, tl.sum(totals, 1), tl.sum(products, 1), part, parts, span, spans, channels, C
+        )
+    if applies == 0:
+        return
 
-
-@triton.jit
-def _merged_gradients(
-    partial, moments, part, parts, channels, spans, C: tl.constexpr, BLOCK_S: tl.constexpr
-):
-    """A part's shares of the gradients of bias and weight, and its 1 / sqrt(var + eps)."""
-    totals, span_moments = _load_spans(partial, part, spans, channels, C, BLOCK_S)
-    rstd = load_float(moments + (part + parts) * C + channels, channels < C)
-    return tl.sum(totals, 0), tl.sum(span_moments, 0) * rstd, rstd
-
-
-@triton.jit(do_not_specialize=SIZES)
-def _input_gradient_kernel(
-    grad_out, x, moments, weights, biases, partial, grad_x, grad_affine,
-    rows, spans, span_tiles, parts, groups, frozen, RELU: tl.constexpr,
-    C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_S: tl.constexpr,
-):  # fmt: skip
-    part, span, channels = _locate(spans, C, BLOCK_C)
-    part = parts - 1 - part
-    domain = part // groups
-    total, moment, rstd = _merged_gradients(
-        partial, moments, part, parts, channels, spans, C, BLOCK_S
-    )
+    total, moment = _merged_gradients(partial, moments, part, parts, channels, spans, C, BLOCK_S)
+    tl.debug_barrier()  # `partial` may be `grad_affine`
     if (span == 0) & (part % groups == 0):
         grad_bias, grad_weight = total, moment
         other = part + 1
         while other < part + groups:
-            other_total, other_moment, _ = _merged_gradients(
+            other_total, other_moment = _merged_gradients(
                 partial, moments, other, parts, channels, spans, C, BLOCK_S
             )
             grad_bias += other_total
             grad_weight += other_moment
             other += 1
         row = grad_affine + domain * C + channels
-        tl.store(row, grad_weight, mask=channels < C)
-        tl.store(row + len(weights) * C, grad_bias, mask=channels < C)
+        tl.store(row, grad_weight, mask=present)
+        tl.store(row + len(affine) // 2 * C, grad_bias, mask=present)
 
     count, is_frozen = tl.maximum(rows.to(tl.int64) * S, 1), (frozen >> domain & 1) != 0
     offset, slope = (total / count)[:, None], (moment * rstd / count)[:, None]
-    mean, scale, shift = _affine(moments, weights, biases, part, parts, groups, channels, C)
     tile = (span + 1) * span_tiles - 1
     while tile >= span * span_tiles:
-        at, mask = _tile(part, tile, channels, rows, C, S, CHANNELS_LAST, BLOCK_P)
-        centred, grad = load_float(x + at, mask) - mean, load_float(grad_out + at, mask)
-        if RELU:
+        at, mask = _tile(part, tile, channels, rows, C, S, BLOCK_P)
+        centred = load_float(x + at, mask) - mean[:, None]
+        grad = load_float((grad_out if out is None else gated) + at, mask)
+        if RELU and out is None:
             grad = tl.where(tl.fma(centred, scale, shift) <= 0, 0.0, grad)
         grad = tl.where(is_frozen, grad, tl.fma(-centred, slope, grad - offset))
         tl.store(grad_x + at, grad * scale, mask=mask)
@@ -298,60 +345,85 @@ def _input_gradient_kernel(
 
 class _Grid(NamedTuple):
     programs: int
-    partial_size: int
     numbers: dict[str, Any]  # what every kernel takes
+    phases: list[dict[str, int]]  # one entry for each launch
+    partial_size: int  # 0 where one launch runs both phases
     block_s: int
 
 
-def _grid(shape: Sequence[int], contiguous: bool, parts: int, merges: bool = True) -> _Grid:
+def _grid(shape: Sequence[int], contiguous: bool, domains: int, parts: int, merges: bool) -> _Grid:
     c, s, channels_last = map_layout(shape, contiguous)
+    pixels = shape[0] // parts * s
+    rows, s = (pixels, 1) if channels_last or s == 0 else (shape[0] // parts, s)
     # 32 channels are a whole 128-byte line in float32, and two of L2's sectors in 16 bits.
-    block_c = block_size(c, 32 if channels_last else WIDE_TILE // block_size(s, 512, 32))
-    block_p, pixels = WIDE_TILE // block_c, shape[0] // parts * s
+    block_c = block_size(c, 32 if channels_last else 8)
+    block_p, block_s = WIDE_TILE // block_c, min(WIDE_TILE // block_c, 256)
     tiles, columns = max(1, ceil_div(pixels, block_p)), parts * ceil_div(c, block_c)
-    block_s, spans = min(WIDE_TILE // block_c, 256), ceil_div(PROGRAMS // 2, max(columns, 1))
+    spans = PROGRAMS // 2 // max(columns, 1)  # rounded down, so that no wave is nearly empty
     if merges:
         # A program reads two sums for every span. This keeps them to a quarter of its own pixels.
-        spans = max(1, min(spans, block_s, math.isqrt(pixels // 8)))
-    span_tiles = ceil_div(tiles, spans)
+        spans = min(spans, block_s, math.isqrt(pixels // 8)) if tiles > SMALL_PART else 1
+    span_tiles = ceil_div(tiles, max(spans, 1))
     spans = ceil_div(tiles, span_tiles)
-    numbers = {"rows": pixels // max(s, 1), "spans": spans, "span_tiles": span_tiles}
-    numbers |= {"C": c, "S": max(s, 1), "CHANNELS_LAST": channels_last}
+
+    if not merges or (spans == 1 and parts == domains):
+        phases = [{"gathers": 1, "applies": 1}]
+    else:
+        phases = [{"gathers": 1, "applies": 0}, {"gathers": 0, "applies": 1}]
+    # Only the power of two in C is compiled in: it is all that vector loads need to know.
+    c_unit = math.gcd(c, 16)
+    numbers = {"rows": rows, "c_units": c // c_unit, "S": s, "C_UNIT": c_unit}
+    numbers |= {
+        "spans": spans,
+        "span_tiles": span_tiles,
+        "parts": parts,
+        "groups": parts // domains,
+    }
     numbers |= {"BLOCK_C": block_c, "BLOCK_P": block_p, "num_warps": WARPS}
-    return _Grid(columns * spans, parts * spans * 2 * c, numbers, block_s)
+    partial_size = 0 if len(phases) == 1 else 2 * parts * spans * c
+    return _Grid(columns * spans, numbers, phases, partial_size, block_s)
 
 
 @planned
 def _plan_forward(
     shape: Sequence[int], contiguous: bool, domains: int, parts: int, frozen: int, eps: float,
-    relu: bool,
-) -> tuple[int, Launch | None, Launch]:  # fmt: skip
+    momentum: float, relu: bool,
+) -> tuple[int | None, Launch]:  # fmt: skip
     gathers = frozen != 2**domains - 1
-    grid = _grid(shape, contiguous, parts, merges=gathers)
+    grid = _grid(shape, contiguous, domains, parts, merges=gathers)
     normalize = Launch(
-        _normalize_kernel, grid.programs, **grid.numbers, BLOCK_S=grid.block_s,
-        parts=parts, groups=parts // domains, frozen=frozen, eps=float(eps), RELU=relu,
+        _norm_forward_kernel, grid.programs, *grid.phases, **grid.numbers, BLOCK_S=grid.block_s,
+        frozen=frozen, eps=float(eps), momentum=float(momentum), RELU=relu,
     )  # fmt: skip
-    gather = Launch(_span_moments_kernel, grid.programs, **grid.numbers) if gathers else None
-    return grid.partial_size, gather, normalize
+    return grid.partial_size if gathers else None, normalize
 
 
 def dsbn_forward(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], residual: Tensor | None,
-    running: Sequence[Tensor], frozen: int, eps: float, relu: bool,
-    out: Tensor, moments: Tensor, statistics: Tensor,
+    x: Tensor, affine: Sequence[Tensor], residual: Tensor | None, running: Sequence[Tensor],
+    frozen: int, eps: float, relu: bool, out: Tensor, moments: Tensor, statistics: Tensor,
 ) -> None:  # fmt: skip
-    domains, partial = len(weights), None
-    partial_size, gather, normalize = _plan_forward(
-        x.shape, x.is_contiguous(), domains, moments.shape[1], frozen, eps, relu
+    partial_size, normalize = _plan_forward(
+        x.shape, x.is_contiguous(), len(affine) // 2, moments.shape[1], frozen, eps, 0.0, relu
     )
-    if gather is not None:
-        partial = moments.new_empty(partial_size)
-        gather(x=x, partial=partial)
+    partial = moments.new_empty(partial_size) if partial_size else moments
     normalize(
-        x=x, residual=residual, weights=tuple(weights), biases=tuple(biases),
-        running_means=tuple(running[:domains]) or None, running_vars=tuple(running[domains:]) or None,
-        partial=partial, out=out, moments=moments, statistics=statistics,
+        x=x, residual=residual, affine=tuple(affine), running=tuple(running) or None, counts=None,
+        partial=None if partial_size is None else partial,
+        out=out, moments=moments, statistics=statistics,
+    )  # fmt: skip
+
+
+def dsbn_forward_and_track(
+    x: Tensor, affine: Sequence[Tensor], residual: Tensor | None, running: Sequence[Tensor],
+    counts: Sequence[Tensor], momentum: float, eps: float, relu: bool, out: Tensor, moments: Tensor,
+) -> None:  # fmt: skip
+    partial_size, normalize = _plan_forward(
+        x.shape, x.is_contiguous(), len(counts), moments.shape[1], 0, eps, momentum, relu
+    )
+    normalize(
+        x=x, residual=residual, affine=tuple(affine), running=tuple(running), counts=tuple(counts),
+        partial=moments.new_empty(partial_size) if partial_size else moments,
+        out=out, moments=moments, statistics=None,
     )  # fmt: skip
 
 
@@ -359,50 +431,38 @@ def dsbn_forward(
 def _plan_replay(
     shape: Sequence[int], contiguous: bool, domains: int, parts: int, relu: bool
 ) -> Launch:
-    grid = _grid(shape, contiguous, parts, merges=False)
-    numbers = grid.numbers | {"parts": parts, "groups": parts // domains, "RELU": relu}
-    return Launch(_replay_kernel, grid.programs, **numbers)
+    grid = _grid(shape, contiguous, domains, parts, merges=False)
+    return Launch(_norm_replay_kernel, grid.programs, **grid.numbers, RELU=relu)
 
 
 def dsbn_replay(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], moments: Tensor,
-    residual: Tensor | None, relu: bool, out: Tensor,
+    x: Tensor, affine: Sequence[Tensor], moments: Tensor, residual: Tensor | None, relu: bool,
+    out: Tensor,
 ) -> None:  # fmt: skip
-    replay = _plan_replay(x.shape, x.is_contiguous(), len(weights), moments.shape[1], relu)
-    replay(
-        x=x, residual=residual, weights=tuple(weights), biases=tuple(biases), moments=moments,
-        out=out,
-    )  # fmt: skip
+    replay = _plan_replay(x.shape, x.is_contiguous(), len(affine) // 2, moments.shape[1], relu)
+    replay(x=x, residual=residual, affine=tuple(affine), moments=moments, out=out)
 
 
 @planned
 def _plan_backward(
-    shape: Sequence[int], contiguous: bool, domains: int, parts: int, frozen: int, gates_by_x: bool
-) -> tuple[int, Launch, Launch]:
-    grid = _grid(shape, contiguous, parts)
-    numbers = grid.numbers | {"parts": parts, "groups": parts // domains, "RELU": gates_by_x}
-    gather = Launch(_span_gradients_kernel, grid.programs, **numbers)
-    apply = Launch(
-        _input_gradient_kernel, grid.programs, **numbers, frozen=frozen, BLOCK_S=grid.block_s
-    )
-    return grid.partial_size, gather, apply
+    shape: Sequence[int], contiguous: bool, domains: int, parts: int, frozen: int, relu: bool
+) -> tuple[int, Launch]:
+    grid = _grid(shape, contiguous, domains, parts, merges=True)
+    return grid.partial_size, Launch(
+        _norm_backward_kernel, grid.programs, *grid.phases, **grid.numbers, BLOCK_S=grid.block_s,
+        frozen=frozen, RELU=relu,
+    )  # fmt: skip
 
 
 def dsbn_backward(
-    grad_out: Tensor, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor],
-    moments: Tensor, out: Tensor | None, frozen: int, relu: bool,
-    grad_x: Tensor, grad_residual: Tensor | None, grad_affine: Tensor,
+    grad_out: Tensor, x: Tensor, affine: Sequence[Tensor], moments: Tensor, out: Tensor | None,
+    frozen: int, relu: bool, grad_x: Tensor, grad_residual: Tensor | None, grad_affine: Tensor,
 ) -> None:  # fmt: skip
-    weights, biases = tuple(weights), tuple(biases)
-    partial_size, gather, apply = _plan_backward(
-        x.shape, x.is_contiguous(), len(weights), moments.shape[1], frozen, relu and out is None
+    partial_size, differentiate = _plan_backward(
+        x.shape, x.is_contiguous(), len(affine) // 2, moments.shape[1], frozen, relu
     )
-    partial = moments.new_empty(partial_size)
-    gather(
-        grad_out=grad_out, x=x, out=out, moments=moments, weights=weights, biases=biases,
-        partial=partial, gated=grad_residual,
-    )  # fmt: skip
-    apply(
-        grad_out=grad_out if grad_residual is None else grad_residual, x=x, moments=moments,
-        weights=weights, biases=biases, partial=partial, grad_x=grad_x, grad_affine=grad_affine,
+    differentiate(
+        grad_out=grad_out, x=x, out=out, affine=tuple(affine), moments=moments,
+        partial=moments.new_empty(partial_size) if partial_size else grad_affine,
+        grad_x=grad_x, gated=grad_residual, grad_affine=grad_affine,
     )  # fmt: skip

@@ -23,8 +23,7 @@ def _batch_norm(x: Tensor, *arguments: Any) -> Tensor:
 
 def normalize_domains(
     x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
+    affine: Sequence[Tensor],
     running: Sequence[Tensor],
     frozen: Sequence[bool],
     residual: Tensor | None,
@@ -34,21 +33,21 @@ def normalize_domains(
 ) -> tuple[Tensor, Tensor]:
     """Domain-specific batch norm (Chang et al., CVPR 2019) of x, [N, C, ...].
 
-    The rows form D equal domains, each with its own weight and bias, [C], and each domain forms
-    `groups` equal groups. A group is normalised by its own mean and biased variance, or, where its
-    domain is `frozen`, by the `running` statistics: D means, then D variances.
+    The rows form D equal domains, and each domain forms `groups` equal groups. `affine` has D
+    weights, then D biases, each [C]. A group is normalised by its own mean and biased variance, or,
+    where its domain is `frozen`, by the `running` statistics: D means, then D variances.
 
         out = relu(weight (x - mean) / sqrt(var + eps) + bias + residual)
 
     Also returns the domains' means, then their unbiased variances, each averaged over the groups,
     [2D, C]. For a frozen domain those are the running statistics.
     """
-    dtype, domains = accumulation_dtype(x), len(weights)
+    dtype, domains = accumulation_dtype(x), len(frozen)
     outputs, means, variances = [], [], []
     parts = domains * groups
     for index, rows in enumerate(x.split([x.shape[0] // parts] * parts) if parts > 1 else [x]):
         domain = index // groups
-        weight, bias = weights[domain].to(dtype), biases[domain].to(dtype)
+        weight, bias = affine[domain].to(dtype), affine[domains + domain].to(dtype)
         if frozen[domain]:
             mean, var = running[domain].to(dtype), running[domains + domain].to(dtype)
         else:
@@ -62,3 +61,22 @@ def normalize_domains(
         out = out + residual
     statistics = torch.stack(means + variances).unflatten(0, (-1, groups)).mean(1)
     return out.relu_() if relu else out, statistics.detach()
+
+
+def track(
+    running: Sequence[Tensor | None], count: Tensor, statistics: Tensor, momentum: float | None
+) -> None:
+    """Counts a batch, and moves one domain's running mean and variance toward its `statistics`.
+
+    Without a momentum they become the average over all batches. torch's batch norm saves these
+    buffers for backward, so an update that autograd could see would make that backward raise.
+    """
+    count.add_(1)
+    for buffer, batch in zip(running, statistics.unbind(), strict=True):
+        if buffer is None:
+            continue
+        unseen = buffer if torch.compiler.is_compiling() else buffer.data
+        if momentum is None:
+            unseen.add_((batch - unseen) / count)
+        else:
+            unseen.lerp_(batch.to(unseen.dtype), momentum)

@@ -1,9 +1,24 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cdkernels.ops._samples import Arguments, Sample
-from cdkernels.ops.dsbn import domain_batch_norm
+from cdkernels.ops.dsbn import domain_batch_norm, normalize_and_track
+
+
+def _training_step(
+    x: Tensor, weight: Tensor, bias: Tensor, running: Tensor, momentum: float, relu: bool,
+    residual: Tensor | None = None, group_size: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """What a layer does. Returns the output, and the running statistics and counts after it."""
+    buffers = [row.clone(memory_format=torch.contiguous_format) for row in running.unbind()]
+    counts = [x.new_full((), 5 * domain, dtype=torch.int64) for domain in range(len(weight))]
+    affine = [*weight.contiguous().unbind(), *bias.contiguous().unbind()]
+    out = normalize_and_track(
+        x, affine, buffers, counts, momentum, residual, relu, group_size, eps=1e-5
+    )
+    return out, torch.stack(buffers), torch.stack(counts)
 
 
 def _sample(
@@ -28,26 +43,31 @@ def _sample(
                 "running_mean": torch.randn(table),
                 "running_var": torch.rand(table) + 0.5,
             }
+        if "momentum" in options:
+            arguments["running"] = torch.rand(2 * domains, shape[1]) + 0.5
         return arguments | options | {"relu": relu}
 
     maps = ("x", "residual") if residual else ("x",)
     leaves = (*maps, "weight", "bias")
-    return Sample(f"dsbn-{name}", domain_batch_norm, build, maps, leaves, model_sized=model_sized)
+    op = _training_step if "momentum" in options else domain_batch_norm
+    return Sample(f"dsbn-{name}", op, build, maps, leaves, model_sized=model_sized)
 
 
 SAMPLES = [
     _sample("residual-relu-groups", 12, 19, 5, 7, residual=True, group_size=2),
+    _sample("tracked", 4, 35, 3, 2, domains=2, residual=True, momentum=0.1),
+    _sample("tracked-groups", 12, 9, 2, 3, group_size=2, momentum=0.75),
     _sample("relu", 6, 33, 3, 6, domains=2),
     _sample("residual", 6, 5, 4, 4, residual=True, relu=False),
     _sample("plain", 9, 16, 2, 2, relu=False, eps=0.01),
     _sample("vectors", 24, 70, group_size=4),
     _sample("sequences", 8, 5, 9, domains=2),
     _sample("one-channel", 6, 1, 5, 5),
-    _sample("several-tiles", 10, 6, 33, 35, domains=2, relu=False),
+    _sample("several-spans", 10, 6, 33, 35, domains=2, relu=False),
     _sample("frozen-domain", 12, 7, 3, 3, frozen=(False, True, False), group_size=2),
     _sample("eval", 5, 18, 3, 5, domains=1, residual=True, frozen=(True,)),
     _sample("empty-eval", 0, 4, 2, 2, domains=1, frozen=(True,)),
-    _sample("stem", 6, 64, 128, 64, domains=2, model_sized=True),
+    _sample("stem", 6, 64, 128, 64, domains=2, momentum=0.1, model_sized=True),
     _sample("block-end", 24, 2048, 16, 8, residual=True, group_size=4, model_sized=True),
     _sample("block-eval", 4, 512, 16, 8, domains=1, frozen=(True,), model_sized=True),
     _sample("neck", 192, 2048, relu=False, group_size=16, model_sized=True),

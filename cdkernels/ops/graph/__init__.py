@@ -10,7 +10,7 @@ from cdkernels._backends import select
 from cdkernels._internals import mark_without_gradient
 from cdkernels.ops._fused import (
     Launch,
-    distinct,
+    apply,
     fused_op,
     refuse_double_backward,
 )
@@ -148,14 +148,13 @@ def _chain(
         check_seed(seed)
     elif dropout > 0:
         seed = draw_seed(x.device)
-    return _Chain.apply(
+    return apply(
+        _Chain,
         (backend, first_layers, relu, float(dropout)),
-        *distinct(
-            None if mask is None else dense_float(mask),
-            seed,
-            x.contiguous(),
-            *[dense_float(t) for t in (first, second, *parameters)],
-        ),
+        None if mask is None else dense_float(mask),
+        seed,
+        x.contiguous(),
+        *[dense_float(t) for t in (first, second, *parameters)],
     )
 
 

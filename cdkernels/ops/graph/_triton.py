@@ -14,7 +14,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdkernels.ops._triton import block_size, ceil_div, load_float, program_id, times_transposed
+from cdkernels.ops._triton import (
+    block_size,
+    ceil_div,
+    in_fours,
+    load_float,
+    program_id,
+    times_transposed,
+)
 from cdkernels.ops._triton_launch import Launch, planned
 from cdkernels.ops._triton_philox import draw_uniform
 
@@ -163,8 +170,8 @@ def _sum_tile(tile, left, right, out, count, HEIGHT: tl.constexpr, WIDTH: tl.con
     ACROSS: tl.constexpr = WIDTH // SUM_BLOCK + 1
     TILES: tl.constexpr = (HEIGHT + SUM_BLOCK - 1) // SUM_BLOCK * ACROSS
     if (tile >= 0) & (tile < TILES):
-        i = tile // ACROSS * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
-        j = tile % ACROSS * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
+        i = in_fours(tile // ACROSS * SUM_BLOCK, SUM_BLOCK)
+        j = in_fours(tile % ACROSS * SUM_BLOCK, SUM_BLOCK)
         total = tl.zeros((SUM_BLOCK, SUM_BLOCK), tl.float32)
         if count is not None:
             start = count * 0

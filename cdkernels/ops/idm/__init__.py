@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import select
-from cdkernels.ops._fused import Launch, distinct, fused_op, refuse_double_backward
+from cdkernels.ops._fused import Launch, apply, fused_op, refuse_double_backward
 from cdkernels.ops._tensors import (
     check_floating,
     check_same_device,
@@ -155,4 +155,4 @@ def idm_mix(
     # With one channel the gate has no hidden unit and ignores x, so there is nothing to fold.
     if backend == "reference" or c == 1:
         return reference.idm_mix(x, gate)
-    return _Mix.apply(backend, *distinct(x, *[dense_float(parameter) for parameter in gate]))
+    return apply(_Mix, backend, x, *[dense_float(parameter) for parameter in gate])

@@ -10,7 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdkernels.ops._triton import TILE, block_size, ceil_div, load_float, map_layout, program_id
+from cdkernels.ops._triton import (
+    TILE,
+    block_size,
+    ceil_div,
+    load_float,
+    map_layout,
+    program_id,
+    split_program_id,
+)
 from cdkernels.ops._triton_launch import Launch, planned
 
 
@@ -46,9 +54,8 @@ def _fold_kernel(
 
 @triton.jit
 def _pool_kernel(
-    x, v, out, pooled, logit_parts,
-    C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    BLOCK_C: tl.constexpr, BLOCK_S: tl.constexpr,
+    x, v, out, pooled, logit_parts, s,
+    C: tl.constexpr, CHANNELS_LAST: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_S: tl.constexpr,
 ):  # fmt: skip
     """Copies and pools some channels of one image, and takes their share of the gate's logit."""
     row = program_id() // tl.cdiv(C, BLOCK_C)
@@ -56,19 +63,21 @@ def _pool_kernel(
     present = channels < C
     total = tl.zeros((BLOCK_C, BLOCK_S), tl.float32)
     top = tl.full((BLOCK_C, BLOCK_S), float("-inf"), tl.float32)
-    for first in range(0, S, BLOCK_S):
-        positions = first + tl.arange(0, BLOCK_S).to(tl.int64)
+    first = tl.zeros((), tl.int64)
+    while first < s:
+        positions = first + tl.arange(0, BLOCK_S)
         if CHANNELS_LAST:
-            at = (row * S + positions[None, :]) * C + channels[:, None]
+            at = (row * s + positions[None, :]) * C + channels[:, None]
         else:
-            at = (row * C + channels[:, None]) * S + positions[None, :]
-        mask = present[:, None] & (positions < S)[None, :]
+            at = (row * C + channels[:, None]) * s + positions[None, :]
+        mask = present[:, None] & (positions < s)[None, :]
         stored = tl.load(x + at, mask=mask, other=0.0)
         tl.store(out + at, stored, mask=mask)
         values = stored.to(tl.float32)
         total += values
         top = tl.where(mask & (values > top), values, top)  # the mean carries any NaN
-    mean = tl.sum(total, 1) / S
+        first += BLOCK_S
+    mean = tl.sum(total, 1) / s
     peak = tl.where(present, tl.max(top, 1), 0.0)
     tl.store(pooled + row * 2 * C + channels, mean, mask=present)
     tl.store(pooled + row * 2 * C + C + channels, peak, mask=present)
@@ -78,12 +87,13 @@ def _pool_kernel(
 
 @triton.jit(do_not_specialize=["pairs"])
 def _mix_kernel(
-    x, logit_parts, offsets, b3, out, lam, pairs,
-    SIZE: tl.constexpr, PARTS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK: tl.constexpr,
+    x, logit_parts, offsets, b3, out, lam, pairs, s,
+    C: tl.constexpr, PARTS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    size = tl.cast(s, tl.int64) * C
+    pairs_after, tile = split_program_id(tl.cdiv(size, BLOCK))
     # Last pair first: what the pooling read last is likeliest to be in L2.
-    pair = pairs - 1 - program_id() // tl.cdiv(SIZE, BLOCK)
-    tile = program_id() % tl.cdiv(SIZE, BLOCK)
+    pair = pairs - 1 - pairs_after
     part = tl.arange(0, BLOCK_P)
     shares = load_float(logit_parts + pair * PARTS + part, part < PARTS)
     shares += load_float(logit_parts + (pairs + pair) * PARTS + part, part < PARTS)
@@ -95,10 +105,10 @@ def _mix_kernel(
         tl.store(lam + 2 * pair, lam_s)
         tl.store(lam + 2 * pair + 1, lam_t)
     at = tile * BLOCK + tl.arange(0, BLOCK)
-    source = load_float(x + pair * SIZE + at, at < SIZE)
-    target = load_float(x + (pairs + pair) * SIZE + at, at < SIZE)
+    source = load_float(x + pair * size + at, at < size)
+    target = load_float(x + (pairs + pair) * size + at, at < size)
     mixed = tl.fma(lam_s, source, lam_t * target)
-    tl.store(out + (pair + pairs + pairs) * SIZE + at, mixed, at < SIZE)
+    tl.store(out + (pair + pairs + pairs) * size + at, mixed, at < size)
 
 
 @planned
@@ -116,18 +126,17 @@ def _plan_forward(
     if channels_last:
         # 64-byte runs split even 64 channels into enough programs to fill the card.
         block_c = block_size(c, max(64 // element_size, block_size(c // 8, 128)))
-        block_s = block_size(s, 2 * TILE // block_c)
     else:
-        block_s = block_size(s, TILE // 2)
-        block_c = block_size(c, 2 * TILE // block_s)
+        # A network's narrow maps are its large ones, so fewer channels get longer runs.
+        block_c = block_size(c // 16, 32, 4)
     parts = ceil_div(c, block_c)
     pool = Launch(
-        _pool_kernel, 2 * pairs * parts, C=c, S=s, CHANNELS_LAST=channels_last,
-        BLOCK_C=block_c, BLOCK_S=block_s, num_warps=8,
+        _pool_kernel, 2 * pairs * parts, s=s, C=c, CHANNELS_LAST=channels_last,
+        BLOCK_C=block_c, BLOCK_S=2 * TILE // block_c, num_warps=8,
     )  # fmt: skip
     mix = Launch(
         _mix_kernel, pairs * ceil_div(c * s, TILE), pairs=pairs,
-        SIZE=c * s, PARTS=parts, BLOCK_P=triton.next_power_of_2(parts), BLOCK=TILE,
+        s=s, C=c, PARTS=parts, BLOCK_P=triton.next_power_of_2(parts), BLOCK=TILE,
     )  # fmt: skip
     return 2 * pairs * parts, fold_second, fold_first, pool, mix
 
@@ -148,14 +157,15 @@ def idm_forward(
 
 @triton.jit(do_not_specialize=["pairs"])
 def _unmix_kernel(
-    grad_out, x, lam, grad_x, partial, pairs, SIZE: tl.constexpr, BLOCK: tl.constexpr
+    grad_out, x, lam, grad_x, partial, pairs, s, C: tl.constexpr, BLOCK: tl.constexpr
 ):
     """grad_x for one tile of one pair, and that tile's <grad_mixed, source - target>."""
-    pair = program_id() // tl.cdiv(SIZE, BLOCK)
-    at = program_id() % tl.cdiv(SIZE, BLOCK) * BLOCK + tl.arange(0, BLOCK)
-    mask = at < SIZE
-    source, target = pair * SIZE + at, (pair + pairs) * SIZE + at
-    mixed = load_float(grad_out + (pair + pairs + pairs) * SIZE + at, mask)
+    size = tl.cast(s, tl.int64) * C
+    pair, tile = split_program_id(tl.cdiv(size, BLOCK))
+    at = tile * BLOCK + tl.arange(0, BLOCK)
+    mask = at < size
+    source, target = pair * size + at, (pair + pairs) * size + at
+    mixed = load_float(grad_out + (pair + pairs + pairs) * size + at, mask)
     difference = load_float(x + source, mask) - load_float(x + target, mask)
     if grad_x is not None:
         grad_s = tl.fma(tl.load(lam + 2 * pair), mixed, load_float(grad_out + source, mask))
@@ -165,11 +175,10 @@ def _unmix_kernel(
     tl.store(partial + program_id(), tl.sum(mixed * difference, 0))
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit(do_not_specialize=["pairs", "tiles"])
 def _logit_gradient_kernel(
-    partial, grad_lam, lam, pooled, weighted, grad_b3, pairs,
-    WIDTH: tl.constexpr, TILES: tl.constexpr,
-    BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_W: tl.constexpr,
+    partial, grad_lam, lam, pooled, weighted, grad_b3, pairs, tiles,
+    WIDTH: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_W: tl.constexpr,
 ):  # fmt: skip
     """Some columns of P, and G as the gradient of b3."""
     columns = program_id() * BLOCK_W + tl.arange(0, BLOCK_W)
@@ -180,10 +189,12 @@ def _logit_gradient_kernel(
         pair = first + tl.arange(0, BLOCK_B).to(tl.int64)
         present = pair < pairs
         products = tl.zeros((BLOCK_B, BLOCK_T), tl.float32)
-        for first_tile in range(0, TILES, BLOCK_T):
+        first_tile = 0
+        while first_tile < tiles:
             tile = first_tile + tl.arange(0, BLOCK_T)
-            mask = present[:, None] & (tile < TILES)[None, :]
-            products += load_float(partial + pair[:, None] * TILES + tile, mask)
+            mask = present[:, None] & (tile < tiles)[None, :]
+            products += load_float(partial + pair[:, None] * tiles + tile, mask)
+            first_tile += BLOCK_T
         grad = load_float(grad_lam + 2 * pair, present) - load_float(
             grad_lam + 2 * pair + 1, present
         )
@@ -229,12 +240,12 @@ def _layer_backward_kernel(
 
 @planned
 def _plan_backward(shape: torch.Size) -> tuple[int, Launch, Launch, Launch, Launch]:
-    pairs, c, size = shape[0] // 2, shape[1], shape[1:].numel()
-    tiles = ceil_div(size, TILE)
-    unmix = Launch(_unmix_kernel, pairs * tiles, pairs=pairs, SIZE=size, BLOCK=TILE)
+    pairs, c, s = shape[0] // 2, shape[1], shape[2:].numel()
+    tiles = ceil_div(c * s, TILE)
+    unmix = Launch(_unmix_kernel, pairs * tiles, pairs=pairs, s=s, C=c, BLOCK=TILE)
     weigh = Launch(
-        _logit_gradient_kernel, ceil_div(2 * c, 32), pairs=pairs, WIDTH=2 * c, TILES=tiles,
-        BLOCK_B=64, BLOCK_T=block_size(tiles, 32), BLOCK_W=32,
+        _logit_gradient_kernel, ceil_div(2 * c, 32), pairs=pairs, tiles=tiles, WIDTH=2 * c,
+        BLOCK_B=64, BLOCK_T=32, BLOCK_W=32,
     )  # fmt: skip
     first_layer, second_layer = (
         Launch(

@@ -10,7 +10,7 @@ from cdkernels._backends import select
 from cdkernels._internals import mark_without_gradient
 from cdkernels.ops._fused import (
     Launch,
-    distinct,
+    apply,
     fused_op,
     refuse_double_backward,
 )
@@ -129,7 +129,7 @@ def _conformed(
     check_same_device(anchors, labels, candidates, candidate_labels)
     backend = select(anchors if anchors.dtype == torch.float64 else candidates)
     anchors = anchors if backend == "reference" else anchors.float()
-    return backend, distinct(anchors, labels.long(), candidates, candidate_labels.long())
+    return backend, (anchors, labels.long(), candidates, candidate_labels.long())
 
 
 def hardest_pairs(
@@ -160,7 +160,7 @@ def hardest_pairs(
     backend, tensors = _conformed(anchors, labels, candidates, candidate_labels)
     if backend == "reference":
         return reference.hardest_pairs(*tensors)
-    return _Mine.apply(backend, *tensors)
+    return apply(_Mine, backend, *tensors)
 
 
 def batch_hard_loss(
@@ -174,4 +174,4 @@ def batch_hard_loss(
     backend, tensors = _conformed(anchors, labels, candidates, candidate_labels)
     if backend == "reference":
         return reference.mean_hinge(reference.hardest_pairs(*tensors)[0], margin)
-    return _BatchHard.apply((backend, float(margin)), *tensors)
+    return apply(_BatchHard, (backend, float(margin)), *tensors)

@@ -2,14 +2,15 @@
 
 For each anchor, side and tile of 64 candidates the screen keeps the least lower bound, the least
 upper bound, and one bit per candidate that could win the tile. Side 0 negates its distances, so
-both sides look for a minimum. See Note [Triton conventions].
+both sides look for a minimum. These summaries lie as [tiles, sides, anchors], so that a program of
+the screen writes whole lines. See Note [Triton conventions].
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cdkernels.ops._triton import block_size, ceil_div, load_float, program_id, relu
+from cdkernels.ops._triton import block_size, ceil_div, in_fours, load_float, program_id, relu
 from cdkernels.ops._triton_distance import distance_tile, screening_slack
 from cdkernels.ops._triton_launch import Launch, planned
 
@@ -38,8 +39,8 @@ def _summarise(lower, upper, eligible, bounds, survivors, at, present):
     least_upper = tl.min(tl.where(eligible, upper, INF), 1)
     bit = tl.full((), 1, tl.int64) << tl.arange(0, CANDIDATES_PER_TILE).to(tl.int64)
     could_win = eligible & (lower <= least_upper[:, None])
-    tl.store(bounds + 2 * at, tl.min(tl.where(eligible, lower, INF), 1), mask=present)
-    tl.store(bounds + 2 * at + 1, least_upper, mask=present)
+    both = tl.join(tl.min(tl.where(eligible, lower, INF), 1), least_upper)
+    tl.store(bounds + 2 * at[:, None] + tl.arange(0, 2), both, mask=present[:, None])
     tl.store(survivors + at, tl.sum(tl.where(could_win, bit[None, :], 0), 1), mask=present)
 
 
@@ -61,32 +62,32 @@ def _screen_kernel(
         tl.load(labels + i, mask=i < n)[:, None]
         == tl.load(candidate_labels + j, mask=j < m)[None, :]
     )
-    tiles = tl.cdiv(m, CANDIDATES_PER_TILE)
-    lower, upper, at = estimate - margin, estimate + margin, 2 * i * tiles + tile
+    lower, upper, at = estimate - margin, estimate + margin, 2 * tile * n + i
     _summarise(-upper, -lower, usable & same, bounds, survivors, at, i < n)
-    _summarise(lower, upper, usable & ~same, bounds, survivors, at + tiles, i < n)
+    _summarise(lower, upper, usable & ~same, bounds, survivors, at + n, i < n)
 
 
 @triton.jit
 def _difference(anchor, candidate, first, D: tl.constexpr, BLOCK_D: tl.constexpr):
-    k = first + tl.arange(0, BLOCK_D)
+    k = in_fours(first, BLOCK_D)
     return load_float(anchor + k, k < D) - load_float(candidate + k, k < D)
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(do_not_specialize=["n", "tiles"])
 def _decide_kernel(
-    anchors, candidates, bounds, survivors, distances, rows, directions, tiles,
+    anchors, candidates, bounds, survivors, distances, rows, directions, n, tiles,
     D: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     """One anchor and side: scores, in rising order, the candidates that could still win."""
     slot = program_id()
     anchor, sign = anchors + slot // 2 * D, tl.where(slot % 2 == 0, -1.0, 1.0)
-    bounds += slot * tiles * 2
+    own, stride = slot % 2 * n + slot // 2, 2 * n.to(tl.int64)
     limit = tl.full((), INF, tl.float32)
     first = 0
     while first < tiles:
         t = first + tl.arange(0, BLOCK_T)
-        limit = tl.minimum(limit, tl.min(tl.load(bounds + 2 * t + 1, mask=t < tiles, other=INF), 0))
+        upper = tl.load(bounds + 2 * (t * stride + own) + 1, mask=t < tiles, other=INF)
+        limit = tl.minimum(limit, tl.min(upper, 0))
         first += BLOCK_T
 
     best, best_row = tl.full((), INF, tl.float32), tl.full((), -1, tl.int64)
@@ -94,11 +95,11 @@ def _decide_kernel(
     first = 0
     while first < tiles:
         t = first + tl.arange(0, BLOCK_T)
-        lower = tl.load(bounds + 2 * t, mask=t < tiles, other=INF)
+        lower = tl.load(bounds + 2 * (t * stride + own), mask=t < tiles, other=INF)
         live = (lower <= limit) & (lower < INF)
         tile = tl.min(tl.where(live, t, tiles), 0)
         while tile < tiles:
-            bits = tl.load(survivors + slot * tiles + tile)
+            bits = tl.load(survivors + tile * stride + own)
             while bits != 0:
                 lowest = tl.min(tl.where((bits >> lane & 1) != 0, lane, CANDIDATES_PER_TILE), 0)
                 row = tile.to(tl.int64) * CANDIDATES_PER_TILE + lowest
@@ -122,7 +123,7 @@ def _decide_kernel(
     tl.store(rows + slot, best_row)
     moves = (best_row >= 0) & (tl.abs(best) >= 1e-12)
     for start in range(0, D, BLOCK_D):
-        k = start + tl.arange(0, BLOCK_D)
+        k = in_fours(start, BLOCK_D)
         inside = moves & (k < D)
         gap = load_float(anchor + k, inside) - load_float(candidates + best_row * D + k, inside)
         tl.store(directions + slot * D + k, gap / distance + nan_if_not_finite, mask=k < D)
@@ -137,8 +138,8 @@ def _plan_forward(n: int, m: int, width: int) -> tuple[int, Launch, Launch, Laun
         SLACK=screening_slack(width), D=width, BLOCK_N=64, BLOCK_D=32,
     )  # fmt: skip
     decide = Launch(
-        _decide_kernel, 2 * n, tiles=tiles, D=width, BLOCK_T=512, BLOCK_D=block_size(width, 2048),
-        num_warps=8,
+        _decide_kernel, 2 * n, n=n, tiles=tiles,
+        D=width, BLOCK_T=512, BLOCK_D=block_size(width, 2048), num_warps=8,
         maxnreg=64,  # left to itself, the ptxas of Triton 3.6 stops at 40 registers and spills
     )  # fmt: skip
     return tiles, find_centre, screen, decide
@@ -150,8 +151,8 @@ def mining_forward(
 ) -> None:  # fmt: skip
     n, width = anchors.shape
     tiles, find_centre, screen, decide = _plan_forward(n, candidates.shape[0], width)
-    centre, bounds = anchors.new_empty(width), anchors.new_empty(n, 2, tiles, 2)
-    survivors = rows.new_empty(n, 2, tiles)
+    centre, bounds = anchors.new_empty(width), anchors.new_empty(tiles, 2, n, 2)
+    survivors = rows.new_empty(tiles, 2, n)
     find_centre(anchors=anchors, centre=centre)
     screen(
         anchors=anchors, labels=labels, candidates=candidates, candidate_labels=candidate_labels,
@@ -189,10 +190,23 @@ def mining_hinge(distances: Tensor, margin: float, loss: Tensor, slopes: Tensor)
     _plan_hinge(distances.shape[0], margin)(distances=distances, loss=loss, slopes=slopes)
 
 
-@triton.jit(do_not_specialize=["slots", "m"])
+@triton.jit
+def _choosers(rows, row, slots, SCAN: tl.constexpr):
+    """The first and the last slot that chose `row`."""
+    first, last, start = slots, slots * 0, 0
+    while start < slots:
+        others = start + tl.arange(0, SCAN)
+        chose = tl.load(rows + others, mask=others < slots, other=-1) == row
+        first = tl.minimum(first, tl.min(tl.where(chose, others, slots), 0))
+        last = tl.maximum(last, tl.max(tl.where(chose, others, 0), 0))
+        start += SCAN
+    return first, last
+
+
+@triton.jit(do_not_specialize=["n", "m"])
 def _gradient_kernel(
-    grad_distances, rows, directions, grad_anchors, grad_candidates, slots, m,
-    D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+    grad_distances, rows, directions, grad_anchors, grad_candidates, n, m,
+    D: tl.constexpr, SCAN: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     """Of all the slots that chose one row, the first sums that row's gradient, so none collide."""
     slot = program_id() // tl.cdiv(D, BLOCK_D)
@@ -205,25 +219,27 @@ def _gradient_kernel(
         tl.store(grad_anchors + slot // 2 * D + k, grad, mask=k < D)
     row = tl.load(rows + slot)
     if (row >= 0) & (row < m):
-        total, owner = tl.zeros((BLOCK_S, BLOCK_D), tl.float32), slot
-        first = 0
-        while first < slots:
-            others = first + tl.arange(0, BLOCK_S).to(tl.int64)
-            chose = tl.load(rows + others, mask=others < slots, other=-1) == row
-            owner = tl.minimum(owner, tl.min(tl.where(chose, others, slot), 0))
-            along = load_float(
-                directions + others[:, None] * D + k, chose[:, None] & (k < D)[None, :]
-            )
-            total -= load_float(grad_distances + others, chose)[:, None] * along
-            first += BLOCK_S
-        tl.store(grad_candidates + row * D + k, tl.sum(total, 0), mask=(k < D) & (owner == slot))
+        first, last = _choosers(rows, row, 2 * n, SCAN)
+        if first == slot:
+            total = tl.zeros((BLOCK_S, BLOCK_D), tl.float32)
+            while first <= last:
+                others = first + tl.arange(0, BLOCK_S).to(tl.int64)
+                chose = tl.load(rows + others, mask=others <= last, other=-1) == row
+                along = load_float(
+                    directions + others[:, None] * D + k, chose[:, None] & (k < D)[None, :]
+                )
+                total -= load_float(grad_distances + others, chose)[:, None] * along
+                first += BLOCK_S
+            tl.store(grad_candidates + row * D + k, tl.sum(total, 0), mask=k < D)
 
 
 @planned
 def _plan_backward(n: int, m: int, width: int) -> Launch:
     block = block_size(width, 256)
     programs = 2 * n * ceil_div(width, block)
-    return Launch(_gradient_kernel, programs, slots=2 * n, m=m, D=width, BLOCK_S=16, BLOCK_D=block)
+    return Launch(
+        _gradient_kernel, programs, n=n, m=m, D=width, SCAN=256, BLOCK_S=16, BLOCK_D=block
+    )
 
 
 def mining_backward(
