@@ -3,7 +3,6 @@
 tests/test_internals.py fails if one stops doing its job, or if another module uses such a name.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -13,17 +12,14 @@ from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Without these, every call counts as observed and goes through the dispatcher.
-_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
-_is_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
-# Without this, torch.func meets the fused ops and raises its own error.
-_in_torch_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
-# Without this, every module counts as hooked, and nothing is fused or folded.
-_has_global_hooks = getattr(torch.nn.modules.module, "_has_any_global_hook", lambda: True)
-# Without this, other hooks seem to be always open, and `save_memory` warns that it saves nothing.
-_top_saved_tensors_hooks = getattr(
-    torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: (object, object)
-)
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_in_torch_func = torch._C._are_functorch_transforms_active
+_top_saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_global_forward_hooks = nn.modules.module._global_forward_hooks
+_global_forward_pre_hooks = nn.modules.module._global_forward_pre_hooks
+_global_backward_hooks = nn.modules.module._global_backward_hooks
+_global_backward_pre_hooks = nn.modules.module._global_backward_pre_hooks
 
 
 def is_observed() -> bool:
@@ -33,7 +29,7 @@ def is_observed() -> bool:
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is active."""
-    return _in_torch_func() or getattr(forward_ad, "_current_level", -1) >= 0
+    return _in_torch_func() or forward_ad._current_level >= 0
 
 
 # `Function.apply` without its Python wrapper, which serves `torch.func` and takes 2 microseconds.
@@ -85,8 +81,8 @@ def norm_state(norm: nn.Module) -> tuple[Any, ...]:
 
 
 def child_of(module: nn.Module, name: str) -> Any:
-    found = module._modules.get(name)
-    return getattr(module, name) if found is None else found
+    children = module._modules
+    return children[name] if name in children else getattr(module, name)
 
 
 def every_child(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -119,13 +115,17 @@ copy_to_each = torch._foreach_copy_
 
 def is_called_plainly(module: nn.Module) -> bool:
     """Whether a call of the module runs its class's forward, and no hook of its own or a global one."""
+    state = module.__dict__
     return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or _has_global_hooks()
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+        or _global_forward_hooks
+        or _global_forward_pre_hooks
+        or _global_backward_hooks
+        or _global_backward_pre_hooks
     )
 
 
@@ -171,10 +171,9 @@ def is_triton_profiled(hooks: Any) -> bool:
     return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
-def direct_launcher(kernel: Any, programs: int) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """`run` and `handles` such that `run(stream, *handles, *arguments)` launches a compiled kernel."""
-    metadata_and_hooks = kernel.packed_metadata, None, None, None
-    return functools.partial(kernel.run, programs, 1, 1), (kernel.function, *metadata_and_hooks)
+def direct_launcher(kernel: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """`run` and `handles` such that `run(*grid, stream, *handles, *arguments)` launches a kernel."""
+    return kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)
 
 
 def has_onednn_for(dtype: torch.dtype) -> bool:

@@ -49,13 +49,6 @@ def _filled(rows: list[Any], fills: Sequence[float], x: Tensor) -> list[Tensor]:
     ]
 
 
-def _check_rank(norm: BatchNorm, x: Tensor) -> None:
-    ranks = (4,) if isinstance(norm, nn.BatchNorm2d) else (2, 3)
-    if x.dim() not in ranks:
-        expected = " or ".join(f"{rank}D" for rank in ranks)
-        raise ValueError(f"expected {expected} input (got {x.dim()}D input)")
-
-
 def _normalize(
     branches: Sequence[BatchNorm],
     x: Tensor,
@@ -65,8 +58,18 @@ def _normalize(
     backend: str | None = None,
 ) -> Tensor:
     first = branches[0]
-    _check_rank(first, x)
+    if x.ndim not in (ranks := (4,) if isinstance(first, nn.BatchNorm2d) else (2, 3)):
+        expected = " or ".join(f"{rank}D" for rank in ranks)
+        raise ValueError(f"expected {expected} input (got {x.ndim}D input)")
     eps, momentum = first.eps, first.momentum
+    if len(branches) == 1 and first.training and first.track_running_stats and momentum is not None:
+        weight, bias, mean, variance, count = norm_state(first)
+        if not (weight is None or bias is None or mean is None):  # most norms of most models
+            return normalize_and_track(
+                x, [weight, bias], [mean, variance], [count], momentum, residual, relu, group_size,
+                eps, backend,
+            )  # fmt: skip
+
     weights, biases, means, variances, counts = [], [], [], [], []
     is_complete, all_track_alike = True, momentum is not None
     for branch in branches:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cdkernels import _backends
 from cdkernels._internals import apply_outside_transforms, is_observed
@@ -77,7 +78,7 @@ def fused_op(prepare: Any = None, *, mutates: Sequence[str] = ()) -> Callable[..
 
     def call(backend: str, first: Tensor, *args: Any) -> Any:
         # The dispatcher's way back into Python costs more than a small kernel. Only tracers need it.
-        if torch.compiler.is_compiling() or type(first) not in _PLAIN or is_observed():
+        if is_dynamo_compiling() or type(first) not in _PLAIN or is_observed():
             return registered(backend, first, *args)
         launch = _launchers.get((name, backend, first.get_device(), first.dtype))
         return prepare(launch or find_launcher(backend, first), first, *args)
@@ -87,7 +88,7 @@ def fused_op(prepare: Any = None, *, mutates: Sequence[str] = ()) -> Callable[..
 
 def apply(function: Any, *arguments: Any) -> Any:
     """`function.apply(*arguments)`, for an autograd function that runs on a fused back end."""
-    if not torch.compiler.is_compiling():
+    if not is_dynamo_compiling():
         return apply_outside_transforms(function, *arguments)
     # Dynamo refuses a function that gets one tensor twice, as with tied weights. A view is another.
     distinct = [

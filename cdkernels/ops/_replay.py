@@ -130,9 +130,9 @@ class _Scope:
 
 def current_scope() -> _Scope | None:
     """None also within a checkpoint or other hooks that were opened inside the scope."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling() or (hook := innermost_pack_hook()) is None:
         return None
-    scope = getattr(innermost_pack_hook(), "__self__", None)
+    scope = getattr(hook, "__self__", None)
     return scope if isinstance(scope, _Scope) else None
 
 

@@ -18,6 +18,7 @@ from cdkernels._internals import can_launch_directly, direct_launcher, is_triton
 
 HAS_SHORTCUT = can_launch_directly(triton.__version__)
 
+_DTYPES = {name: value for name, value in vars(torch).items() if type(value) is torch.dtype}
 _hooks = triton.knobs.runtime
 _compiled_text = functools.cache(lambda text: compile(text, "<cdkernels launch>", "exec"))
 
@@ -25,45 +26,48 @@ _compiled_text = functools.cache(lambda text: compile(text, "<cdkernels launch>"
 planned = functools.lru_cache(maxsize=1024)
 
 
-def _shortcut_text(tensors: dict[str, Any], phases: int) -> str:
-    """For a float32 `x` and no `bias`, in one phase:
+def _shortcut_text(tensors: dict[str, Any], handles: int, numbers: int, phases: int) -> str:
+    """For a float32 `x`, no `bias`, two handles and one number, in one phase:
 
-    def shortcut(stream, x, bias):
-        if not (x is not None and x.dtype is torch.float32 and bias is None):
-            return False
+    def shortcut(tensors):
+        x, bias, = tensors.values()
+        if x is None or x.dtype is not float32 or bias is not None: return False
         address0 = x.data_ptr()
-        if (0 | address0) % 16:
-            return False
-        launch(stream, *handles, address0, None, *numbers[0])
+        if (address0) % 16 or current_device() != device: return False
+        run(programs, 1, 1, current_stream(device), handle0, handle1, address0, None, number0_0)
         return True
     """
-    same_kinds, arguments, reads, aligned, misaligned = [], [], [], ["0"], []
+    other_kinds, arguments, reads, aligned, misaligned = [], [], [], [], []
 
-    def address_of(expression: str, tensor: torch.Tensor) -> str:
-        address = f"address{len(reads)}"
-        same_kinds.append(f"{expression}.dtype is {tensor.dtype}")
-        reads.append(f"{address} = {expression}.data_ptr()")
+    def address_of(name: str, tensor: torch.Tensor) -> str:
+        address, dtype = f"address{len(reads)}", str(tensor.dtype).removeprefix("torch.")
+        other_kinds.append(f"{name}.dtype is not {dtype}")
+        reads.append(f"{address} = {name}.data_ptr()")
         (misaligned if tensor.data_ptr() % 16 else aligned).append(address)
         return address
 
     for name, value in tensors.items():
-        same_kinds.append(f"{name} is None" if value is None else f"{name} is not None")
+        other_kinds.append(f"{name} is not None" if value is None else f"{name} is None")
         if isinstance(value, tuple):
-            same_kinds.append(f"len({name}) == {len(value)}")
+            other_kinds.append(f"len({name}) != {len(value)}")
             several = [address_of(f"{name}[{index}]", x) for index, x in enumerate(value)]
             arguments.append(f"({', '.join(several)},)")
         else:
             arguments.append("None" if value is None else address_of(name, value))
-    other_alignment = [f"({' | '.join(aligned)}) % 16", *(f"not {a} % 16" for a in misaligned)]
+    other_alignment = [f"({' | '.join(aligned) or 0}) % 16", *(f"not {a} % 16" for a in misaligned)]
+    fixed = [
+        "programs, 1, 1, current_stream(device)",
+        *(f"handle{k}" for k in range(handles)),
+        *arguments,
+    ]
+    calls = [[*fixed, *(f"number{p}_{k}" for k in range(numbers))] for p in range(phases)]
     lines = [
-        f"def shortcut(stream, {', '.join(tensors)}):",
-        f"if not ({' and '.join(same_kinds)}): return False",
+        "def shortcut(tensors):",
+        f"{', '.join(tensors)}, = tensors.values()",
+        f"if {' or '.join(other_kinds)}: return False",
         *reads,
-        f"if {' or '.join(other_alignment)}: return False",
-        *(
-            f"launch(stream, *handles, {', '.join(arguments)}, *numbers[{phase}])"
-            for phase in range(phases)
-        ),
+        f"if {' or '.join(other_alignment)} or current_device() != device: return False",
+        *(f"run({', '.join(call)})" for call in calls),
         "return True",
     ]
     return "\n    ".join(lines)
@@ -85,7 +89,7 @@ class Launch:
         self._phases = [fixed | phase for phase in phases or [{}]]
         is_interpreted = not isinstance(kernel, triton.JITFunction)
         self._has_shortcut = HAS_SHORTCUT and not is_interpreted
-        self._shortcuts: list[tuple[int, Callable[..., bool]]] = []  # with the device of each
+        self._shortcuts: list[Callable[..., bool]] = []
 
     def __call__(self, **tensors: Any) -> None:
         if self._programs == 0:
@@ -93,12 +97,10 @@ class Launch:
         if not self._has_shortcut or is_triton_profiled(_hooks):
             self._through_triton(tensors)
             return
-        active = driver.active
-        device = active.get_current_device()
-        for own_device, shortcut in self._shortcuts:
-            if own_device == device and shortcut(active.get_current_stream(device), **tensors):
+        for shortcut in self._shortcuts:
+            if shortcut(tensors):
                 return
-        self._shortcuts.append((device, self._shortcut_to(self._through_triton(tensors), tensors)))
+        self._shortcuts.append(self._shortcut_to(self._through_triton(tensors), tensors))
 
     def _through_triton(self, tensors: dict[str, Any]) -> Any:
         expected = [name for name in self._kernel.arg_names if name not in self._phases[0]]
@@ -110,9 +112,14 @@ class Launch:
 
     def _shortcut_to(self, compiled: Any, tensors: dict[str, Any]) -> Callable[..., bool]:
         number_names = self._kernel.arg_names[len(tensors) :]
-        numbers = [tuple(phase[name] for name in number_names) for phase in self._phases]
-        launch, handles = direct_launcher(compiled, self._programs)
-        names: dict[str, Any] = {"torch": torch, "launch": launch, "handles": handles}
-        names["numbers"] = numbers
-        exec(_compiled_text(_shortcut_text(tensors, len(self._phases))), names)
+        run, handles = direct_launcher(compiled)
+        names: dict[str, Any] = _DTYPES | {"run": run, "programs": self._programs}
+        names["current_device"] = driver.active.get_current_device
+        names["current_stream"] = driver.active.get_current_stream
+        names["device"] = driver.active.get_current_device()
+        names |= {f"handle{k}": handle for k, handle in enumerate(handles)}
+        for p, phase in enumerate(self._phases):
+            names |= {f"number{p}_{k}": phase[name] for k, name in enumerate(number_names)}
+        text = _shortcut_text(tensors, len(handles), len(number_names), len(self._phases))
+        exec(_compiled_text(text), names)
         return names["shortcut"]

@@ -101,11 +101,8 @@ def normalize(norm: Any, x: Any, relu: bool) -> Tensor:
 def normalize_and_add(norm: Any, x: Any, residual: Any, form: str, relu: bool) -> Tensor:
     """`form` names the original's operator. Under "radd", the sum had the residual's layout."""
     alike = type(x) is Tensor and type(residual) is Tensor and not torch.jit.is_tracing()
-    alike = alike and (x.shape, x.dtype, x.device) == (
-        residual.shape,
-        residual.dtype,
-        residual.device,
-    )
+    alike = alike and x.shape == residual.shape and x.dtype is residual.dtype
+    alike = alike and x.device == residual.device
     alike = alike and (form != "radd" or x.stride() == residual.stride())
     if alike and (out := _fused(norm, x, residual, relu)) is not None:
         return out

@@ -18,7 +18,9 @@ from cdkernels.ops._tensors import (
     check_same_device,
     check_shape,
     dense,
+    dense_as,
     dense_float,
+    dense_map,
     memory_format,
 )
 from cdkernels.ops.dsbn import reference
@@ -71,13 +73,10 @@ def dsbn_forward_and_track(
     As in torch's batch norm, autograd does not see the update. torch's layer saves these buffers for
     backward, which a visible update would make raise.
     """
-    layout = memory_format(x)
-    out = torch.empty_like(x, memory_format=layout)
-    moments = affine[0].new_empty(2, len(counts) * groups, x.shape[1])
-    launch(
-        dense(x, layout), affine, dense(residual, layout), running, counts, momentum, eps, relu,
-        out, moments,
-    )  # fmt: skip
+    x = dense_map(x)
+    residual = None if residual is None else dense_as(residual, x)
+    out, moments = torch.empty_like(x), running[0].new_empty(2, len(counts) * groups, x.shape[1])
+    launch(x, affine, residual, running, counts, momentum, eps, relu, out, moments)
     return out, moments
 
 
@@ -115,15 +114,15 @@ def dsbn_backward(
     relu: bool,
 ) -> list[Tensor]:
     """The gradients of x, of `affine` as one matrix and, given `out`, of the residual."""
-    layout = memory_format(x)
-    grad_x = torch.empty_like(x, memory_format=layout)
-    grad_residual = None if out is None else torch.empty_like(grad_x)
-    grad_affine = moments.new_empty(len(affine), x.shape[1])
-    launch(
-        dense(grad_out, layout), dense(x, layout), affine, moments, dense(out, layout),
-        frozen, relu, grad_x, grad_residual, grad_affine,
-    )  # fmt: skip
-    return [grad_x, grad_affine] if grad_residual is None else [grad_x, grad_affine, grad_residual]
+    x, grad_residual = dense_map(x), None
+    grad_x, grad_affine = torch.empty_like(x), moments.new_empty(len(affine), x.shape[1])
+    grads = [grad_x, grad_affine]
+    if out is not None:
+        out, grad_residual = dense_as(out, x), torch.empty_like(x)
+        grads.append(grad_residual)
+    grad_out = dense_as(grad_out, x)
+    launch(grad_out, x, affine, moments, out, frozen, relu, grad_x, grad_residual, grad_affine)
+    return grads
 
 
 def _save_for_backward(
@@ -137,7 +136,7 @@ def _save_for_backward(
     ctx.save_for_backward(x, moments, out if relu and residual is not None else None, *affine)
 
 
-def _gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, grad_out: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     """One for each argument of either function below."""
     refuse_double_backward("batch norm")
     backend, frozen, relu, has_residual = ctx.options
@@ -165,9 +164,7 @@ class _Normalize(torch.autograd.Function):
         mark_without_gradient(ctx, statistics)
         return out, statistics
 
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, grad_out)
+    backward = staticmethod(_gradients)
 
 
 class _NormalizeAndTrack(torch.autograd.Function):
@@ -182,9 +179,7 @@ class _NormalizeAndTrack(torch.autograd.Function):
         _save_for_backward(ctx, backend, 0, relu, x, residual, out, moments, affine)
         return out
 
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, grad_out)
+    backward = staticmethod(_gradients)
 
 
 def count_groups(x: Tensor, frozen: Sequence[bool], group_size: int | None) -> int:
@@ -213,12 +208,13 @@ def count_groups(x: Tensor, frozen: Sequence[bool], group_size: int | None) -> i
     return rows // (domains * size)
 
 
-def _are_kernel_vectors(vectors: list[Tensor], x: Tensor) -> bool:
+def _are_kernel_vectors(vectors: list[Tensor], channels: int, device: torch.device) -> bool:
     """Whether the kernels can take these per-channel vectors as they are."""
-    shape, device = (x.shape[1],), x.device
+    shape, float32 = (channels,), torch.float32
     for vector in vectors:
-        is_usual = vector.dtype is torch.float32 and vector.shape == shape
-        if not (is_usual and vector.device == device and vector.is_contiguous()):
+        if vector.dtype is not float32 or vector.shape != shape or vector.device != device:
+            return False
+        if not vector.is_contiguous():
             return False
     return True
 
@@ -239,20 +235,6 @@ def _as_addends(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     return x.to(dtype), residual.to(dtype).expand_as(x)
 
 
-def _checked_maps(
-    x: Tensor, residual: Tensor | None, channels: int
-) -> tuple[Tensor, Tensor | None]:
-    check_floating("x", x)
-    shape = x.shape
-    if len(shape) < 2 or shape[1] != channels:
-        raise ValueError(f"x: expected shape [N, {channels}, ...], got {list(shape)}")
-    if residual is not None and (
-        residual.dtype is not x.dtype or residual.shape != shape or residual.device != x.device
-    ):
-        return _as_addends(x, residual)
-    return x, residual
-
-
 def normalize_domains(
     x: Tensor,
     affine: list[Tensor],
@@ -268,14 +250,20 @@ def normalize_domains(
     `running` is empty unless a domain is frozen. The rows of the statistics that come back, [2D, C],
     are in its order.
     """
-    x, residual = _checked_maps(x, residual, affine[0].shape[0])
+    check_floating("x", x)
+    if x.dim() < 2 or x.shape[1] != affine[0].shape[0]:
+        raise ValueError(f"x: expected shape [N, {len(affine[0])}, ...], got {list(x.shape)}")
+    if residual is not None and (
+        residual.dtype is not x.dtype or residual.shape != x.shape or residual.device != x.device
+    ):
+        x, residual = _as_addends(x, residual)
     groups, backend = count_groups(x, frozen, group_size), select(x)
     if backend == "reference":
         _check_rows(affine + running, x)
         note_plain_norm()
         return reference.normalize_domains(x, affine, running, frozen, residual, relu, groups, eps)
 
-    if not _are_kernel_vectors(affine + running, x):
+    if not _are_kernel_vectors(affine + running, x.shape[1], x.device):
         _check_rows(affine + running, x)
         affine, running = list(map(dense_float, affine)), list(map(dense_float, running))
     frozen_bits = 0
@@ -290,19 +278,24 @@ def normalize_domains(
     return apply(_Normalize, options, x, residual, *affine)
 
 
-def _kernel_can_track(
-    x: Tensor, affine: list[Tensor], running: list[Tensor], counts: list[Tensor]
-) -> bool:
-    """Whether the buffers are plain tensors of the usual types, and no two domains share one."""
+def _is_usual_step(
+    x: Tensor, residual: Tensor | None, affine: list[Tensor], running: list[Tensor], counts: list[Tensor]
+) -> bool:  # fmt: skip
+    """Whether the kernel can take every tensor as it is, and no two domains share a buffer."""
+    shape, device = x.shape, x.device
+    if residual is not None and (
+        residual.dtype is not x.dtype or residual.shape != shape or residual.device != device
+    ):
+        return False
     for buffer in running:
         if type(buffer) is not Tensor:
             return False
     for count in counts:
-        if count.dtype is not torch.int64 or count.dim() != 0 or count.device != x.device:
+        if count.dtype is not torch.int64 or count.ndim or count.device != device:
             return False
     if len(counts) > 1 and len({id(buffer) for buffer in running + counts}) < 3 * len(counts):
         return False
-    return _are_kernel_vectors(affine + running, x)
+    return _are_kernel_vectors(affine + running, shape[1], device)
 
 
 def normalize_and_track(
@@ -321,14 +314,13 @@ def normalize_and_track(
 
     A caller that has already selected the back end for x passes it on.
     """
-    x, residual = _checked_maps(x, residual, affine[0].shape[0])
     frozen, backend = [False] * len(counts), backend or select(x)
-    if backend != "reference" and _kernel_can_track(x, affine, running, counts):
+    if backend != "reference" and _is_usual_step(x, residual, affine, running, counts):
         options = backend, running, counts, count_groups(x, frozen, group_size), momentum, eps, relu
         return apply(_NormalizeAndTrack, options, x, residual, *affine)
 
-    _check_rows(running, x)
     out, statistics = normalize_domains(x, affine, [], frozen, residual, relu, group_size, eps)
+    _check_rows(running, x)
     for index, count in enumerate(counts):
         rows = slice(index, None, len(counts))
         reference.track(running[rows], count, statistics[rows], momentum)
