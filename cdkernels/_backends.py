@@ -21,7 +21,7 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # in the order of Isa in csrc
 FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _CURES = {
-    "cpu": "Install a C++20 compiler, then reinstall cdkernels",
+    "cpu": "On Linux, macOS or WSL 2, install a C++20 compiler, then reinstall cdkernels",
     "triton": "Install the Triton release that matches your torch, gcc and Python's headers",
     "cuda": "Install an nvcc of the same major version as torch's CUDA, then reinstall cdkernels",
 }
