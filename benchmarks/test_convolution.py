@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness import assert_same_results, rivals, skip_unless_native
 
-from cdkernels.ops._winograd import convolve
+from cdkernels.ops.conv import convolve
 
 SHAPES = [(64, 64, 32), (128, 32, 16), (256, 16, 8), (512, 8, 4)]
 

@@ -9,7 +9,7 @@ from support import real_data
 from synthetic_features import identity_features
 
 import cdkernels
-from cdkernels.retrieval.search import most_similar
+from cdkernels.retrieval.knn.search import most_similar
 
 
 def test_pseudo_labels_12936(compare, device):

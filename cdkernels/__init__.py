@@ -22,7 +22,6 @@ from cdkernels.nn.adversarial import (
 from cdkernels.nn.banks import ClusterBank, GaussianBank, MeanBank, initialize_bank
 from cdkernels.nn.bridge import BridgeFeatLoss, BridgeProbLoss, CrossEntropyLabelSmooth, DivLoss
 from cdkernels.nn.cluster_memory import ClusterMemory
-from cdkernels.nn.convert import convert_bn, convert_bn_idm, convert_dsbn, convert_dsbn_idm
 from cdkernels.nn.dropout import DomainGuidedDropout
 from cdkernels.nn.dsbn import (
     DSBN1d,
@@ -32,6 +31,7 @@ from cdkernels.nn.dsbn import (
     FusedBatchNorm1d,
     FusedBatchNorm2d,
 )
+from cdkernels.nn.dsbn.convert import convert_bn, convert_bn_idm, convert_dsbn, convert_dsbn_idm
 from cdkernels.nn.fusion import fuse, fusion_report, unfuse
 from cdkernels.nn.gather import GatherRows
 from cdkernels.nn.graph import GraphConvolution, GraphStack

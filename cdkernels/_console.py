@@ -1,4 +1,4 @@
-"""Messages and progress, on standard error. Of several processes only the first speaks."""
+"""Messages and progress, on standard error. Under torchrun, only rank 0 prints them."""
 
 import contextlib
 import contextvars
@@ -48,9 +48,9 @@ class _Discard(io.TextIOBase):
 
 
 @contextlib.contextmanager
-def progress(name: str, total: int, **options: Any) -> Iterator[tqdm]:
-    """A bar with the time left. Where standard error is no terminal, `heartbeat` reads it out."""
-    shown = is_first() and sys.stderr.isatty()
+def progress(name: str, total: int, shown: bool | None = None, **options: Any) -> Iterator[tqdm]:
+    """A bar with the time left, by default on a terminal alone. `heartbeat` reports a hidden one."""
+    shown = is_first() and sys.stderr.isatty() if shown is None else shown
     with tqdm(desc=name, total=total, file=sys.stderr if shown else _Discard(), **options) as bar:
         _open_bars.append(bar)
         try:

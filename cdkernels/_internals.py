@@ -1,4 +1,4 @@
-"""The private names of torch and Triton that we use. Each has its reason and a guard.
+"""The private names of torch and Triton that we use. Each has its reason.
 
 tests/test_internals.py fails if one stops doing its job, or if another module uses such a name.
 """
@@ -52,7 +52,7 @@ def mark_without_gradient(ctx: Any, *outputs: Tensor) -> None:
     """Backward then gets None for these outputs. Zeros would cost a GPU one launch each."""
     ctx.mark_non_differentiable(*outputs)
     if not torch.compiler.is_compiling():
-        ctx._materialize_non_diff_grads = False  # a torch that lacks it ignores the attribute
+        ctx._materialize_non_diff_grads = False
 
 
 # `Module.__getattr__` takes half a microsecond, and a norm layer reads twenty attributes. Whatever
@@ -180,11 +180,9 @@ def has_onednn_for(dtype: torch.dtype) -> bool:
     """Whether torch's CPU convolutions run on oneDNN. Its 16-bit checks have no public names."""
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
-    checks = {
-        torch.bfloat16: "_is_mkldnn_bf16_supported",
-        torch.float16: "_is_mkldnn_fp16_supported",
-    }
-    return dtype not in checks or getattr(torch.ops.mkldnn, checks[dtype], bool)()
+    if dtype is torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype is not torch.float16 or torch.ops.mkldnn._is_mkldnn_fp16_supported()
 
 
 class OneDnnConvolution:
@@ -194,20 +192,10 @@ class OneDnnConvolution:
     """
 
     def __init__(self, weight: Tensor, bias: Tensor, geometry: tuple[Any, ...]) -> None:
-        self._weight, self._bias, self._geometry = weight, bias, geometry
+        stride, padding, dilation, groups = geometry
+        self._weight, self._bias = weight, bias
+        self._geometry = padding, stride, dilation, groups
         self._packed: Tensor | None = None
-
-    @classmethod
-    def of(
-        cls, weight: Tensor, bias: Tensor, stride: Any, padding: Any, dilation: Any, groups: int
-    ) -> Self | None:
-        """None where this torch or this processor lacks it."""
-        names = ["_convolution_pointwise", "_reorder_convolution_weight"]
-        if not (weight.is_cpu and has_onednn_for(weight.dtype)):
-            return None
-        if not all(hasattr(torch.ops.mkldnn, name) for name in names):
-            return None
-        return cls(weight, bias, (padding, stride, dilation, groups))
 
     def __call__(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
         ops = torch.ops.mkldnn

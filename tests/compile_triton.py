@@ -20,7 +20,7 @@ from cdkernels import _backends, functional
 from cdkernels.ops import _fused
 from cdkernels.ops._samples import evaluate
 from cdkernels.ops.dsbn import dsbn_replay
-from cdkernels.retrieval.distances import distance_block
+from cdkernels.retrieval.knn.distances import distance_block
 
 
 def replays():

@@ -89,8 +89,8 @@ def install(architecture=90):
 def shadow(driver):
     """Lets the C++ kernels fill in each recorded launch's results, so that whole programs run."""
     from cdkernels.ops import _fused
-    from cdkernels.retrieval import _triton as retrieval
     from cdkernels.retrieval._routines import routines
+    from cdkernels.retrieval.knn import _triton as retrieval
 
     find_launcher, record_distances = _fused._launcher, retrieval.distance_block
 

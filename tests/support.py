@@ -13,8 +13,7 @@ import torch
 
 import cdkernels
 from cdkernels import _backends
-from cdkernels.ops import _matmul, _winograd
-from cdkernels.ops._samples import Sample, all_samples
+from cdkernels.ops._samples import all_samples
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -57,25 +56,6 @@ TARGETS = [
 
 # An op lists its most general sample first.
 FIRST_SAMPLES = list({s.op: s for s in reversed(list(all_samples())) if not s.model_sized}.values())
-# These run on the CPU alone, so they are not among the ops that every back end has.
-WINOGRAD_SAMPLE = Sample(
-    "winograd",
-    _winograd.convolve,
-    lambda: {
-        "x": torch.randn(2, 32, 5, 6),
-        "weight": torch.randn(64, 32, 3, 3),
-        "bias": torch.randn(64),
-    },
-    ("x",),
-    ("x", "weight", "bias"),
-)
-MATMUL_SAMPLE = Sample(
-    "matmul",
-    lambda left, right: _matmul.wide_matmul("cpu", left, right, True),
-    lambda: {"left": torch.randn(9, 70), "right": torch.randn(67, 70)},
-    ("left",),
-    (),
-)
 
 
 @functools.cache

@@ -9,8 +9,8 @@ from support import GOLDEN, assert_all_near, assert_near, golden, gradients, und
 
 from cdkernels.compat import agra
 from cdkernels.models.agra import AgraNetwork
-from cdkernels.trainers.agra import infer_architecture
 from cdkernels.trainers.agra.classes import class_scores
+from cdkernels.trainers.agra.network import infer_architecture
 
 FLAGS = True, True, False, False, False, True
 BUILDERS = {

@@ -8,11 +8,11 @@ from support import TARGETS, sweep
 from synthetic_features import hard_features, pairwise_f1
 
 import cdkernels
-from cdkernels.retrieval import approximate
-from cdkernels.retrieval.lists import NO_KEY, Wanted, columns_of, distances_of
-from cdkernels.retrieval.neighbours import nearest_neighbours
-from cdkernels.retrieval.rows import Rows, as_unit_rows
-from cdkernels.retrieval.sharing import Team
+from cdkernels.retrieval.knn import approximate
+from cdkernels.retrieval.knn.lists import NO_KEY, NeighbourCounts, columns_of, distances_of
+from cdkernels.retrieval.knn.neighbours import nearest_neighbours
+from cdkernels.retrieval.knn.rows import Rows, as_unit_rows
+from cdkernels.retrieval.knn.sharing import WorkSplit
 
 
 @pytest.fixture
@@ -40,9 +40,10 @@ def test_distances_are_exact_lists_are_full_and_the_recall_is_true(
     monkeypatch.setattr(approximate, "CELLS_PER_ROW", 3)
     x = hard_features(1000, 21).to(target.device)
     cameras = (np.arange(len(x)) % 2 + 2 * (np.arange(len(x)) < 5)).astype(np.int32)
-    wanted = Wanted(5, 9, cameras, largest=True)
+    wanted = NeighbourCounts(5, 9, cameras, largest=True)
     got, want = (
-        nearest_neighbours(Rows(x), wanted, e, Team(), float)[0] for e in ("approximate", "native")
+        nearest_neighbours(Rows(x), wanted, e, WorkSplit(), float)[0]
+        for e in ("approximate", "native")
     )
     found, exact = (torch.cat(lists.keys, 1) for lists in (got, want))
     assert torch.equal(found == NO_KEY, exact == NO_KEY)

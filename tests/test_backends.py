@@ -148,7 +148,7 @@ for has_cuda in (False, True, False):
 
 def test_the_private_names_that_we_use_still_exist():
     """Each has a slower stand-in, so only this test would show that one has gone."""
-    from cdkernels.ops._triton_launch import HAS_SHORTCUT
+    from cdkernels.ops._triton.launch import HAS_SHORTCUT
 
     assert HAS_SHORTCUT
     assert not _internals.is_observed()

@@ -5,7 +5,7 @@ import torch
 
 import cdkernels
 from cdkernels.ops import _first_use, _fused
-from cdkernels.retrieval import distances
+from cdkernels.retrieval.knn import distances
 
 ADVICE = r"(?s)differ from the reference.*cdkernels check.*CDKERNELS_BACKEND=reference"
 

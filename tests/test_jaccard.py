@@ -12,10 +12,10 @@ from support import assert_near, golden, threads
 
 import cdkernels
 from cdkernels.retrieval import _inputs
-from cdkernels.retrieval.lists import NO_KEY, Wanted, keys_of
-from cdkernels.retrieval.neighbours import nearest_neighbours
-from cdkernels.retrieval.rows import Rows
-from cdkernels.retrieval.sharing import Team
+from cdkernels.retrieval.knn.lists import NO_KEY, NeighbourCounts, keys_of
+from cdkernels.retrieval.knn.neighbours import nearest_neighbours
+from cdkernels.retrieval.knn.rows import Rows
+from cdkernels.retrieval.knn.sharing import WorkSplit
 
 
 def clustered(rows=300, width=24, classes=12, noise=0.6):
@@ -73,8 +73,11 @@ def check_neighbours(x, k, engine):
     exact, rows = (x.double()[:, None] - x).square().sum(2).float().cpu(), torch.arange(len(x))
     keys = keys_of(exact, rows).fill_diagonal_(NO_KEY)
     cameras = torch.randint(4, rows.shape).clamp(min=2).where(rows > 2, rows // 2).int()
-    for wanted in (Wanted(k, largest=True), Wanted(k - 3, k, cameras.numpy(), largest=True)):
-        got, _ = nearest_neighbours(Rows(x), wanted, engine, Team(), float)
+    for wanted in (
+        NeighbourCounts(k, largest=True),
+        NeighbourCounts(k - 3, k, cameras.numpy(), largest=True),
+    ):
+        got, _ = nearest_neighbours(Rows(x), wanted, engine, WorkSplit(), float)
         is_same = (cameras[:, None] == cameras) | (wanted.cameras is None)
         for found, is_kind, size in zip(got.keys, (is_same, ~is_same), wanted.sizes, strict=True):
             assert torch.equal(found, keys.where(is_kind, NO_KEY).sort().values[:, :size])
@@ -200,7 +203,7 @@ def test_a_long_search_reports_progress_frees_the_gil_and_stops_on_ctrl_c():
 
     threading.Thread(target=interrupt_once_started, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
-        nearest_neighbours(Rows(x), Wanted(30), "native", Team(), seen.append)
+        nearest_neighbours(Rows(x), NeighbourCounts(30), "native", WorkSplit(), seen.append)
     assert seen[-1] < 1
 
 

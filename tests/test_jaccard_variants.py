@@ -113,7 +113,7 @@ def test_many_copies_of_a_row_get_the_labels_of_the_whole_graph(variant, min_sam
         eps: cdkernels.pseudo_labels(x, eps=eps, min_samples=min_samples, **given)
         for eps in (0.1, 0.6)
     }
-    monkeypatch.setattr("cdkernels.retrieval.neighbours.identical_rows", lambda *_: [])
+    monkeypatch.setattr("cdkernels.retrieval.knn.neighbours.identical_rows", lambda *_: [])
     graph = cdkernels.jaccard_graph(x, **given).tocoo()
     distances = np.ones((400, 400), np.float32)
     distances[graph.row, graph.col] = graph.data

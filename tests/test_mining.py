@@ -60,7 +60,7 @@ def test_crowded_data_gives_the_rows_that_float64_would(kind, target):
 
 
 class TestLargeMemory:
-    """From 2,048 rows a thread and 256 values a row, AVX-512 VNNI screens in bytes."""
+    """Each thread screens thousands of rows, so its list of waiting candidates overflows."""
 
     @pytest.fixture(autouse=True)
     def two_threads(self):
@@ -123,15 +123,22 @@ def test_rows_do_not_depend_on_the_thread_count():
 @pytest.mark.parametrize("n", [1, 32, 33, 65])
 @pytest.mark.parametrize("width", [1, 33, 2048])
 def test_every_instruction_set_finds_the_same_rows(n, width):
-    """On AMX, the best one screens in bfloat16, with the tiles that torch's product also uses."""
-    arguments = torch.randn(n, width), torch.arange(n) % 3, torch.randn(97, width)
-    square = torch.randn(64, 64).bfloat16()
-    product, found = square @ square, []
+    arguments, found = (torch.randn(n, width), torch.arange(n) % 3, torch.randn(97, width)), []
     for name in _backends.supported_instruction_sets():
         with cdkernels.instruction_set(name):
             found.append(hardest_pairs(*arguments, torch.arange(97) % 3)[1])
-        assert torch.equal(square @ square, product)
     assert all(torch.equal(rows, found[0]) for rows in found)
+
+
+@pytest.mark.skipif(not _backends.has_amx(), reason="this processor lacks AMX")
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_amx_screen_is_exact_and_leaves_torchs_tiles_alone(kind):
+    anchors, candidates = crowded(kind, 70 + 900, 515).split([70, 900])
+    square = torch.randn(64, 64).bfloat16()
+    product = square @ square
+    with cdkernels.backend("cpu"), cdkernels.instruction_set("avx512"):
+        assert_finds_what_float64_would(anchors, candidates, has_exact_ties=kind == "lattice")
+    assert torch.equal(square @ square, product)
 
 
 def batch(device, rows=12, width=32):

@@ -28,6 +28,14 @@ def over(samples):
     return pytest.mark.parametrize("sample", samples, ids=lambda sample: sample.name)
 
 
+@pytest.fixture(autouse=True)
+def only_where_there_is_a_kernel(request):
+    values = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    target = values.get("fused") or values.get("each_backend")
+    if target and target.backend in ("triton", "cuda") and values["sample"].cpu_only:
+        pytest.skip("the GPU back ends call torch's op")
+
+
 def is_quick(sample, target, dtype):
     """Every op meets every back end in every dtype. The long cross products wait for the slow suite."""
     if target.interpreted:
@@ -40,6 +48,8 @@ def value_cases():
         for target in TARGETS:
             # The reference of a random op draws from torch's generator, not from the seed.
             if target.backend == "reference" and sample.oracle:
+                continue
+            if sample.cpu_only and target.backend in ("triton", "cuda"):
                 continue
             if sample.model_sized and (target.interpreted or target.backend == "reference"):
                 continue
@@ -177,7 +187,11 @@ def test_non_finite_input_spreads_as_in_the_reference(sample, fused, value):
     x = arguments[sample.activations[0]]
     x.view(-1)[x.numel() // 3] = value
     got = evaluate(sample.op, arguments, sample.differentiable)
-    assert mismatches(got, expected_results(sample, arguments)) == []
+    want = expected_results(sample, arguments)
+    if sample.name.startswith("conv"):  # Winograd's transform spreads it over a whole tile
+        assert all((got[name].isfinite() <= want[name].isfinite()).all() for name in want)
+    else:
+        assert mismatches(got, want) == []
 
 
 @pytest.mark.parametrize(

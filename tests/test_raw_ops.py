@@ -4,13 +4,11 @@ import contextlib
 
 import pytest
 import torch
-from support import FIRST_SAMPLES, MATMUL_SAMPLE, WINOGRAD_SAMPLE
+from support import FIRST_SAMPLES
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from cdkernels.ops._samples import evaluate
-
-SAMPLES = [*FIRST_SAMPLES, WINOGRAD_SAMPLE, MATMUL_SAMPLE]
 
 
 def raw_calls(sample, monkeypatch):
@@ -66,7 +64,7 @@ def odd_values(x):
         yield from (torch.full_like(x, fill) for fill in fills)
 
 
-@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
+@pytest.mark.parametrize("sample", FIRST_SAMPLES, ids=lambda sample: sample.name)
 def test_a_wrong_tensor_raises(sample, monkeypatch):
     accepted = []
     for op, args in raw_calls(sample, monkeypatch):
@@ -77,7 +75,7 @@ def test_a_wrong_tensor_raises(sample, monkeypatch):
     assert accepted == []
 
 
-@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
+@pytest.mark.parametrize("sample", FIRST_SAMPLES, ids=lambda sample: sample.name)
 def test_odd_values_never_crash(sample, monkeypatch):
     refused = 0
     for op, args in raw_calls(sample, monkeypatch):

@@ -5,7 +5,7 @@ from PIL import Image
 from runs import call, failure, quick_command, read_rows, result, write_digit_files
 
 import cdkernels
-from cdkernels.retrieval import search
+from cdkernels.retrieval.knn import search
 
 
 def brute_force(queries, gallery, top):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchvision
 from fusing import assert_same_function, results, twins
-from support import TARGETS, WINOGRAD_SAMPLE, assert_identical, assert_near, threads
+from support import TARGETS, assert_identical, assert_near, threads
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,7 +15,7 @@ from torchvision.models.resnet import BasicBlock
 import cdkernels
 from cdkernels import _backends
 from cdkernels.models.folded import folded_copy
-from cdkernels.ops import _winograd
+from cdkernels.ops import conv as convolution
 from cdkernels.ops._samples import evaluate
 
 pytestmark = pytest.mark.skipif(
@@ -48,9 +48,9 @@ def block():
 @pytest.fixture
 def calls(monkeypatch):
     """The arguments of each launch of the convolution."""
-    seen, convolve = [], _winograd.winograd_convolve
+    seen, convolve = [], convolution.winograd_convolve
     monkeypatch.setattr(
-        _winograd, "winograd_convolve", lambda *args: seen.append(args) or convolve(*args)
+        convolution, "winograd_convolve", lambda *args: seen.append(args) or convolve(*args)
     )
     return seen
 
@@ -67,7 +67,7 @@ def test_values_and_gradients_match_float64(build, shape, poisoned_outputs):
     want = evaluate(direct, {name: value.double() for name, value in arguments.items()}, LEAVES)
     for count, layout in [(1, "strided"), (3, "channels_last")]:
         with build.active(), threads(count):
-            got = evaluate(_winograd.convolve, arguments, LEAVES, layout)
+            got = evaluate(convolution.convolve, arguments, LEAVES, layout)
         for name in want:
             assert_near(got[name], want[name], 1e-5, name)
             assert (got[name] - want[name]).norm() < 2e-6 * want[name].norm(), name
@@ -82,7 +82,7 @@ def test_16_bit_maps_give_the_float32_result_rounded_once(build, dtype, poisoned
     def passes(x, weight, bias):
         leaves = [leaf.detach().requires_grad_() for leaf in (x, weight, bias)]
         with build.active():
-            out = _winograd.convolve(*leaves)
+            out = convolution.convolve(*leaves)
             return out, *torch.autograd.grad(out, leaves, upstream.to(out.dtype))
 
     out, of_x, of_weight, of_bias = passes(x, weight, bias)
@@ -96,18 +96,11 @@ def test_16_bit_maps_give_the_float32_result_rounded_once(build, dtype, poisoned
 def test_an_images_result_depends_on_neither_its_batch_nor_the_threads():
     x, weight = maps(40, 128, 9, 8), maps(64, 128, 3, 3)
     x[1, 5, 4, 4] = torch.nan
-    together = _winograd.convolve(x, weight)
+    together = convolution.convolve(x, weight)
     with threads(5):
-        assert_identical(_winograd.convolve(x[37:38], weight), together[37:38])
+        assert_identical(convolution.convolve(x[37:38], weight), together[37:38])
     assert together.isnan().flatten(1).any(1).nonzero().tolist() == [[1]]
     assert together[1, :, 3:6, 3:6].isnan().all()
-
-
-def test_opcheck():
-    x, weight, bias = WINOGRAD_SAMPLE.arguments("cpu", torch.float32, "channels_last").values()
-    out, ops = direct(x, weight, bias), torch.ops.cdkernels
-    torch.library.opcheck(ops.winograd_convolve, ("cpu", x, weight, False, bias, out, True))
-    torch.library.opcheck(ops.winograd_weight_gradient, ("cpu", x, out))
 
 
 def sequence(**options):
@@ -128,7 +121,7 @@ def test_a_fused_model_uses_it_and_computes_the_same(build, convolutions, calls)
 @pytest.mark.parametrize("amx", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_16_bit_model_uses_it_unless_the_processor_has_amx(autocast, amx, calls, monkeypatch):
-    monkeypatch.setattr(_winograd, "has_amx", lambda: amx)
+    monkeypatch.setattr(convolution, "has_amx", lambda: amx)
     fused, plain = twins(block().eval() if autocast else block().eval().bfloat16())
     x = maps(1, 256, 5, 4).bfloat16()
     with torch.autocast("cpu", enabled=autocast):
@@ -219,12 +212,6 @@ def test_compiling_and_exporting_see_torchs_convolution(calls):
     assert_near(torch.compile(fused, fullgraph=True, backend="eager")(x), plain(x))
     assert_near(torch.export.export(fused, (x,)).module()(x), plain(x))
     assert calls == []
-
-
-def test_double_backward_raises():
-    x = maps(1, 16, 4, 4).requires_grad_()
-    with pytest.raises(RuntimeError, match="no double backward"):
-        torch.autograd.grad(_winograd.convolve(x, maps(16, 16, 3, 3)).sum(), x, create_graph=True)
 
 
 def test_a_folded_block_takes_its_residual_and_relu_in(calls):

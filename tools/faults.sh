@@ -20,12 +20,10 @@ plant csrc/dropout/cpu.cpp "score > 0 ? probability" "score >= 0 ? probability" 
 plant csrc/graph/cpu.cpp "dots[k] = through_bias" "dots[k] = Vec{}" tests/test_ops.py -k "graph and cpu"
 plant csrc/graph/cpu.cpp "sum == 0 ? i == j" "sum == 0 ? 0" tests/test_ops.py -k "graph and cpu"
 plant csrc/graph/cpu.cpp "!c.relu || std::isnan" "!c.relu || std::signbit" tests/test_ops.py -k "non_finite and graph and cpu"
-plant csrc/winograd/cpu.cpp "taps[8 - tap]" "taps[tap]" tests/test_winograd.py
+plant csrc/conv/cpu.cpp "taps[8 - tap]" "taps[tap]" tests/test_winograd.py
 plant csrc/impact/cpu.cpp "series<9>" "series<4>" tests/test_{ops,impact}.py -k "impact and cpu"
 if grep -q amx_bf16 /proc/cpuinfo; then
   plant csrc/common/amx.h "steps + (row.step + slack_)" "broadcast(slack_)" tests/test_mining.py
-elif grep -q avx512_vnni /proc/cpuinfo; then
-  plant csrc/mining/byte_screen.h "(row.error + slack_)" "(0.9f * row.error + slack_)" tests/test_mining.py
 fi
 plant cdkernels/ops/_triton.py "tl.where(x < 0, 0.0, x)" "tl.where(x > 0, x, 0.0)" tests/test_ops.py -k "non_finite and triton"
 plant cdkernels/ops/dropout/_triton.py "unit < C, keep, 0.0" "unit <= C, keep, 0.0" tests/test_ops.py -k "dropout and triton"

@@ -67,7 +67,7 @@ def _checks(backend: str, device: str) -> Iterator[tuple[str, Check]]:
     seen = set()
     for sample in all_samples():
         op = sample.name.split("-")[0]
-        if sample.model_sized or (backend == "triton" and op in seen):
+        if sample.model_sized or (backend == "triton" and (op in seen or sample.cpu_only)):
             continue
         if (backend == "cuda" and op not in ("dropout", "graph")) or (
             backend == "reference" and sample.oracle

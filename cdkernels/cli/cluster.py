@@ -11,8 +11,8 @@ from cdkernels.cli._shared import keep_inputs
 from cdkernels.retrieval._inputs import as_matrix, check_counts
 from cdkernels.retrieval.index import neighbourhoods
 from cdkernels.retrieval.jaccard import check_radius
-from cdkernels.retrieval.neighbours import ENGINES
-from cdkernels.retrieval.rows import as_unit_rows
+from cdkernels.retrieval.knn.neighbours import ENGINES
+from cdkernels.retrieval.knn.rows import as_unit_rows
 from cdkernels.retrieval.variants import VARIANTS, for_clustering
 from cdkernels.trainers.devices import resolve_device
 

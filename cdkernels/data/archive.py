@@ -79,7 +79,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
     )
 
 
-def read_archive(path: Path, as_first_release: bool = False) -> Domain:
+def read_archive(path: Path) -> Domain:
     arrays = _arrays(path)
     keys = {split: key for split in SPLITS if (key := f"{split}_images") in arrays}
     if not keys:
@@ -87,10 +87,8 @@ def read_archive(path: Path, as_first_release: bool = False) -> Domain:
             f"{path}: expected an array train_images, query_images, gallery_images or test_images, "
             f"found {', '.join(arrays) or 'none'}"
         )
-    ids, names = numbered(
-        _column(path, arrays, "pids", "labels"), f"{path}: the ids", as_first_release
-    )
-    cameras, _ = numbered(_column(path, arrays, "camids"), f"{path}: the cameras", as_first_release)
+    ids, names = numbered(_column(path, arrays, "pids", "labels"), f"{path}: the ids")
+    cameras, _ = numbered(_column(path, arrays, "camids"), f"{path}: the cameras")
     splits = {
         split: ImageSet(
             _pixels(path, key, arrays[key]),

@@ -12,11 +12,9 @@ _SPLITS = SPLIT_WORDS | {"trainall": "train", "probe": "query", "queries": "quer
 _EXTRAS = ("multiquery", "gtbbox", "gtquery")
 
 
-def split_folders(root: Path, as_first_release: bool = False) -> dict[str, list[str]]:
+def split_folders(root: Path) -> dict[str, list[str]]:
     """The names of each split's folders, or nothing if the root is not divided into splits."""
     names = contents(root)[1]
-    if as_first_release:
-        return {name.lower(): [name] for name in names if name.lower() in SPLITS}
     words = {name: plain_word(name) for name in names if plain_word(name) in _SPLITS}
     # valid/ beside invalid/ is a class. The plain names of splits never are.
     others = (root / name for name in names if name not in words)
@@ -77,8 +75,8 @@ def _check_all_are_splits(root: Path, parts: dict[str, list[str]]) -> None:
             raise InputError(f"{root}: {names[0]}/ and {names[1]}/ would be the same split")
 
 
-def read_folders(root: Path, as_first_release: bool = False) -> Domain:
-    if parts := split_folders(root, as_first_release):
+def read_folders(root: Path) -> Domain:
+    if parts := split_folders(root):
         _check_all_are_splits(root, parts)
     files: dict[str, list[str]] = {}
     texts: dict[str, list[str]] = {}
@@ -89,6 +87,6 @@ def read_folders(root: Path, as_first_release: bool = False) -> Domain:
             texts[split] = [text for _, ids in listed for text in ids]
     if not any(files.values()):
         raise InputError(f"{root}: holds no images")
-    ids, id_names = numbered(texts, f"{root}: the folders", as_first_release)
+    ids, id_names = numbered(texts, f"{root}: the folders")
     splits = {split: ImageSet(as_files(own), ids.get(split)) for split, own in files.items()}
     return Domain(root, splits, id_names)

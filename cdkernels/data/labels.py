@@ -45,17 +45,14 @@ def _warn_of_case(names: Sequence[str], what: str) -> None:
 
 
 def numbered(
-    texts: Mapping[str, Sequence[str]], what: str, as_first_release: bool = False
+    texts: Mapping[str, Sequence[str]], what: str
 ) -> tuple[dict[str, np.ndarray], tuple[str, ...] | None]:
     """Each split's ids as integers, and their names. Whole numbers stand for themselves.
 
     Other text is numbered in sorted order, alike in every split, and "-1" stays junk. `what` starts a
     warning about the names.
     """
-    forms = {
-        text: unicodedata.normalize("NFC", text) if as_first_release else _one_form(text)
-        for text in set().union(*texts.values())
-    }
+    forms = {text: _one_form(text) for text in set().union(*texts.values())}
     names = sorted(set(forms.values()))
     _warn_of_case(names, what)
     whole = {n: int(found[1]) for n in names if (found := re.fullmatch(r"(-?\d{1,18})(\.0+)?", n))}

@@ -55,10 +55,6 @@ LAYOUTS: dict[str, Layout] = {
     **{name: _face_set(name) for name in face_sets.LAYOUTS},
     "market-names": Layout(lambda root: reid_sets.labelled_by_names(folders.read_folders(root))),
     "folders": Layout(folders.read_folders),
-    # A run that version 0.1 began goes on with that version's reading.
-    "npz-0.1": Layout(partial(read_archive, as_first_release=True), is_file=True),
-    "manifest-0.1": Layout(partial(read_manifest, as_first_release=True), is_file=True),
-    "folders-0.1": Layout(partial(folders.read_folders, as_first_release=True)),
 }
 NAMES = [*LAYOUTS, *numberings.ORDERS]
 
@@ -156,17 +152,6 @@ def benchmark_in(path: Path) -> str | None:
     return _evident(own_folder(path))
 
 
-def first_releases_layout(path: Path) -> str:
-    if not path.is_dir():
-        return "npz-0.1" if path.suffix.lower() == ".npz" else "manifest-0.1"
-    for root in (path, *(path / name for name in _UNPACKED)):
-        name = _evident(root) if root.is_dir() else None
-        lacks_lists = name == "msmt17" and not _has("list_train.txt", "list_query.txt")(root)
-        if name not in (None, "veri") and not lacks_lists:
-            return str(name)
-    return "folders-0.1"
-
-
 def _read_as(name: str, path: Path) -> Domain:
     if LAYOUTS[name].is_file == path.is_dir():
         raise InputError(
@@ -194,7 +179,7 @@ def read_layout(layout: str | None, path: Path) -> Domain:
         return numberings.named(domain, order) if order else domain
     if layout not in LAYOUTS:
         raise InputError(f"{path}: this release has no layout {layout}")
-    if layout.startswith("folders"):
+    if layout == "folders":
         return _read_as(layout, path)
     if layout in face_sets.LAYOUTS:
         roots = (path, *(path / name for name in _UNPACKED))

@@ -52,7 +52,7 @@ def _with_other_names(path: Path, header: list[str], rows: list[table.Row]) -> l
     return header
 
 
-def _rows(path: Path, as_first_release: bool) -> list[Row]:
+def _rows(path: Path) -> list[Row]:
     (place, names), rows = table.read_table(path, "path")
     header = [_SAME_NAMES.get(name, name) for name in names]
     if twice := next((name for name in COLUMNS if header.count(name) > 1), None):
@@ -60,7 +60,7 @@ def _rows(path: Path, as_first_release: bool) -> list[Row]:
     for group in (BOX, LANDMARKS):
         if 0 < len(absent := [name for name in group if name not in header]) < len(group):
             raise InputError(f"{place}: expected all of {', '.join(group)}; {absent[0]} is absent")
-    header = header if as_first_release else _with_other_names(path, header, rows)
+    header = _with_other_names(path, header, rows)
     if unused := [name for name in header if name and name not in COLUMNS]:
         say(f"{path}: not using the columns {', '.join(unused)}")
     labels = [index for index, name in enumerate(header) if name in ("id", "camera")]
@@ -92,9 +92,9 @@ def _pixels(row: Row, columns: Sequence[str]) -> list[float]:
     return [float(cells[name]) for name in columns]
 
 
-def read_manifest(path: Path, as_first_release: bool = False) -> Domain:
+def read_manifest(path: Path) -> Domain:
     parts: dict[str, list[Row]] = {}
-    for place, cells in _rows(path, as_first_release):
+    for place, cells in _rows(path):
         if (split := SPLIT_WORDS.get(plain_word(word := cells.get("split", "train")))) is None:
             raise InputError(f"{place}: expected a split among {', '.join(SPLITS)}, got {word!r}")
         parts.setdefault(split, []).append((place, cells))
@@ -103,7 +103,7 @@ def read_manifest(path: Path, as_first_release: bool = False) -> Domain:
         filled = {
             s: [c[key] for _, c in rows] for s, rows in parts.items() if _is_filled(rows, key)
         }
-        return numbered(filled, f"{path}: the {key}s", as_first_release)
+        return numbered(filled, f"{path}: the {key}s")
 
     (ids, names), (cameras, _) = column("id"), column("camera")
     splits, folder = {}, str(path.parent)

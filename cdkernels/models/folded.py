@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cdkernels import _internals
-from cdkernels.nn.dsbn import _Fusing
-from cdkernels.ops import _winograd
+from cdkernels.nn.dsbn import _NormLayer
+from cdkernels.ops import conv as convolution
 
 # Larger tensors are shared with the original. Smaller ones may change in a call, as an adjacency does.
 SHARED_ELEMENTS = 1024
@@ -36,8 +36,10 @@ class FoldedConvolution:
         weight = conv.weight * scale.float()[:, None, None, None]
         self.weight = weight.to(dtype, memory_format=torch.channels_last)
         self.geometry: Any = conv.stride, conv.padding, conv.dilation, conv.groups
-        self._suits_winograd = _winograd.suits_layer(conv)
-        self._on_cpu = _internals.OneDnnConvolution.of(self.weight, self.bias, *self.geometry)
+        self._has_winograd_geometry = convolution.supports_layer(conv)
+        self._on_cpu = None
+        if weight.is_cpu and _internals.has_onednn_for(dtype):
+            self._on_cpu = _internals.OneDnnConvolution(self.weight, self.bias, self.geometry)
 
     def defer(self, x: Tensor, *_: Any) -> Tensor:
         """Stands for the convolution's output. It has the shape and dtype, and no values."""
@@ -58,8 +60,8 @@ class FoldedConvolution:
         x = x.to(dtype, memory_format=torch.channels_last)
         if residual is not None:
             residual = residual.to(dtype, memory_format=torch.channels_last)
-        if self._suits_winograd and _winograd.suits(x, self.weight, self.bias):
-            return _winograd.winograd_convolve(
+        if self._has_winograd_geometry and convolution.supports_input(x, self.weight, self.bias):
+            return convolution.winograd_convolve(
                 "cpu", x, self.weight, False, self.bias, residual, relu
             )
         if self._on_cpu is not None:
@@ -109,7 +111,7 @@ class _Readers(TorchFunctionMode):
         self._outputs[id(out)] = conv, out, x, x.clone()
         return out
 
-    def normalize(self, norm: _Fusing, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    def normalize(self, norm: _NormLayer, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
         self.note_other_use(residual)
         self._is_paused = True
         conv, _, conv_input, input_before = self._outputs.get(id(x), (None, x, x, x))
@@ -136,7 +138,9 @@ def folded_copy(
     network, readers = copy.deepcopy(network, shared).eval(), _Readers()
     convs: list[Any] = list(filter(_is_plain, network.modules()))
     norms: list[Any] = [
-        m for m in network.modules() if isinstance(m, _Fusing) and _internals.is_called_plainly(m)
+        m
+        for m in network.modules()
+        if isinstance(m, _NormLayer) and _internals.is_called_plainly(m)
     ]
     for conv in convs:
         _internals.override_convolution(conv, partial(readers.convolve, conv))

@@ -2,12 +2,34 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import cdkernels
 from cdkernels._errors import InputError
 from cdkernels.models.reid import ReidNetwork
 from cdkernels.models.timm_trunk import Probe
+
+
+@torch.no_grad()
+def _check_can_mix_after(layer: str, trunk: nn.Module, probe: Probe) -> None:
+    """IDM adds rows to the layer's output. A trial with one more row finds a shortcut around it."""
+    if not probe.gives_features(layer):
+        offered = ", ".join(filter(probe.gives_features, probe.stages)) or "a stage"
+        raise InputError(
+            f"`layer`: expected a layer that gives a feature map or tokens, such as {offered}, "
+            f"got {layer!r}"
+        )
+    mixing = trunk.get_submodule(layer)
+    with mixing.register_forward_hook(lambda _, __, out: torch.cat([out, out[:1]])):
+        try:
+            trunk.eval()(torch.zeros(2, 3, *probe.size))
+        except RuntimeError as error:
+            raise InputError(
+                f"`layer` {layer}: a shortcut passes around it, so the mixed rows have no partner; "
+                "name a whole block"
+            ) from error
+    trunk.train()
 
 
 class TimmNetwork(ReidNetwork):
@@ -21,12 +43,7 @@ class TimmNetwork(ReidNetwork):
     ) -> None:
         channels = []
         if layer is not None:
-            if not probe.gives_features(layer):
-                offered = ", ".join(filter(probe.gives_features, probe.stages)) or "a stage"
-                raise InputError(
-                    f"`layer`: expected a layer that gives a feature map or tokens, such as "
-                    f"{offered}, got {layer!r}"
-                )
+            _check_can_mix_after(layer, trunk, probe)
             channel_dim = channel_dim or probe.channel_dim(layer)
             channels = [probe.shapes[layer][channel_dim]]
         super().__init__(
@@ -56,14 +73,6 @@ class TimmNetwork(ReidNetwork):
         cdkernels.convert_dsbn_idm(self, ["feat_bn"])
 
     def trunk_output(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        try:
-            features = self.trunk(x)
-        except RuntimeError as error:
-            if self.lam is None or "size" not in str(error).lower():
-                raise
-            raise InputError(
-                f"`layer` {self.layer}: a shortcut passes around it, so the mixed rows have no partner; "
-                "name a whole block"
-            ) from error
+        features = self.trunk(x)
         lam, self.lam = self.lam, None
         return features, lam

@@ -1,6 +1,5 @@
 """Builds a model of timm as a trunk, and finds out what its layers give."""
 
-import math
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
@@ -21,11 +20,12 @@ PROBE_ROWS = 2
 
 @dataclass(frozen=True)
 class Probe:
-    """What a trunk made of blank images."""
+    """The shapes that a trial run on blank images shows."""
 
     size: tuple[int, int]
     shapes: dict[str, tuple[int, ...]]  # by layer name, in the order in which the layers finish
     stages: dict[str, int]  # the layers that timm offers as features, with their channels
+    widths: dict[str, set[int]]  # by layer name: the channel counts that its output may have
     declares_channels_last: bool
 
     @property
@@ -38,21 +38,16 @@ class Probe:
         return len(shape) in (3, 4) and shape[0] == PROBE_ROWS
 
     def channel_dim(self, layer: str) -> int:
-        """1 for [N, C, H, W], and -1 for [N, H, W, C] or [N, tokens, C]."""
+        """1 for [N, C, H, W], and -1 for [N, H, W, C] or [N, tokens, C].
+
+        The channels are the axis whose size is the layer's known width. Where both axes or neither
+        have it, the model's declared output format decides.
+        """
         shape = self.shapes[layer]
-        fitting = [dim for dim in (1, -1) if shape[dim] == self.stages.get(layer)]
+        fitting = [dim for dim in (1, -1) if shape[dim] in self.widths[layer]]
         if len(fitting) == 1:
             return fitting[0]
-        if len(shape) == 3:
-            return -1
-        # A model's layers need not all follow the format that it declares. The image's shape tells.
-        declared, aspect = -1 if self.declares_channels_last else 1, self.size[0] / self.size[1]
-        sides = {1: shape[2:], -1: shape[1:3]}
-        skew = {
-            dim: abs(math.log(height / width / aspect)) for dim, (height, width) in sides.items()
-        }
-        is_contradicted = skew[declared] > math.log(2) and skew[-declared] < 0.2
-        return -declared if is_contradicted else declared
+        return -1 if len(shape) == 3 or self.declares_channels_last else 1
 
 
 def _swap_batch_norms(trunk: nn.Module) -> None:
@@ -96,6 +91,10 @@ def _build(name: str, size: tuple[int, int], weights: Weights, fit_size: bool) -
     return trunk
 
 
+def _output_widths(layer: nn.Module) -> set[int]:
+    return {len(m.weight) for m in layer.modules() if isinstance(m, nn.Conv2d | nn.Linear)}
+
+
 @torch.no_grad()
 def _probe(trunk: Any, size: tuple[int, int]) -> Probe:
     shapes: dict[str, tuple[int, ...]] = {}
@@ -110,7 +109,11 @@ def _probe(trunk: Any, size: tuple[int, int]) -> Probe:
         hook.remove()
     trunk.train()
     stages = {info["module"]: info["num_chs"] for info in getattr(trunk, "feature_info", [])}
-    return Probe(size, shapes, stages, getattr(trunk, "output_fmt", "") == "NHWC")
+    widths = {
+        name: {stages[name]} if name in stages else _output_widths(module)
+        for module, name in names.items()
+    }
+    return Probe(size, shapes, stages, widths, getattr(trunk, "output_fmt", "") == "NHWC")
 
 
 def probed_trunk(

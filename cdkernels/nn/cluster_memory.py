@@ -9,7 +9,6 @@ from torch.nn.functional import normalize
 
 from cdkernels._internals import KeepsWideBuffers
 from cdkernels.ops._fused import refuse_double_backward
-from cdkernels.ops._matmul import matmul
 from cdkernels.ops._tensors import accumulation_dtype, moved, without_autocast
 from cdkernels.ops.centres import checked_targets, moved_centres
 
@@ -20,7 +19,7 @@ def _loss_and_logs(units: Tensor, targets: Tensor, centres: Tensor, temp: float)
     """The loss, the log-probabilities and the targets as a column. A bad id makes its row NaN."""
     known = targets.clamp(0, centres.shape[0] - 1)[:, None]
     scale = torch.where(known == targets[:, None], 1 / temp, torch.nan)
-    logs = (matmul(units, centres, is_transposed=True) * scale).log_softmax(1)
+    logs = (units @ centres.T * scale).log_softmax(1)
     return [-logs.gather(1, known).mean(), logs, known]
 
 
@@ -38,7 +37,7 @@ class _Contrast(torch.autograd.Function):
         errors = logs.exp_().scatter_add_(1, known, logs.new_full(known.shape, -1))
 
         # The units' gradient d becomes the inputs' as (d - unit (unit . d)) / length.
-        direction = matmul(errors, centres)
+        direction = errors @ centres
         along_unit = torch.linalg.vecdot(units, direction)[:, None] * (lengths >= _SHORTEST)
         direction.addcmul_(units, along_unit, value=-1)
         ctx.save_for_backward(direction, 1 / (divisors * (max(inputs.shape[0], 1) * temp)))

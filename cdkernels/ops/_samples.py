@@ -36,6 +36,7 @@ class Sample:
     differentiable: tuple[str, ...] = ()
     oracle: Callable[..., Any] | None = None
     model_sized: bool = False
+    cpu_only: bool = False  # on the GPU back ends the op calls torch
 
     def arguments(self, device: str, dtype: torch.dtype, layout: str = "contiguous") -> Arguments:
         with torch.random.fork_rng(devices=[]):
@@ -56,7 +57,7 @@ class Sample:
 
 def all_samples() -> Iterator[Sample]:
     for module in pkgutil.iter_modules(ops.__path__):
-        if module.ispkg:
+        if module.ispkg and not module.name.startswith("_"):
             yield from importlib.import_module(f"cdkernels.ops.{module.name}.samples").SAMPLES
 
 

@@ -1,15 +1,14 @@
-"""Chooses between the compiled array routines and their reference, and shows progress."""
+"""Chooses between the compiled array routines and their reference."""
 
-import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from cdkernels import _backends
 
-Report = Callable[[float], object]
+Report = Callable[[float], object]  # takes the fraction of the work that is done
 
 
 def routines() -> Any:
@@ -23,16 +22,3 @@ def routines() -> Any:
     isa = _backends.INSTRUCTION_SETS.index(_backends.active_instruction_set())
     compiled.configure(torch.get_num_threads(), isa)
     return compiled
-
-
-@contextlib.contextmanager
-def progress_bar(title: str, shown: bool) -> Iterator[Report]:
-    """Yields a function that takes the fraction done."""
-    if not shown:
-        yield lambda fraction: None
-        return
-    from tqdm import tqdm
-
-    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(desc=title, total=1000, bar_format=layout, leave=False, delay=0.5) as bar:
-        yield lambda fraction: bar.update(int(1000 * fraction) - bar.n)

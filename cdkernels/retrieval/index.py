@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from cdkernels import _console
 from cdkernels._errors import InputError
 from cdkernels.retrieval._inputs import as_matrix
-from cdkernels.retrieval._routines import progress_bar, routines
-from cdkernels.retrieval.distances import exact_distances
-from cdkernels.retrieval.lists import Lists, columns_of, distances_of
-from cdkernels.retrieval.neighbours import check_engine, nearest_neighbours
-from cdkernels.retrieval.rows import Rows, as_unit_rows
-from cdkernels.retrieval.sharing import Team
+from cdkernels.retrieval._routines import routines
+from cdkernels.retrieval.knn.distances import exact_distances
+from cdkernels.retrieval.knn.lists import Lists, columns_of, distances_of
+from cdkernels.retrieval.knn.neighbours import check_engine, nearest_neighbours
+from cdkernels.retrieval.knn.rows import Rows, as_unit_rows
+from cdkernels.retrieval.knn.sharing import WorkSplit
 from cdkernels.retrieval.variants import Definition, listed_keys
 
 PairDistances = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -98,7 +99,7 @@ def neighbourhoods(
     rows: Rows,
     definition: Definition,
     engine: str = "native",
-    team: Team | None = None,
+    split: WorkSplit | None = None,
     progress: bool = False,
 ) -> Neighbourhoods:
     def pair_distances(*pairs: np.ndarray) -> np.ndarray:
@@ -106,10 +107,13 @@ def neighbourhoods(
         return exact_distances(rows, *on_device).cpu().numpy()
 
     check_engine(engine)
-    team, wanted = team or Team(), definition.wanted(len(rows))
-    team.check_same("features or settings", len(rows), rows.width, *wanted.sizes)
-    with progress_bar("neighbours", progress and team.rank == 0) as report:
-        lists, copies = nearest_neighbours(rows, wanted, engine, team, report)
+    split, wanted = split or WorkSplit(), definition.wanted(len(rows))
+    split.check_same("features or settings", len(rows), rows.width, *wanted.sizes)
+    is_shown = progress and split.rank == 0
+    with _console.progress("neighbours", len(rows), is_shown, leave=False, delay=0.5) as bar:
+        lists, copies = nearest_neighbours(
+            rows, wanted, engine, split, lambda done: bar.update(int(done * len(rows)) - bar.n)
+        )
     return Neighbourhoods(definition, lists, pair_distances, copies)
 
 

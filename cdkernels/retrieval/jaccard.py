@@ -9,8 +9,8 @@ from torch import Tensor
 from cdkernels._errors import InputError
 from cdkernels.retrieval._inputs import check_counts
 from cdkernels.retrieval.index import dense_distances, neighbourhoods
-from cdkernels.retrieval.rows import as_unit_rows
-from cdkernels.retrieval.sharing import Team
+from cdkernels.retrieval.knn.rows import as_unit_rows
+from cdkernels.retrieval.knn.sharing import WorkSplit
 from cdkernels.retrieval.variants import for_clustering
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def jaccard_graph(
     check_radius("max_distance", max_distance)
     rows, by_camera = as_unit_rows(features), ((k1_intra, k1_inter), (k2_intra, k2_inter))
     definition = for_clustering(variant, len(rows), k1, k2, cameras, *by_camera)
-    found = neighbourhoods(rows, definition, engine, Team(group), progress)
+    found = neighbourhoods(rows, definition, engine, WorkSplit(group), progress)
     return csr_matrix(found.graph(max_distance), shape=(len(rows), len(rows)))
 
 
@@ -125,7 +125,7 @@ def pseudo_labels(
     check_counts(min_samples=min_samples)
     rows, by_camera = as_unit_rows(features), ((k1_intra, k1_inter), (k2_intra, k2_inter))
     definition = for_clustering(variant, len(rows), k1, k2, cameras, *by_camera)
-    found = neighbourhoods(rows, definition, engine, Team(group), progress)
+    found = neighbourhoods(rows, definition, engine, WorkSplit(group), progress)
     return torch.from_numpy(found.clusters([eps], min_samples)[0])
 
 

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from cdkernels import _console
 from cdkernels._errors import InputError
 from cdkernels.retrieval._inputs import as_codes, as_features, as_matrix, check_counts, row_blocks
-from cdkernels.retrieval._routines import progress_bar, routines
-from cdkernels.retrieval.distances import centre_of, distance_block
+from cdkernels.retrieval._routines import routines
 from cdkernels.retrieval.index import neighbourhoods
+from cdkernels.retrieval.knn.distances import centre_of, distance_block
+from cdkernels.retrieval.knn.rows import Rows
+from cdkernels.retrieval.knn.sharing import WorkSplit
 from cdkernels.retrieval.reranking import Reranker
-from cdkernels.retrieval.rows import Rows
-from cdkernels.retrieval.sharing import Team
 from cdkernels.retrieval.variants import for_reranking
 
 
@@ -37,21 +38,22 @@ class _Protocol:
         self._spans = gallery_ids[self._by_identity].searchsorted(query_ids[:, None] + [0, 1])
 
     def score(
-        self, distances_of: Callable[[slice], np.ndarray], team: Team, progress: bool
+        self, distances_of: Callable[[slice], np.ndarray], split: WorkSplit, progress: bool
     ) -> tuple[np.ndarray, float]:
         (queries, gallery), (query_cameras, gallery_cameras) = self._shape, self.cameras
         first_rank, precision = np.zeros(queries, np.int64), np.zeros(queries)
-        own = team.share(queries)
-        with progress_bar("ranking", progress and team.rank == 0) as report:
-            for block in row_blocks(own.stop - own.start, gallery):
+        own = split.share(queries)
+        count, is_shown = own.stop - own.start, progress and split.rank == 0
+        with _console.progress("ranking", count, is_shown, leave=False, delay=0.5) as bar:
+            for block in row_blocks(count, gallery):
                 rows = slice(own.start + block.start, own.start + block.stop)
                 matches = self._by_identity, self._spans[rows], query_cameras[rows], gallery_cameras
                 first_rank[rows], precision[rows] = routines().rank_matches(
                     distances_of(rows), *matches
                 )
-                report(block.stop / (own.stop - own.start))
+                bar.update(block.stop - block.start)
         first_rank, precision = (
-            team.reduced(torch.from_numpy(x)).numpy() for x in (first_rank, precision)
+            split.reduced(torch.from_numpy(x)).numpy() for x in (first_rank, precision)
         )
 
         if (first_rank < 0).any():
@@ -107,7 +109,7 @@ def evaluate_rank(
     shape = matrix.shape[0], matrix.shape[1]
     protocol = _Protocol(shape, (q_pids, g_pids), (q_camids, g_camids), max_rank)
     return protocol.score(
-        lambda rows: matrix[rows].to("cpu", dtype).contiguous().numpy(), Team(), False
+        lambda rows: matrix[rows].to("cpu", dtype).contiguous().numpy(), WorkSplit(), False
     )
 
 
@@ -151,15 +153,15 @@ def evaluate_retrieval(
     q = as_features("query", query).to(g.device)
     if q.shape[1] != g.shape[1]:
         raise InputError(f"query: expected the gallery's width, {g.shape[1]}, got {q.shape[1]}")
-    shape, centre, team, reranked = (len(q), len(g)), centre_of(g), Team(group), None
+    shape, centre, split, reranked = (len(q), len(g)), centre_of(g), WorkSplit(group), None
     protocol = _Protocol(
         shape, (query_ids, gallery_ids), (query_cameras, gallery_cameras), max_rank
     )
-    team.check_same("features", *shape)
+    split.check_same("features", *shape)
     if rerank:
         cameras = None if query_cameras is None else np.concatenate(protocol.cameras)
         definition = for_reranking(rerank, sum(shape), cameras)
-        found = neighbourhoods(Rows(torch.cat([q, g])), definition, "native", team, progress)
+        found = neighbourhoods(Rows(torch.cat([q, g])), definition, "native", split, progress)
         reranked = Reranker(found)
         del found  # it holds the joined features
 
@@ -167,4 +169,4 @@ def evaluate_retrieval(
         distances = distance_block(q[rows], g, centre).cpu().numpy()
         return distances if reranked is None else reranked(rows, distances)
 
-    return protocol.score(distances_of, team, progress)
+    return protocol.score(distances_of, split, progress)

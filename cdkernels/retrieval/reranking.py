@@ -10,7 +10,7 @@ from torch import Tensor
 from cdkernels._errors import InputError
 from cdkernels.retrieval._inputs import as_matrix, row_blocks
 from cdkernels.retrieval.index import Neighbourhoods, row_scaled
-from cdkernels.retrieval.lists import Lists, lists_of_block
+from cdkernels.retrieval.knn.lists import Lists, lists_of_block
 from cdkernels.retrieval.variants import Definition, plain
 
 LAMBDA = 0.3

@@ -7,7 +7,7 @@ import torch
 
 from cdkernels._errors import InputError
 from cdkernels.retrieval._inputs import as_codes, as_features, check_counts, row_blocks
-from cdkernels.retrieval.distances import centre_of, distance_block
+from cdkernels.retrieval.knn.distances import centre_of, distance_block
 
 
 def single_shot_cmc(

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from cdkernels._errors import InputError
 from cdkernels.retrieval._inputs import as_labels, check_counts
-from cdkernels.retrieval.lists import NO_KEY, Lists, Wanted, smallest
+from cdkernels.retrieval.knn.lists import NO_KEY, Lists, NeighbourCounts, smallest
 
 VARIANTS = ("idm", "spcl", "camera")
 
@@ -40,18 +40,20 @@ class Definition:
     power: int = 0  # the distance is (squared distance / its row's largest)^power; 0 for no scaling
     cameras: np.ndarray | None = None
 
-    def wanted(self, count: int) -> Wanted:
+    def wanted(self, count: int) -> NeighbourCounts:
         sizes = self.reciprocal, self.averaged
         overall = max((size for size in sizes if not isinstance(size, ByCamera)), default=1)
         if self.cameras is None:
-            return Wanted(min(overall, count) - 1, largest=self.power > 0)
+            return NeighbourCounts(min(overall, count) - 1, largest=self.power > 0)
         by_camera = [size for size in sizes if isinstance(size, ByCamera)]
         within, across = map(max, zip(*by_camera, strict=True))
         # A list whose first part is too short goes on into the other.
         shares = np.bincount(self.cameras)
         same = max(overall, within, across - (count - shares.max())) - 1
         other = max(overall - 1, across, within - shares.min())
-        return Wanted(int(min(same, count)), int(min(other, count)), self.cameras, self.power > 0)
+        return NeighbourCounts(
+            int(min(same, count)), int(min(other, count)), self.cameras, self.power > 0
+        )
 
 
 def _joined(parts: list[Tensor], length: int) -> Tensor:

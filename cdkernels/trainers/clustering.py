@@ -14,7 +14,7 @@ from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain
 from cdkernels.data.preparation import PadCrop, Preparation, Warp
 from cdkernels.models.backbones import BACKBONES
-from cdkernels.retrieval.neighbours import ENGINES
+from cdkernels.retrieval.knn.neighbours import ENGINES
 from cdkernels.retrieval.variants import VARIANTS
 from cdkernels.trainers import processes
 from cdkernels.trainers.options import option

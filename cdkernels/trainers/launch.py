@@ -14,7 +14,6 @@ from cdkernels._console import heartbeat
 from cdkernels._errors import InputError
 from cdkernels.data import read_domain
 from cdkernels.data.image_set import Domain
-from cdkernels.data.layouts import first_releases_layout
 from cdkernels.data.summary import announce
 from cdkernels.trainers import processes
 from cdkernels.trainers.cudnn import repeatable_convolutions
@@ -71,9 +70,7 @@ def _read_data(settings: Settings, stored: Description | None) -> Data:
     """A set keeps the layout and the name that it had when the run began. Stages go by the name."""
 
     def read(path: Path, record: dict[str, Any]) -> Domain:
-        layout = record.get("layout")
-        if stored and stored.data is None and path.exists():
-            layout = first_releases_layout(path)
+        layout = record.get("layout", "").removesuffix("-0.1") or None
         return announce(replace(read_domain(path, layout), given_name=record.get("name", "")))
 
     data = {}

@@ -7,7 +7,7 @@ import numpy as np
 from cdkernels._console import progress, say
 from cdkernels._errors import InputError
 from cdkernels.data.named import NamedImages
-from cdkernels.retrieval.search import most_similar
+from cdkernels.retrieval.knn.search import most_similar
 from cdkernels.trainers.deployed import Deployed
 from cdkernels.trainers.embeddings import Embeddings
 from cdkernels.trainers.sheets import Cell, draw_sheet

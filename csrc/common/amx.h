@@ -98,7 +98,7 @@ class MatrixScreen : public ScreenBase {
       squared_errors[half] += error * error;
       return bits;
     };
-    for_each_group<2>(row, [&](int64_t word, Vec low, Vec high) {
+    for_each_pair(row, [&](int64_t word, Vec low, Vec high) {
       *reinterpret_cast<BitsVec*>(out + word) = rounded(low, 0) >> 16 | rounded(high, 1);
     });
     const float squared_norm = sum_lanes(squares[0] + squares[1]);

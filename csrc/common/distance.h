@@ -32,17 +32,12 @@ class Words {
   Word* data_;
 };
 
-// What an integer word's product takes from AVX-512 VNNI: nothing, the one for two 16-bit values,
-// or the one for a's signed bytes and b's unsigned ones.
-enum class Vnni { none, shorts, bytes };
-
-template <Vnni kVnni>
+// Adds the products of two pairs of 16-bit values. AVX-512 VNNI does that in one instruction.
+template <bool kVnni>
 CDK_INLINE IntVec multiply_add(IntVec sum, IntVec a, IntVec b) {
 #if defined(__AVX512F__)
   // GCC 12 copies the accumulator around VNNI's intrinsics, which spills a full tile.
-  if constexpr (kVnni == Vnni::bytes) {
-    asm("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
-  } else if constexpr (kVnni == Vnni::shorts) {
+  if constexpr (kVnni) {
     asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   } else {
     sum += (IntVec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
@@ -61,7 +56,7 @@ CDK_INLINE IntVec multiply_add(IntVec sum, IntVec a, IntVec b) {
 #endif
 }
 
-template <Vnni>
+template <bool>
 CDK_INLINE Vec multiply_add(Vec sum, IntVec a, IntVec b) {
   return sum + (Vec)a * (Vec)b;
 }
@@ -84,13 +79,13 @@ inline void put_in_panel(const Word* row, int64_t words, int64_t column, Word* p
 // The dot products of kTileRows rows with a panel's first kVectors * kLanes columns. `Sum` is
 // IntVec for integers and Vec for float32. Each is summed in the order of its words, wherever
 // it lies in a tile. Meanwhile `step` bytes per word are prefetched from `upcoming`.
-template <class Sum, int kVectors = kTileVectors, Vnni kVnni = Vnni::none>
+template <class Sum, int kVectors = kTileVectors, bool kVnni = false>
 __attribute__((noinline)) void dot_tile(const Word* rows, int64_t stride, const Word* panel,
                                         int64_t words, Sum (&out)[kTileRows][kTileVectors],
                                         const void* upcoming, int64_t step) {
-  if constexpr (kLanes == 16 && std::is_same_v<Sum, IntVec> && kVnni == Vnni::none) {
+  if constexpr (kLanes == 16 && std::is_same_v<Sum, IntVec> && !kVnni) {
     if (has_vnni())
-      return dot_tile<Sum, kVectors, Vnni::shorts>(rows, stride, panel, words, out, upcoming, step);
+      return dot_tile<Sum, kVectors, true>(rows, stride, panel, words, out, upcoming, step);
   }
   Sum sums[kTileRows][kVectors] = {};
   auto ahead = reinterpret_cast<uintptr_t>(upcoming);

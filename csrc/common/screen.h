@@ -1,7 +1,7 @@
 // Bounds on distances from rounded products, shared by triplet mining and nearest-neighbour search.
 //
 // Note [Screening]
-// Rows are taken about a common centre and rounded to 16 bits or 8. If that moves a by at most
+// Rows are taken about a common centre and rounded to 16 bits. If that moves a by at most
 // r |a| and b by at most s |b|, then by Cauchy-Schwarz their squared distance is within
 //   (r + s + r s + the float32 rounding of the sums) (|a|^2 + |b|^2)
 // of its estimate. Only pairs that this bound cannot rule out are scored again, in float64 from the
@@ -33,12 +33,7 @@ struct Upcoming {
 class ScreenBase {
  public:
   ScreenBase(const float* centre, int64_t width)
-      : ScreenBase(centre, width, round_up(width, 2 * kLanes) / 2) {}
-  ScreenBase(const float* centre, int64_t width, int64_t words)
-      : centre_(centre), width_(width), words_(words) {}
-
-  // Whether the bounds may be too wide to be of use, so that a finer screen must stand by.
-  static constexpr bool kIsCoarse = false;
+      : centre_(centre), width_(width), words_(round_up(width, 2 * kLanes) / 2) {}
 
   int64_t words() const { return words_; }
   // One spare line keeps a tile's rows out of each other's cache sets.
@@ -63,9 +58,9 @@ class ScreenBase {
     return {estimate - margin, estimate + margin};
   }
 
-  // Calls f(first value / kCount, kCount vectors of the centred row), with zeros past its end.
-  template <int kCount, class T, class F>
-  CDK_INLINE void for_each_group(const T* row, const F& f) const {
+  // Calls f(first value / 2, two vectors of the centred row), with zeros past its end.
+  template <class T, class F>
+  CDK_INLINE void for_each_pair(const T* row, const F& f) const {
     const float* centre = centre_;
     const int64_t width = width_;
     const auto centred = [=](int64_t i, auto lanes) {
@@ -75,13 +70,11 @@ class ScreenBase {
       if (i + kLanes <= width) return centred(i, AllLanes{});
       return i < width ? centred(i, static_cast<int>(width - i)) : Vec{};
     };
-    [&]<int... V>(std::integer_sequence<int, V...>) {
-      int64_t i = 0;
-      for (; i + kCount * kLanes <= width; i += kCount * kLanes) {
-        f(i / kCount, centred(i + V * kLanes, AllLanes{})...);
-      }
-      if (i < width) f(i / kCount, tail(i + V * kLanes)...);
-    }(std::make_integer_sequence<int, kCount>{});
+    int64_t i = 0;
+    for (; i + 2 * kLanes <= width; i += 2 * kLanes) {
+      f(i / 2, centred(i, AllLanes{}), centred(i + kLanes, AllLanes{}));
+    }
+    if (i < width) f(i / 2, tail(i), tail(i + kLanes));
   }
 
  private:
@@ -109,14 +102,14 @@ class IntegerScreen : public ScreenBase {
   template <class T>
   CDK_FLATTEN RowScale quantise(const T* row, Word* out) const {
     Vec low_squares{}, high_squares{};
-    for_each_group<2>(row, [&](int64_t, Vec low, Vec high) {
+    for_each_pair(row, [&](int64_t, Vec low, Vec high) {
       low_squares += low * low;
       high_squares += high * high;
     });
     const float squared_norm = sum_lanes(low_squares + high_squares);
     if (!is_ordinary(squared_norm)) return blank(squared_norm, out);
     const float step = std::sqrt(squared_norm) / kNorm, inverse = 1 / step;
-    for_each_group<2>(row, [=](int64_t word, Vec low, Vec high) {
+    for_each_pair(row, [=](int64_t word, Vec low, Vec high) {
       // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
       const auto rounded = [=](Vec v) { return (BitsVec)(v * inverse + 0x1.8p23f); };
       *reinterpret_cast<BitsVec*>(out + word) = (rounded(low) & 0xffff) | rounded(high) << 16;

@@ -26,7 +26,6 @@ class Anchors {
         panels_(padded_ * screen.words()),
         steps_(padded_, kNan),
         squared_norms_(padded_, kNan),
-        errors_(Screen::kIsCoarse ? padded_ : 0),
         digests_(padded_ / kLanes) {
     parallel_for(padded_ / kLanes, 3 * kLanes * p.width, [&](int64_t begin, int64_t end) {
       const Words strip(kLanes * screen.row_stride());
@@ -37,10 +36,6 @@ class Anchors {
           steps_[i] = scale.step;
           squared_norms_[i] = scale.squared_norm;
           digests_[i / kLanes][i % kLanes] = digest(p.labels[i]);
-          if constexpr (Screen::kIsCoarse) {
-            errors_[i] = scale.error;
-            screen.make_unsigned(row);
-          }
         } else {
           std::fill_n(row, screen.words(), 0);
         }
@@ -54,13 +49,8 @@ class Anchors {
 
   // These two are of the kLanes anchors from `first` on.
   IntVec digests(int64_t first) const { return digests_[first / kLanes]; }
-  CDK_INLINE Bounds bounds(auto dots, auto row, int64_t first) const {
-    const Vec steps = load(&steps_[first]), squared_norms = load(&squared_norms_[first]);
-    if constexpr (Screen::kIsCoarse) {
-      return screen_.bounds(dots, row, steps, squared_norms, load(&errors_[first]));
-    } else {
-      return screen_.bounds(dots, row, steps, squared_norms);
-    }
+  CDK_INLINE Bounds bounds(auto dots, RowScale row, int64_t first) const {
+    return screen_.bounds(dots, row, load(&steps_[first]), load(&squared_norms_[first]));
   }
 
  private:
@@ -79,7 +69,7 @@ class Anchors {
   const Screen& screen_;
   int64_t padded_;
   Words panels_;
-  std::vector<float> steps_, squared_norms_, errors_;
+  std::vector<float> steps_, squared_norms_;
   std::vector<IntVec> digests_;
 };
 

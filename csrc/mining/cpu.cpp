@@ -1,19 +1,13 @@
 // The anchors stay in cache as quantised panels while the candidates stream past once, a strip at a
-// time. Only the pairs that survive the screen (Note [Screening]) are scored. Where a coarse screen
-// lets too many through, a fine one takes over from the row that it has reached.
+// time. Only the pairs that survive the screen (Note [Screening]) are scored.
 #include <vector>
 
 #include "common/amx.h"
 #include "mining/anchors.h"
-#include "mining/byte_screen.h"
 #include "mining/hardest.h"
 
 namespace cdk {
 namespace {
-
-// An exact distance costs what a coarse screen saves on about a hundred pairs. It gives up once
-// more than one in this many of its slice's pairs have been scored.
-constexpr int64_t kPairsPerScore = 256;
 
 // The mean of the anchors' finite values. Any centre gives the same rows; this one screens best.
 std::vector<float> centre_of(const MiningForward& p) {
@@ -28,10 +22,10 @@ std::vector<float> centre_of(const MiningForward& p) {
   return centre;
 }
 
-// The candidates that one thread takes. `next` is the first that it has not screened.
+// The candidates that one thread takes.
 template <class T>
 struct Slice {
-  int64_t next, end;
+  int64_t begin, end;
   Hardest<T> hardest;
 };
 
@@ -49,13 +43,9 @@ void scan(const MiningForward& p, const Screen& screen, const Anchors<Screen>& a
   const Words strip(Screen::kRows * stride);
   std::fill_n(strip.data(), Screen::kRows * stride, 0);
   const typename Screen::Units units{};
-  const int64_t affordable = (slice.end - slice.next) * p.anchor_count / kPairsPerScore;
-
-  while (slice.next < slice.end) {
-    if (Screen::kIsCoarse && hardest.scored() > affordable) return;
-    const int64_t first = slice.next, count = std::min<int64_t>(Screen::kRows, slice.end - first);
-    slice.next += count;
-    decltype(screen.quantise(candidates, strip.data())) scales[Screen::kRows];
+  for (int64_t first = slice.begin; first < slice.end; first += Screen::kRows) {
+    const int64_t count = std::min<int64_t>(Screen::kRows, slice.end - first);
+    RowScale scales[Screen::kRows];
     for (int r = 0; r < count; ++r) {
       scales[r] = screen.quantise(candidates + (first + r) * p.width, strip.data() + r * stride);
     }
@@ -123,20 +113,18 @@ void settle(const MiningForward& p, std::vector<Slice<T>>& slices) {
   });
 }
 
-// Screens what is left of each slice and writes the results. Returns false if the screen gave up.
 template <class T, class Screen>
-bool finish(const MiningForward& p, const Screen& screen, std::vector<Slice<T>>& slices) {
+void forward(const MiningForward& p, const Screen& screen) {
+  const int64_t m = p.candidate_count, count = std::clamp<int64_t>(m / 32, 1, thread_count());
+  std::vector<Slice<T>> slices;
+  for (int64_t i = 0; i < count; ++i) {
+    slices.push_back({m * i / count, m * (i + 1) / count, Hardest<T>(p)});
+  }
   const Anchors anchors(p, screen);
   const int64_t products = p.candidate_count / std::ssize(slices) * p.anchor_count * p.width;
   parallel_for(slices.size(), products / 16, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      scan(p, screen, anchors, slices[i]);
-      if (Screen::kIsCoarse) slices[i].hardest.score_favourites();
-    }
+    for (int64_t i = begin; i < end; ++i) scan(p, screen, anchors, slices[i]);
   });
-  const auto is_unfinished = [](const Slice<T>& slice) { return slice.next < slice.end; };
-  if (std::any_of(slices.begin(), slices.end(), is_unfinished)) return false;
-
   settle(p, slices);
   parallel_for(p.anchor_count, 6 * p.width, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
@@ -147,20 +135,6 @@ bool finish(const MiningForward& p, const Screen& screen, std::vector<Slice<T>>&
       }
     }
   });
-  return true;
-}
-
-template <class T>
-void forward(const MiningForward& p) {
-  const int64_t m = p.candidate_count, count = std::clamp<int64_t>(m / 32, 1, thread_count());
-  std::vector<Slice<T>> slices;
-  for (int64_t i = 0; i < count; ++i) {
-    slices.push_back({m * i / count, m * (i + 1) / count, Hardest<T>(p)});
-  }
-  const std::vector<float> centre = centre_of(p);
-  const auto finish_with = [&](const auto& screen) { return finish(p, screen, slices); };
-  if (try_byte_screen(centre.data(), p.width, m / count, finish_with)) return;
-  with_screen(centre.data(), p.width, finish_with);
 }
 
 }  // namespace
@@ -168,7 +142,10 @@ void forward(const MiningForward& p) {
 template <Isa>
 void MiningForward::run() const {
   if (anchor_count == 0) return;
-  with_dtype(dtype, [&]<class T>(T) { forward<T>(*this); });
+  const std::vector<float> centre = centre_of(*this);
+  with_screen(centre.data(), width, [&](const auto& screen) {
+    with_dtype(dtype, [&]<class T>(T) { forward<T>(*this, screen); });
+  });
 }
 
 // Threads own columns, so anchors that chose one row add to it in a fixed order.

@@ -35,9 +35,6 @@ class Hardest {
   const float& limit(int side, int64_t anchor) const { return limits_[side * padded_ + anchor]; }
   // Final once `settle` has run.
   Scored best(int side, int64_t anchor) const { return best_[side * padded_ + anchor]; }
-  // The number of exact distances so far.
-  int64_t scored() const { return scored_; }
-
   // Takes a candidate whose key lies in [lower, upper].
   void offer(int side, int64_t anchor, int64_t row, float lower, float upper) {
     const int32_t slot = side * padded_ + anchor;
@@ -60,14 +57,9 @@ class Hardest {
     }
   }
 
-  // A favourite usually wins, and its exact key rules out more than its upper bound does.
-  void score_favourites() {
-    for (Waiting& favourite : favourites_) score(std::exchange(favourite, {}));
-  }
-
   // Scores every candidate that can still win.
   void settle() {
-    score_favourites();
+    for (Waiting& favourite : favourites_) score(std::exchange(favourite, {}));
     for (const Waiting& other : others_) score(other);
     others_.clear();
   }
@@ -94,11 +86,10 @@ class Hardest {
     const double key = slot < padded_ ? -squared : squared;
     best_[slot] = std::min(best_[slot], Scored{key, row});
     limits_[slot] = std::min<float>(limits_[slot], key);  // the screen's slack covers this rounding
-    ++scored_;
   }
 
   const MiningForward& p_;
-  int64_t padded_, capacity_, scored_ = 0;
+  int64_t padded_, capacity_;
   std::vector<float> limits_;
   std::vector<Waiting> favourites_;  // by slot: the one with the least upper bound
   std::vector<Waiting> others_;

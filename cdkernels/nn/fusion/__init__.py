@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from cdkernels.nn.dsbn import _Fusing, is_timm_norm_class
+from cdkernels.nn.dsbn import _NormLayer, is_timm_norm_class
 from cdkernels.nn.fusion import comparison, known, runtime
 from cdkernels.nn.fusion.install import install, is_any_norm, plan, uninstall
 from cdkernels.nn.fusion.report import FusionReport, pattern_name
@@ -141,7 +141,7 @@ def fusion_report(model: nn.Module) -> FusionReport:
         if norm in patterns:
             is_probed = type(norm).forward is runtime.probed_forward
             fused[path] = patterns[norm] + " (probed)" * is_probed
-        elif isinstance(norm, _Fusing):
+        elif isinstance(norm, _NormLayer):
             fused[path] = pattern_name(relu=norm.relu)
         elif norm in reasons:
             skipped[path] = reasons[norm]

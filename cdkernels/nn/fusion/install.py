@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from cdkernels._internals import is_exporting
-from cdkernels.nn.dsbn import _Fusing, is_timm_norm_class
+from cdkernels.nn.dsbn import _NormLayer, is_timm_norm_class
 from cdkernels.nn.fusion import known
 from cdkernels.nn.fusion.pool import pool_forward
 from cdkernels.nn.fusion.report import Outcome
@@ -29,7 +29,7 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 def is_any_norm(module: nn.Module) -> bool:
     """Whether the report lists it. A DSBN counts as one."""
-    return isinstance(module, (*_BATCH_NORMS, _Fusing)) or known.has_domain_branches(module)
+    return isinstance(module, (*_BATCH_NORMS, _NormLayer)) or known.has_domain_branches(module)
 
 
 def _why_class_must_stay(module: nn.Module) -> str | None:
@@ -45,7 +45,7 @@ def _why_class_must_stay(module: nn.Module) -> str | None:
 
 def plan(module: nn.Module) -> Outcome:
     base = original_class(module)
-    if isinstance(module, _Fusing) or not any(map(is_any_norm, module.modules())):
+    if isinstance(module, _NormLayer) or not any(map(is_any_norm, module.modules())):
         return Outcome()
     if reason := _why_class_must_stay(module):
         return Outcome(reason=reason)

@@ -19,7 +19,7 @@ from cdkernels.nn.fusion.program import Program, Step
 from cdkernels.nn.fusion.report import BARE, Outcome, pattern_name
 from cdkernels.nn.fusion.source import Refusal
 from cdkernels.nn.fusion.trace import Tracer
-from cdkernels.ops._winograd import suits_layer
+from cdkernels.ops.conv import supports_layer
 
 
 def _called(step: Step) -> Any:
@@ -142,7 +142,7 @@ def _rewrite(program: Program) -> Outcome:
                 _called(norm), "its output is used twice" if is_shared else BARE
             )
     for step in program.steps:
-        if step.child and type(conv := _called(step)) is nn.Conv2d and suits_layer(conv):
+        if step.child and type(conv := _called(step)) is nn.Conv2d and supports_layer(conv):
             step.code = f"_runtime.call({step.child.text}, {step.inputs[0].text})"
     return outcome
 

@@ -10,13 +10,13 @@ from cdkernels._backends import select
 from cdkernels._internals import child_of, is_called_plainly, overrides_convolution
 from cdkernels.nn.dsbn import (
     DOMAIN_NAMES,
-    _Fusing,
     _normalize,
+    _NormLayer,
     is_plain_norm,
     is_plain_norm_class,
     timm_activation,
 )
-from cdkernels.ops import _winograd
+from cdkernels.ops import conv as convolution
 from cdkernels.ops._replay import note_plain_norm
 
 _PRODUCERS = (nn.Conv1d.forward, nn.Conv2d.forward, nn.Linear.forward)
@@ -29,7 +29,7 @@ def original_class(module: nn.Module) -> Any:
 
 def is_norm_class(kind: type) -> bool:
     forward = getattr(kind, "forward", None)
-    return is_plain_norm_class(kind) or forward is _Fusing.forward or forward is probed_forward
+    return is_plain_norm_class(kind) or forward is _NormLayer.forward or forward is probed_forward
 
 
 def is_sequence_class(kind: Any) -> bool:
@@ -77,7 +77,7 @@ def _fused_backend(x: Any) -> str | None:
 
 def _fused(norm: Any, x: Any, residual: Tensor | None, relu: bool) -> Tensor | None:
     """None where the norm must be called as it is."""
-    if isinstance(norm, _Fusing):
+    if isinstance(norm, _NormLayer):
         if type(x) is not Tensor or (norm.relu and residual is not None):
             return None
         return norm._normalize(x, residual, relu or norm.relu)
@@ -117,8 +117,12 @@ def call(layer: Any, x: Any) -> Any:
     if torch.compiler.is_compiling() or select(x) != "cpu":
         return layer(x)
     is_plain = is_producer(layer) and not overrides_convolution(layer)
-    if is_plain and _winograd.suits_layer(layer) and _winograd.suits(x, layer.weight, layer.bias):
-        return _winograd.convolve(x, layer.weight, layer.bias)
+    if (
+        is_plain
+        and convolution.supports_layer(layer)
+        and convolution.supports_input(x, layer.weight, layer.bias)
+    ):
+        return convolution.convolve(x, layer.weight, layer.bias)
     return layer(x)
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cdkernels.ops._triton import TILE, ceil_div, split_program_id
-from cdkernels.ops._triton_launch import Launch, planned
+from cdkernels.ops._triton.launch import Launch, planned
 from cdkernels.ops.augment import reference
 
 ERASE_TRIES = tl.constexpr(reference.ERASE_TRIES)

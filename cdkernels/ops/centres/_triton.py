@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cdkernels.ops._triton import block_size, is_finite, load_float, program_id
-from cdkernels.ops._triton_launch import Launch, planned
+from cdkernels.ops._triton.launch import Launch, planned
 
 
 @triton.jit

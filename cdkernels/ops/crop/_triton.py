@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cdkernels.ops._triton import TILE, ceil_div, load_float, split_program_id
-from cdkernels.ops._triton_launch import Launch, planned
+from cdkernels.ops._triton.launch import Launch, planned
 
 BLOCK = tl.constexpr(TILE // 2)
 

@@ -13,8 +13,8 @@ from cdkernels.ops._triton import (
     map_layout,
     split_program_id,
 )
-from cdkernels.ops._triton_launch import Launch, planned
-from cdkernels.ops._triton_philox import draw_uniform
+from cdkernels.ops._triton.launch import Launch, planned
+from cdkernels.ops._triton.philox import draw_uniform
 from cdkernels.ops.dropout import reference
 
 SIGN, DRAW, NONE = (tl.constexpr(kind) for kind in (reference.SIGN, reference.DRAW, reference.NONE))

@@ -33,7 +33,7 @@ from cdkernels.ops._triton import (
     program_id,
     relu,
 )
-from cdkernels.ops._triton_launch import Launch, planned
+from cdkernels.ops._triton.launch import Launch, planned
 
 # A thread then holds 16 values, of a tile or of the spans to merge, and a program has 16 KB of
 # float32 in flight.

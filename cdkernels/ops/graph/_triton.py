@@ -22,8 +22,8 @@ from cdkernels.ops._triton import (
     program_id,
     times_transposed,
 )
-from cdkernels.ops._triton_launch import Launch, planned
-from cdkernels.ops._triton_philox import draw_uniform
+from cdkernels.ops._triton.launch import Launch, planned
+from cdkernels.ops._triton.philox import draw_uniform
 
 BLOCK = tl.constexpr(32)
 SUM_BLOCK, SUM_ROWS = tl.constexpr(16), tl.constexpr(64)

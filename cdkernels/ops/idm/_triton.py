@@ -19,7 +19,7 @@ from cdkernels.ops._triton import (
     program_id,
     split_program_id,
 )
-from cdkernels.ops._triton_launch import Launch, planned
+from cdkernels.ops._triton.launch import Launch, planned
 
 
 @triton.jit

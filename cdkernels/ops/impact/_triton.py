@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cdkernels.ops._triton import block_size, ceil_div, load_float, program_id, times_transposed
-from cdkernels.ops._triton_launch import Launch, planned
+from cdkernels.ops._triton.launch import Launch, planned
 
 # Stands in for -inf, which would make NaN of an empty running sum.
 LOWEST = tl.constexpr(-1e30)

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from cdkernels.ops._triton import block_size, ceil_div, in_fours, load_float, program_id, relu
-from cdkernels.ops._triton_distance import distance_tile, screening_slack
-from cdkernels.ops._triton_launch import Launch, planned
+from cdkernels.ops._triton.distance import distance_tile, screening_slack
+from cdkernels.ops._triton.launch import Launch, planned
 
 CANDIDATES_PER_TILE = tl.constexpr(64)
 INF = tl.constexpr(float("inf"))

@@ -36,8 +36,7 @@ def class_names(source: Domain, count: int) -> list[str]:
         raise InputError(f"`class_num`: expected at most {MOST_CLASSES}, got {count}")
     if source.id_names is None:
         present = np.unique(np.asarray(source.split("train", labelled=True).ids))
-        limit = MOST_CLASSES if source.layout.endswith("-0.1") else HIGHEST_CLASS_NUMBER
-        are_names = present[-1] >= max(limit, count)  # such as dates
+        are_names = present[-1] >= max(HIGHEST_CLASS_NUMBER, count)  # such as dates
         names = list(map(str, present if are_names else range(max(present[-1] + 1, count))))
     elif {_plain(name) for name in source.id_names} <= set(EXPRESSIONS):
         names = list(EXPRESSIONS)

@@ -10,17 +10,17 @@ from cdkernels._backends import select
 from cdkernels.ops._tensors import without_autocast
 from cdkernels.retrieval._inputs import row_blocks
 from cdkernels.retrieval._routines import Report, routines
-from cdkernels.retrieval.distances import exact_distances
-from cdkernels.retrieval.lists import (
+from cdkernels.retrieval.knn.distances import exact_distances
+from cdkernels.retrieval.knn.lists import (
     NO_KEY,
     Lists,
-    Wanted,
+    NeighbourCounts,
     distances_of,
     keys_of,
     kinds_of_pairs,
 )
-from cdkernels.retrieval.rows import Rows
-from cdkernels.retrieval.sharing import Team
+from cdkernels.retrieval.knn.rows import Rows
+from cdkernels.retrieval.knn.sharing import WorkSplit
 
 SPARE = 8  # candidates beyond a list's length, for those that the batched products misorder
 ROUNDING = 2**-8  # of a product in TF32, which a user may have switched on
@@ -76,9 +76,9 @@ def _search_in_batches(
     rows: Rows,
     centre: Tensor,
     cells: Cells,
-    wanted: Wanted,
+    wanted: NeighbourCounts,
     lists: Lists,
-    team: Team,
+    split: WorkSplit,
     report: Report,
 ) -> None:
     """Cells of like size go together. The batches are the same for any number of processes."""
@@ -89,7 +89,7 @@ def _search_in_batches(
         size = sizes[waiting[0]]
         block = next(row_blocks(len(waiting), 2 * size * max(size, rows.width)))
         batch, waiting, turn = waiting[block], waiting[block.stop :], turn + 1
-        if turn % team.size != team.rank:
+        if turn % split.size != split.rank:
             continue
         places = cells.starts[batch, None] + np.arange(size)
         is_member = places < cells.starts[batch + 1, None]
@@ -104,17 +104,17 @@ def search_cells(
     rows: Rows,
     centre: Tensor,
     cells: Cells,
-    wanted: Wanted,
+    wanted: NeighbourCounts,
     lists: Lists,
-    team: Team,
+    split: WorkSplit,
     report: Report,
 ) -> None:
     if is_compiled(rows):
         largest = None if lists.largest is None else lists.largest.numpy()
         routines().search_cells(
-            *rows.on_host(), centre.numpy(), *cells, team.rank, team.size, wanted.cameras,
+            *rows.on_host(), centre.numpy(), *cells, split.rank, split.size, wanted.cameras,
             lists.same_camera.numpy(), lists.other_cameras.numpy(), largest, report,
         )  # fmt: skip
     else:
-        _search_in_batches(rows, centre, cells, wanted, lists, team, report)
-    team.merge(lists)
+        _search_in_batches(rows, centre, cells, wanted, lists, split, report)
+    split.merge(lists)

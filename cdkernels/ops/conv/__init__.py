@@ -1,7 +1,6 @@
 """3 x 3 convolutions on the CPU with a quarter of the multiplications. See Note [Winograd] in csrc/.
 
-torch's CPU library sums directly. cuDNN has this algorithm itself, so there is no GPU kernel, and
-`torch.conv2d` is the reference.
+torch's CPU library sums directly. cuDNN has this algorithm itself, so the GPU back ends call torch's.
 """
 
 import math
@@ -13,14 +12,16 @@ from torch.overrides import has_torch_function
 
 from cdkernels._backends import FUSED_DTYPES, active_instruction_set, has_amx, select
 from cdkernels._internals import is_observed
-from cdkernels.ops._fused import Launch, fused_op, refuse_double_backward
+from cdkernels.ops._fused import Launch, apply, fused_op, refuse_double_backward
+from cdkernels.ops._tensors import memory_format
+from cdkernels.ops.conv import reference
 
 _GEOMETRY = (3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"
 # Of pixels x input channels x output channels. Below it a batch gains a millisecond, and one image loses.
 LEAST_WORK = 1 << 20
 
 
-def suits_layer(conv: nn.Conv2d) -> bool:
+def supports_layer(conv: nn.Conv2d) -> bool:
     """With fewer channels, the transforms take most of what the products save."""
     geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
     is_wide = all(
@@ -37,8 +38,8 @@ def _computes_in_own_dtype(x: Tensor, *parameters: Tensor) -> bool:
     return x.dtype in FUSED_DTYPES and all(parameter.dtype is x.dtype for parameter in parameters)
 
 
-def suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """For a layer that suits. The batch size plays no part, so it changes no image's result.
+def supports_input(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the kernel is faster than torch's. It ignores the batch size, so that changes no result.
 
     Tracers and tensor subclasses get torch's op, which they know, and so does input that torch refuses.
     """
@@ -119,4 +120,6 @@ class _Convolve(torch.autograd.Function):
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.conv2d` with a padding of 1. A NaN or an infinity spoils each 4 x 4 tile that it reaches."""
-    return _Convolve.apply(x, weight, bias)
+    if select(x) != "cpu":
+        return reference.convolve(x, weight, bias)
+    return apply(_Convolve, x, weight, bias).contiguous(memory_format=memory_format(x))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cdkernels._errors import InputError
 from cdkernels.retrieval._inputs import as_matrix, check_counts
-from cdkernels.retrieval.distances import block_slack, distance_block
+from cdkernels.retrieval.knn.distances import block_slack, distance_block
 
 # Elements of a block of float64 rows, of a block of distances, and of the pairs scored at once.
 ROW_BLOCK, DISTANCE_BLOCK, PAIR_BLOCK = 1 << 23, 1 << 22, 1 << 18

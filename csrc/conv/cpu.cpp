@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "common/product.h"
-#include "winograd/params.h"
-#include "winograd/transforms.h"
+#include "conv/params.h"
+#include "conv/transforms.h"
 
 namespace cdk {
 namespace {

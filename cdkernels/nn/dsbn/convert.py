@@ -19,7 +19,7 @@ from cdkernels.nn.dsbn import (
     DSBN2d_idm,
     FusedBatchNorm1d,
     FusedBatchNorm2d,
-    _Fusing,
+    _NormLayer,
     is_plain_norm_class,
     is_timm_norm_class,
 )
@@ -59,13 +59,15 @@ def _split(path: Path, old: nn.Module, three_way: bool) -> nn.Module | None:
     if not isinstance(old, BatchNorm | nn.SyncBatchNorm):
         return None
     keeps_class = isinstance(old, nn.SyncBatchNorm) or is_timm_norm_class(type(old))
-    if not (keeps_class or is_plain_norm_class(type(old)) or type(old).forward is _Fusing.forward):
+    if not (
+        keeps_class or is_plain_norm_class(type(old)) or type(old).forward is _NormLayer.forward
+    ):
         raise TypeError(
             f"{'.'.join(path)}: {type(old).__name__} has its own forward, which conversion would lose"
         )
     kinds = (DSBN1d, DSBN1d_idm) if isinstance(old, nn.BatchNorm1d) else (DSBN2d, DSBN2d_idm)
     new = kinds[three_way](old.num_features).train(old.training)
-    if isinstance(old, _Fusing):
+    if isinstance(old, _NormLayer):
         new._set_options(old.relu, old.group_size)
     for name in new.branch_names:
         if keeps_class:

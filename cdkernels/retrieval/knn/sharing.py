@@ -7,10 +7,12 @@ from torch import Tensor, distributed
 
 from cdkernels._errors import InputError
 from cdkernels.retrieval._inputs import row_blocks
-from cdkernels.retrieval.lists import Lists, merged
+from cdkernels.retrieval.knn.lists import Lists, merged
 
 
-class Team:
+class WorkSplit:
+    """Divides rows among the ranks of a process group. Without one, the world size is 1."""
+
     def __init__(self, group: Any = None) -> None:
         if group is not None and not isinstance(group, distributed.ProcessGroup):
             raise InputError(

@@ -3,8 +3,8 @@ import triton.language as tl
 from torch import Tensor
 
 from cdkernels.ops._triton import ceil_div, program_id
-from cdkernels.ops._triton_distance import distance_tile
-from cdkernels.ops._triton_launch import Launch
+from cdkernels.ops._triton.distance import distance_tile
+from cdkernels.ops._triton.launch import Launch
 
 
 @triton.jit(do_not_specialize=["n", "m"])

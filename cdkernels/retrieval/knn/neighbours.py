@@ -5,13 +5,13 @@ import torch
 
 from cdkernels._console import say
 from cdkernels._errors import InputError
-from cdkernels.retrieval import approximate, certified
 from cdkernels.retrieval._routines import Report
-from cdkernels.retrieval.cells import Cells, is_compiled, search_cells
-from cdkernels.retrieval.distances import centre_of
-from cdkernels.retrieval.lists import Lists, Wanted
-from cdkernels.retrieval.rows import Rows, identical_rows
-from cdkernels.retrieval.sharing import Team
+from cdkernels.retrieval.knn import approximate, certified
+from cdkernels.retrieval.knn.cells import Cells, is_compiled, search_cells
+from cdkernels.retrieval.knn.distances import centre_of
+from cdkernels.retrieval.knn.lists import Lists, NeighbourCounts
+from cdkernels.retrieval.knn.rows import Rows, identical_rows
+from cdkernels.retrieval.knn.sharing import WorkSplit
 
 ENGINES = ("native", "faiss", "approximate")
 
@@ -22,22 +22,27 @@ def check_engine(engine: str) -> None:
 
 
 def _exact(
-    rows: Rows, members: np.ndarray, wanted: Wanted, engine: str, team: Team, report: Report
+    rows: Rows,
+    members: np.ndarray,
+    wanted: NeighbourCounts,
+    engine: str,
+    split: WorkSplit,
+    report: Report,
 ) -> Lists:
     lists = Lists.empty(len(rows), wanted, rows.device)
     if engine != "faiss" and is_compiled(rows):
         everyone = Cells(members, np.array([0, len(members)]))
-        search_cells(rows, centre_of(rows), everyone, wanted, lists, team, report)
+        search_cells(rows, centre_of(rows), everyone, wanted, lists, split, report)
     else:
         proposer = certified.faiss_proposer if engine == "faiss" else certified.tile_proposer
-        own = members[team.share(len(members))]
+        own = members[split.share(len(members))]
         certified.search(rows, own, members, wanted, lists, proposer, report)
-        team.merge(lists)
+        split.merge(lists)
     return lists.cpu()
 
 
 def nearest_neighbours(
-    rows: Rows, wanted: Wanted, engine: str, team: Team, report: Report
+    rows: Rows, wanted: NeighbourCounts, engine: str, split: WorkSplit, report: Report
 ) -> tuple[Lists, list[np.ndarray]]:
     """The lists, on the host, and for each large set of identical rows those that are in no list.
 
@@ -50,13 +55,13 @@ def nearest_neighbours(
         is_searched[equal[listed:]] = False
     members = np.flatnonzero(is_searched).astype(np.int32)
     if engine == "approximate" and len(members) >= approximate.LEAST_ROWS:
-        lists = approximate.search(rows, members, wanted, team, report)
+        lists = approximate.search(rows, members, wanted, split, report)
     else:
         if engine == "approximate":
             say(
                 f"approximate neighbours: recall 100%, since {len(members)} rows are searched exactly"
             )
-        lists = _exact(rows, members, wanted, engine, team, report)
+        lists = _exact(rows, members, wanted, engine, split, report)
     for alike in map(torch.from_numpy, copies):
         lists.put(alike[listed:], lists, alike[listed - 1 : listed])
     return lists, [equal[listed:] for equal in copies]

@@ -8,7 +8,7 @@ from cdkernels._backends import select
 from cdkernels.ops._first_use import check_on_first_use
 from cdkernels.retrieval._inputs import row_blocks
 from cdkernels.retrieval._routines import routines
-from cdkernels.retrieval.rows import Rows
+from cdkernels.retrieval.knn.rows import Rows
 
 
 def centre_of(x: Tensor | Rows) -> Tensor:
@@ -25,7 +25,7 @@ def centre_of(x: Tensor | Rows) -> Tensor:
 
 
 def _triton_block(queries: Tensor, gallery: Tensor, centre: Tensor, screening: bool) -> Tensor:
-    from cdkernels.retrieval import _triton
+    from cdkernels.retrieval.knn import _triton
 
     with torch.cuda.device_of(gallery):
         return _triton.distance_block(queries, gallery, centre, screening)
@@ -33,7 +33,7 @@ def _triton_block(queries: Tensor, gallery: Tensor, centre: Tensor, screening: b
 
 def _compare_blocks(backend: str, device: torch.device, dtype: torch.dtype) -> list[str]:
     """Both kinds of Triton block, each against the error that it is allowed."""
-    from cdkernels.ops._triton_distance import screening_slack
+    from cdkernels.ops._triton.distance import screening_slack
 
     x = torch.randn(70, 48, generator=torch.Generator().manual_seed(0), dtype=dtype)
     exact, norms = torch.cdist(x.double(), x.double()).square(), x.square().sum(1)
@@ -69,7 +69,7 @@ def block_slack(x: Tensor) -> float:
     """A screened distance's largest error over the sum of its rows' squared norms about the centre."""
     if select(x) != "triton":
         return (x.shape[1] + 32) * 2**-23
-    from cdkernels.ops._triton_distance import screening_slack
+    from cdkernels.ops._triton.distance import screening_slack
 
     return screening_slack(x.shape[1])
 

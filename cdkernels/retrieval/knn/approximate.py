@@ -16,14 +16,14 @@ from torch.nn.functional import normalize
 
 from cdkernels._console import say
 from cdkernels.ops._tensors import without_autocast
-from cdkernels.retrieval import certified
 from cdkernels.retrieval._inputs import BLOCK_ELEMENTS, row_blocks
 from cdkernels.retrieval._routines import Report, routines
-from cdkernels.retrieval.cells import Cells, is_compiled, search_cells
-from cdkernels.retrieval.distances import centre_of
-from cdkernels.retrieval.lists import NO_KEY, Lists, Wanted, columns_of, distances_of
-from cdkernels.retrieval.rows import Rows
-from cdkernels.retrieval.sharing import Team
+from cdkernels.retrieval.knn import certified
+from cdkernels.retrieval.knn.cells import Cells, is_compiled, search_cells
+from cdkernels.retrieval.knn.distances import centre_of
+from cdkernels.retrieval.knn.lists import NO_KEY, Lists, NeighbourCounts, columns_of, distances_of
+from cdkernels.retrieval.knn.rows import Rows
+from cdkernels.retrieval.knn.sharing import WorkSplit
 
 # With C cells and M of them per row, assignment scores N C pairs and the cells N^2 M^2 / 2C. That is
 # least at C = M sqrt(N / 2).
@@ -38,32 +38,32 @@ SAMPLE_ROWS, LOW_RECALL = 256, 0.8
 
 
 def _nearest_directions(
-    rows: Rows, centre: Tensor, members: np.ndarray, directions: Tensor, n: int, team: Team
+    rows: Rows, centre: Tensor, members: np.ndarray, directions: Tensor, n: int, split: WorkSplit
 ) -> tuple[Tensor, Tensor]:
     """Each member's n nearest directions, and its lowest product with any. Both are on the host."""
     nearest = torch.zeros(len(members), n, dtype=torch.int32)
-    lowest, own = torch.zeros(len(members), dtype=torch.float32), team.share(len(members))
+    lowest, own = torch.zeros(len(members), dtype=torch.float32), split.share(len(members))
     if is_compiled(rows):
         arguments = centre.numpy(), members[own], directions.numpy(), n
         found = routines().nearest_directions(*rows.on_host(), *arguments)
         nearest[own], lowest[own] = map(torch.from_numpy, found)
     else:  # a product's rounding depends on its block, so the blocks are not cut
         blocks = list(row_blocks(len(members), max(len(directions), rows.width)))
-        for block in blocks[team.share(len(blocks))]:
+        for block in blocks[split.share(len(blocks))]:
             with without_autocast(centre):
                 products = (rows[torch.from_numpy(members[block])] - centre) @ directions.T
             nearest[block], lowest[block] = products.topk(n).indices.cpu(), products.amin(1).cpu()
-    return team.reduced(nearest), team.reduced(lowest)
+    return split.reduced(nearest), split.reduced(lowest)
 
 
 def _directions(
-    rows: Rows, centre: Tensor, members: np.ndarray, rng: np.random.Generator, team: Team
+    rows: Rows, centre: Tensor, members: np.ndarray, rng: np.random.Generator, split: WorkSplit
 ) -> Tensor:
     count = round(CELL_FACTOR * CELLS_PER_ROW * math.sqrt(len(members) / 2))
     sample = rng.permutation(members)[: count * TRAINING_ROWS_PER_CELL]
     directions = normalize(rows[torch.from_numpy(sample[:count])] - centre)
     for _ in range(TRAINING_ROUNDS):
-        nearest = _nearest_directions(rows, centre, sample, directions, 1, team)[0][:, 0]
+        nearest = _nearest_directions(rows, centre, sample, directions, 1, split)[0][:, 0]
         sums = (
             1e-3 * directions.cpu()
         )  # a direction that no row chose stays; a GPU's sums would vary
@@ -71,12 +71,12 @@ def _directions(
             sums.index_add_(
                 0, nearest[block], (rows[torch.from_numpy(sample[block])] - centre).cpu()
             )
-        directions = team.from_first(normalize(sums)).to(rows.device)
+        directions = split.from_first(normalize(sums)).to(rows.device)
     # Directions near the features' main axes are many rows' second choice, and their cells' pairs would
     # double the work. A shorter direction wins fewer rows.
     per_row = min(CELLS_PER_ROW, len(directions))
     for _ in range(BALANCING_ROUNDS):
-        nearest = _nearest_directions(rows, centre, sample, directions, per_row, team)[0]
+        nearest = _nearest_directions(rows, centre, sample, directions, per_row, split)[0]
         sizes = nearest.flatten().bincount(minlength=len(directions)) + float(per_row)
         directions *= (sizes.mean() / sizes).pow(BALANCING_RATE).to(rows.device)[:, None]
     return directions
@@ -99,7 +99,7 @@ def _neighbourhoods(members: np.ndarray, lists: Lists) -> Cells:
     return Cells(columns_of(keys[keys != NO_KEY]).numpy(), np.append(0, sizes.cumsum()))
 
 
-def _short_of_neighbours(members: np.ndarray, wanted: Wanted, lists: Lists) -> np.ndarray:
+def _short_of_neighbours(members: np.ndarray, wanted: NeighbourCounts, lists: Lists) -> np.ndarray:
     """The members whose lists hold fewer rows than there are to find."""
     cameras = np.zeros(len(members), int) if wanted.cameras is None else wanted.cameras[members]
     alike, is_short = np.bincount(cameras)[cameras], np.zeros(len(members), bool)
@@ -122,21 +122,23 @@ def _report_recall(got: Tensor, want: Tensor) -> None:
         )
 
 
-def search(rows: Rows, members: np.ndarray, wanted: Wanted, team: Team, report: Report) -> Lists:
+def search(
+    rows: Rows, members: np.ndarray, wanted: NeighbourCounts, split: WorkSplit, report: Report
+) -> Lists:
     rng, centre = np.random.default_rng(0), centre_of(rows)
-    directions = _directions(rows, centre, members, rng, team)
+    directions = _directions(rows, centre, members, rng, split)
     per_row = min(CELLS_PER_ROW, len(directions))
-    nearest, lowest = _nearest_directions(rows, centre, members, directions, per_row, team)
+    nearest, lowest = _nearest_directions(rows, centre, members, directions, per_row, split)
     lists = Lists.empty(len(rows), wanted._replace(largest=False), rows.device)
     cells = _cells_of(members, nearest.numpy())
-    search_cells(rows, centre, cells, wanted, lists, team, lambda done: report(0.3 + 0.5 * done))
+    search_cells(rows, centre, cells, wanted, lists, split, lambda done: report(0.3 + 0.5 * done))
     cells = _neighbourhoods(members, lists)
-    search_cells(rows, centre, cells, wanted, lists, team, lambda done: report(0.8 + 0.2 * done))
+    search_cells(rows, centre, cells, wanted, lists, split, lambda done: report(0.8 + 0.2 * done))
 
     search_exactly = functools.partial(certified.search, most_values=BLOCK_ELEMENTS // 4)
     if len(short := _short_of_neighbours(members, wanted, lists)):
-        search_exactly(rows, short[team.share(len(short))], members, wanted, lists)
-        team.merge(lists)
+        search_exactly(rows, short[split.share(len(short))], members, wanted, lists)
+        split.merge(lists)
     places = rng.permutation(len(members))[:SAMPLE_ROWS]
     exact, sample = Lists.empty(len(rows), wanted, rows.device), members[places]
     search_exactly(rows, sample, members, wanted, exact)

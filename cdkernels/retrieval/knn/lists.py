@@ -14,7 +14,7 @@ from torch import Tensor
 NO_KEY = 2**63 - 1
 
 
-class Wanted(NamedTuple):
+class NeighbourCounts(NamedTuple):
     """How many neighbours a row needs beside itself. Without `cameras` all rows have the same one."""
 
     same_camera: int
@@ -36,7 +36,7 @@ class Lists:
     largest: Tensor | None
 
     @classmethod
-    def empty(cls, count: int, wanted: Wanted, device: torch.device | str = "cpu") -> Self:
+    def empty(cls, count: int, wanted: NeighbourCounts, device: torch.device | str = "cpu") -> Self:
         same, other = (torch.full((count, k), NO_KEY, device=device) for k in wanted.sizes)
         largest = torch.zeros(count, dtype=torch.float32, device=device) if wanted.largest else None
         return cls(same, other, largest)
@@ -91,7 +91,7 @@ def kinds_of_pairs(first: Tensor, second: Tensor, cameras: Tensor | None) -> lis
     return [is_same & (first != second), ~is_same]
 
 
-def lists_of_block(distances: Tensor, rows: Tensor, wanted: Wanted) -> Lists:
+def lists_of_block(distances: Tensor, rows: Tensor, wanted: NeighbourCounts) -> Lists:
     """From some rows' distances to all rows."""
     lists, columns = Lists.empty(len(rows), wanted), torch.arange(distances.shape[1])
     cameras = None if wanted.cameras is None else torch.from_numpy(wanted.cameras)

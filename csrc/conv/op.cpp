@@ -1,5 +1,5 @@
 #include "common/checks.h"
-#include "winograd/params.h"
+#include "conv/params.h"
 
 namespace cdk {
 namespace {

@@ -138,7 +138,7 @@ def _call_branches(branches: Sequence[Any], x: Tensor, group_size: int | None) -
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-class _Fusing(nn.Module):
+class _NormLayer(nn.Module):
     """The options that the one-, two- and three-domain layers share."""
 
     def _set_options(self, relu: bool, group_size: int | None) -> None:
@@ -161,7 +161,7 @@ class _Fusing(nn.Module):
         return f"{self.num_features}, relu={self.relu}, group_size={self.group_size}"
 
 
-class _FusedBatchNorm(_Fusing):
+class _FusedBatchNorm(_NormLayer):
     def __init__(
         self,
         planes: int | None = None,
@@ -234,7 +234,7 @@ class FusedBatchNorm2d(_FusedBatchNorm, nn.BatchNorm2d):
     """
 
 
-class _DSBN(_Fusing):
+class _DSBN(_NormLayer):
     branch_type: ClassVar[type[BatchNorm]]
     branch_names: ClassVar[tuple[str, ...]] = DOMAIN_NAMES[:2]
 

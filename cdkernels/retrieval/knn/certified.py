@@ -12,9 +12,22 @@ from torch import Tensor
 
 from cdkernels.retrieval._inputs import row_blocks
 from cdkernels.retrieval._routines import Report
-from cdkernels.retrieval.distances import block_slack, centre_of, distance_block, exact_distances
-from cdkernels.retrieval.lists import NO_KEY, Lists, Wanted, distances_of, keys_of, merged, smallest
-from cdkernels.retrieval.rows import Rows
+from cdkernels.retrieval.knn.distances import (
+    block_slack,
+    centre_of,
+    distance_block,
+    exact_distances,
+)
+from cdkernels.retrieval.knn.lists import (
+    NO_KEY,
+    Lists,
+    NeighbourCounts,
+    distances_of,
+    keys_of,
+    merged,
+    smallest,
+)
+from cdkernels.retrieval.knn.rows import Rows
 
 
 class Proposal(NamedTuple):
@@ -85,7 +98,7 @@ class _Search(NamedTuple):
     def _within(self, queries: Tensor, gallery: Tensor, k: int, with_largest: bool) -> Lists:
         """Scores the proposals exactly, and asks for more where they might miss a row."""
         found, count = (
-            Lists.empty(len(queries), Wanted(k, largest=True), queries.device),
+            Lists.empty(len(queries), NeighbourCounts(k, largest=True), queries.device),
             len(gallery),
         )
         assert found.largest is not None
@@ -127,7 +140,7 @@ def search(
     rows: Rows,
     queries: np.ndarray,
     gallery: np.ndarray,
-    wanted: Wanted,
+    wanted: NeighbourCounts,
     lists: Lists,
     proposer: Callable[[Tensor], Propose] = tile_proposer,
     report: Report = float,

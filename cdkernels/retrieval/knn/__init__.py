@@ -1,0 +1,1 @@
+"""Nearest neighbours: exact, certified by error bounds, and approximate."""
