@@ -41,7 +41,8 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/cuda_host/shim.h
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/support/gpu/cuda_host/shim.h
 
 bench: setup
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest benchmarks --benchmark-only --results benchmarks/results/cpu.json

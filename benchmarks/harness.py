@@ -9,7 +9,7 @@ import torch
 
 import cdkernels
 from cdkernels import _backends
-from cdkernels.trainers.devices import convolves_natively
+from cdkernels.inference.devices import convolves_natively
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}

@@ -8,10 +8,10 @@ import copy
 import json
 import sys
 
-import recording_driver
 import torch
 import torchvision
-from layer_calls import BUILDERS
+from support.gpu import recording_driver
+from support.layer_calls import BUILDERS
 
 import cdkernels
 from cdkernels._timing import median_seconds

@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 from harness import peak_bytes
-from synthetic_features import hard_features, identity_features, pairwise_f1
+from support.synthetic_features import hard_features, identity_features, pairwise_f1
 from torch.nn.functional import cross_entropy, normalize
 
 import cdkernels

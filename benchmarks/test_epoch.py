@@ -4,20 +4,20 @@ import collections
 import contextlib
 import time
 
-import dense_retrieval as dense
 import numpy as np
 import plain_data
 import plain_idm
 import torch
 import torchvision
+from support import dense_retrieval as dense
 from support import unpack_ward
 
 import cdkernels
 from cdkernels.data import read_domain
 from cdkernels.data.image_set import renumbered
-from cdkernels.data.samplers import identity_batches
-from cdkernels.trainers.idm import stages
-from cdkernels.trainers.run import Run
+from cdkernels.data.loading.samplers import identity_batches
+from cdkernels.trainers.loop import Run
+from cdkernels.trainers.methods.idm import stages
 
 BATCH, STEPS = 64, 37  # one pass over the 2,365 training images
 

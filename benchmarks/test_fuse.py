@@ -8,7 +8,7 @@ import timm
 import torch
 import torchvision
 from harness import skip_unless_native
-from live_memory import activation_bytes
+from support.live_memory import activation_bytes
 from torch.utils.checkpoint import checkpoint
 
 import cdkernels

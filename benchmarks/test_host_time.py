@@ -1,15 +1,14 @@
 """What a layer costs the host, where the tensors are too small to matter."""
 
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 import torch
 from harness import forward_backward, split_and_concatenate
-from layer_calls import BUILDERS
 from support import ROOT, compiling_environment
+from support.layer_calls import BUILDERS
 
 import cdkernels
 from cdkernels.ops.dropout import reference
@@ -18,7 +17,7 @@ from cdkernels.ops.dropout import reference
 @pytest.mark.parametrize("layer", ["ResNet-50", *BUILDERS])
 def test_gpu_host_time(report, layer):
     """The Triton path under the recording driver: all but the driver's own launch call."""
-    environment = compiling_environment() | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+    environment = compiling_environment()
     command = [sys.executable, ROOT / "benchmarks" / "host_worker.py", layer]
     report(json.loads(subprocess.check_output(command, env=environment)))
 

@@ -1,5 +1,7 @@
 """From JPEG files to a training batch, and to features."""
 
+from dataclasses import replace
+
 import numpy as np
 import plain_data
 import pytest
@@ -9,13 +11,14 @@ from harness import LAYOUTS
 from support import unpack_ward
 
 import cdkernels
-from cdkernels.data.decoding import Decoder, Framing
 from cdkernels.data.image_set import ImageSet, as_files
+from cdkernels.data.loading.decoding import Decoder, Framing
+from cdkernels.data.loading.loader import ImageLoader
 from cdkernels.functional import augment_images
+from cdkernels.inference.devices import convolves_natively
+from cdkernels.inference.extraction import extract
 from cdkernels.models.catalogue import create
-from cdkernels.trainers.devices import convolves_natively
-from cdkernels.trainers.features import Feed
-from cdkernels.trainers.idm.settings import IdmSettings
+from cdkernels.trainers.methods.idm.settings import IdmSettings
 
 SIZE = 256, 128
 
@@ -76,7 +79,13 @@ def test_resnet50_extraction(compare, device, files, monkeypatch):
     settings = IdmSettings.from_recipe(recipe="paper", weights="none", device=device)
 
     def ours(dtype=torch.float32):
-        return Feed(ImageSet(as_files(files)), settings, "once").extract(network, dtype=dtype).cpu()
+        return extract(
+            ImageLoader(
+                ImageSet(as_files(files)), replace(settings.loading, cache="off"), augment=False
+            ),
+            network,
+            dtype=dtype,
+        ).cpu()
 
     def theirs():
         return torch.nn.functional.normalize(

@@ -7,7 +7,7 @@ from harness import busy_seconds, skip_unless_native
 
 import cdkernels
 from cdkernels.models.catalogue import create
-from cdkernels.trainers.idm.objective import step_losses
+from cdkernels.trainers.methods.idm.objective import step_losses
 
 CLASSES, CLASSIFIER_ROWS, MEMORY_ROWS = 1400, 13638, 29000
 

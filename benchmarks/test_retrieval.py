@@ -1,12 +1,12 @@
 import importlib.util
 import zipfile
 
-import dense_retrieval as dense
 import numpy as np
 import pytest
 import torch
+from support import dense_retrieval as dense
 from support import real_data
-from synthetic_features import identity_features
+from support.synthetic_features import identity_features
 
 import cdkernels
 from cdkernels.retrieval.knn.search import most_similar

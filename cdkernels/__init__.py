@@ -4,6 +4,9 @@ The public API is the names below, `cdkernels.functional` and `cdkernels.compat`
 """
 
 from cdkernels import _native as _native  # first: it checks torch's version
+
+# isort: split
+from cdkernels import _moved as _moved
 from cdkernels import functional
 from cdkernels._api import Model, Result, load, train
 from cdkernels._backends import active_backend, backend, instruction_set

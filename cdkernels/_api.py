@@ -12,7 +12,7 @@ from torch import nn
 from cdkernels._errors import InputError
 
 if TYPE_CHECKING:
-    from cdkernels.trainers.deployed import Deployed
+    from cdkernels.inference.model import LoadedModel
 
 PathLike = str | os.PathLike[str]
 
@@ -39,13 +39,13 @@ class Model:
         [0, 1, 2, 3]
     """
 
-    def __init__(self, deployed: "Deployed") -> None:
-        self._deployed = deployed
+    def __init__(self, loaded: "LoadedModel") -> None:
+        self._loaded = loaded
 
     @property
     def network(self) -> nn.Module:
         """The module itself, in eval mode. It takes preprocessed images."""
-        return self._deployed.network
+        return self._loaded.network
 
     def embed(self, images: Any, *, split: str | None = None) -> tuple[list[str], np.ndarray]:
         """Computes the features of some images.
@@ -57,9 +57,9 @@ class Model:
         Returns:
             Each image's name, and the features as a float32 array [images, D].
         """
-        from cdkernels.trainers.embeddings import apply_to
+        from cdkernels.inference.embeddings import apply_to
 
-        embedded = apply_to(self._deployed, images, "features", split)
+        embedded = apply_to(self._loaded, images, "features", split)
         return embedded.names, embedded.values
 
     def predict(
@@ -76,11 +76,11 @@ class Model:
         Raises:
             InputError: This is a re-identification model, which has no classes.
         """
-        from cdkernels.trainers.embeddings import apply_to
+        from cdkernels.inference.embeddings import apply_to
 
-        if (classes := self._deployed.signature.classes) is None:
+        if (classes := self._loaded.classes) is None:
             raise InputError("this is a re-identification model and has no classes; use embed")
-        scored = apply_to(self._deployed, images, "logits", split)
+        scored = apply_to(self._loaded, images, "logits", split)
         probabilities, best = torch.from_numpy(scored.values).softmax(1).max(1)
         return scored.names, [classes[index] for index in best.tolist()], probabilities.numpy()
 
@@ -102,11 +102,10 @@ class Model:
         """
         from cdkernels.data import read_domain
         from cdkernels.data.summary import announce
+        from cdkernels.inference.evaluation import evaluate
 
-        deployed, picture = self._deployed, None if plot is None else Path(plot)
-        return deployed.method.evaluate(
-            deployed, announce(read_domain(Path(data))), rerank=rerank, plot=picture
-        )
+        picture = None if plot is None else Path(plot)
+        return evaluate(self._loaded, announce(read_domain(Path(data))), rerank, picture)
 
     def search(
         self, queries: Any, gallery: Any, top: int = 10
@@ -122,13 +121,13 @@ class Model:
             narrower for a smaller gallery. They are best first, with ties to the lowest row, and equal
             a brute-force search in float64.
         """
+        from cdkernels.inference.embeddings import features_of
+        from cdkernels.inference.search import search
         from cdkernels.retrieval._inputs import check_counts
-        from cdkernels.trainers.embeddings import features_of
-        from cdkernels.trainers.search import search
 
         check_counts(top=top)
-        asked, found = (features_of(self._deployed, side) for side in (queries, gallery))
-        return asked.names, found.names, *search(self._deployed, asked, found, top)
+        asked, found = (features_of(self._loaded, side) for side in (queries, gallery))
+        return asked.names, found.names, *search(self._loaded, asked, found, top)
 
     def export(self, path: PathLike) -> float:
         """Writes the model in a form that runs without cdkernels.
@@ -142,9 +141,9 @@ class Model:
         Raises:
             InputError: That error is above 1e-4. Nothing is written then.
         """
-        from cdkernels.trainers.export import export
+        from cdkernels.inference.export import export
 
-        return export(self._deployed, Path(path))
+        return export(self._loaded, Path(path))
 
 
 def load(
@@ -178,7 +177,7 @@ def load(
         >>> cdkernels.load(f"{folder}/run").network.training
         False
     """
-    from cdkernels.trainers.deployed import open_model
+    from cdkernels.inference.model import open_model
 
     return Model(open_model(Path(path), device, domain, precision))
 
@@ -244,7 +243,7 @@ def train(
         1
     """
     from cdkernels.trainers import launch
-    from cdkernels.trainers.methods import method_named
+    from cdkernels.trainers.registry import method_named
 
     if not isinstance(out, str | os.PathLike) or not isinstance(resume, bool):
         raise InputError(

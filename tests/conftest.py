@@ -10,12 +10,12 @@ import torch
 
 # Triton reads this when it is first imported.
 if os.environ.get("CDKERNELS_TEST_SHADOW"):
-    import recording_driver
+    from support.gpu import recording_driver
 
     recording_driver.shadow(recording_driver.install())
 elif not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    import quick_interpreter
+    from support.gpu import quick_interpreter
 
     quick_interpreter.install()
 # Layers are compared in true float32. A trainer sets this itself, so that a run in this process and
@@ -58,7 +58,7 @@ def image_cache(tmp_path_factory):
 def undrawn_runs(request, monkeypatch):
     """A tiny run spends most of its time on its pictures, so only tests marked `draws` get them."""
     if not request.node.get_closest_marker("draws"):
-        monkeypatch.setattr("cdkernels.trainers.run.try_drawing", lambda *_: None)
+        monkeypatch.setattr("cdkernels.trainers.loop.try_drawing", lambda *_: None)
 
 
 def _enter(request):

@@ -5,7 +5,7 @@ import inspect
 import re
 
 import pytest
-from public_names import public_objects
+from support.public_names import public_objects
 
 OBJECTS = {value: name for name, value in reversed(public_objects().items())}
 

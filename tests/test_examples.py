@@ -5,8 +5,8 @@ import runpy
 import shlex
 
 import pytest
-from runs import call, write_digit_files
 from support import ROOT, sweep
+from support.runs import call, write_digit_files
 
 import cdkernels
 

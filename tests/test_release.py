@@ -1,18 +1,21 @@
-"""What a release promises: its names keep working, and its files keep opening."""
+"""What a release promises: its names are documented, and its files keep opening."""
 
+import importlib
 import json
+import pickle
 import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from runs import call, history, result, write_classes, write_digits
 from support import ROOT, assert_near
+from support.runs import call, history, result, write_classes, write_digits
 
 import cdkernels
-from cdkernels.trainers.methods import METHODS
-from cdkernels.trainers.storage import FORMAT_VERSION
+from cdkernels._moved import MOVED
+from cdkernels.inference.checkpoints import FORMAT_VERSION
+from cdkernels.trainers.registry import METHODS
 
 RELEASED = ROOT / "tests" / "released"
 
@@ -87,3 +90,10 @@ def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch):
         True,
         True,
     )
+
+
+@pytest.mark.parametrize("stored", MOVED)
+def test_pickles_find_the_classes_that_have_moved(stored):
+    name, module = MOVED[stored]
+    pickled = f"c{stored}\n{name}\n.".encode()
+    assert pickle.loads(pickled) is getattr(importlib.import_module(module), name)

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 from packaging.requirements import Requirement
-from runs import failure, quick_command
 from support import ROOT
+from support.runs import failure, quick_command
 from torch import distributed
 
 import cdkernels
-from cdkernels.trainers import processes
-from cdkernels.trainers.devices import resolve_device
+from cdkernels import _distributed
+from cdkernels.inference.devices import resolve_device
 
 REFUSAL = "Apple's GPUs are not supported"
 # setuptools is set up for this system first, so that only setup.py takes it for Windows.
@@ -67,7 +67,7 @@ def test_nccl_is_used_only_where_torch_has_it(has_gpu, has_nccl, backends, monke
     monkeypatch.setattr(distributed, "is_nccl_available", lambda: has_nccl)
     monkeypatch.setattr(distributed, "init_process_group", lambda name, **_: asked.append(name))
     monkeypatch.setattr(distributed, "destroy_process_group", lambda: None)
-    with processes.joined():
+    with _distributed.process_group():
         assert asked == [backends]
 
 

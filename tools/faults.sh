@@ -16,16 +16,16 @@ plant() {
   echo "$original" >"$file"
 }
 
-plant csrc/dropout/cpu.cpp "score > 0 ? probability" "score >= 0 ? probability" tests/test_{ops,dropout}.py -k "dropout and cpu"
-plant csrc/graph/cpu.cpp "dots[k] = through_bias" "dots[k] = Vec{}" tests/test_ops.py -k "graph and cpu"
-plant csrc/graph/cpu.cpp "sum == 0 ? i == j" "sum == 0 ? 0" tests/test_ops.py -k "graph and cpu"
-plant csrc/graph/cpu.cpp "!c.relu || std::isnan" "!c.relu || std::signbit" tests/test_ops.py -k "non_finite and graph and cpu"
-plant csrc/conv/cpu.cpp "taps[8 - tap]" "taps[tap]" tests/test_winograd.py
-plant csrc/impact/cpu.cpp "series<9>" "series<4>" tests/test_{ops,impact}.py -k "impact and cpu"
+plant csrc/dropout/cpu.cpp "score > 0 ? probability" "score >= 0 ? probability" tests/ops/test_{ops,dropout}.py -k "dropout and cpu"
+plant csrc/graph/cpu.cpp "dots[k] = through_bias" "dots[k] = Vec{}" tests/ops/test_ops.py -k "graph and cpu"
+plant csrc/graph/cpu.cpp "sum == 0 ? i == j" "sum == 0 ? 0" tests/ops/test_ops.py -k "graph and cpu"
+plant csrc/graph/cpu.cpp "!c.relu || std::isnan" "!c.relu || std::signbit" tests/ops/test_ops.py -k "non_finite and graph and cpu"
+plant csrc/conv/cpu.cpp "taps[8 - tap]" "taps[tap]" tests/ops/test_conv.py
+plant csrc/impact/cpu.cpp "series<9>" "series<4>" tests/ops/test_{ops,impact}.py -k "impact and cpu"
 if grep -q amx_bf16 /proc/cpuinfo; then
-  plant csrc/common/amx.h "steps + (row.step + slack_)" "broadcast(slack_)" tests/test_mining.py
+  plant csrc/common/amx.h "steps + (row.step + slack_)" "broadcast(slack_)" tests/ops/test_mining.py
 fi
-plant cdkernels/ops/_triton.py "tl.where(x < 0, 0.0, x)" "tl.where(x > 0, x, 0.0)" tests/test_ops.py -k "non_finite and triton"
-plant cdkernels/ops/dropout/_triton.py "unit < C, keep, 0.0" "unit <= C, keep, 0.0" tests/test_ops.py -k "dropout and triton"
-plant csrc/graph/cuda.cu $'total += part;\n    __syncthreads();' "total += part;" tests/test_cuda_sources.py -m slow -k tsan
+plant cdkernels/ops/_triton/__init__.py "tl.where(x < 0, 0.0, x)" "tl.where(x > 0, x, 0.0)" tests/ops/test_ops.py -k "non_finite and triton"
+plant cdkernels/ops/dropout/_triton.py "unit < C, keep, 0.0" "unit <= C, keep, 0.0" tests/ops/test_ops.py -k "dropout and triton"
+plant csrc/graph/cuda.cu $'total += part;\n    __syncthreads();' "total += part;" tests/ops/gpu/test_cuda_sources.py -m slow -k tsan
 exit $missed

@@ -40,9 +40,8 @@ sanitize() {
 }
 
 step build env TORCH_CUDA_ARCH_LIST="$architecture" "$python" setup.py -q build_ext --inplace || exit
-trainers=(tests/test_{train_*,run*,checkpoints,examples,release,real_steps,cuda_graphs}.py)
-without_gpu=(tests/test_{cuda_sources,triton_compile,raw_ops,data,samplers,*layouts,landmarks,weight_files}.py)
-
+trainers=(tests/{trainers,inference,test_examples.py,test_release.py,ops/gpu/test_real_steps.py})
+without_gpu=(tests/{data,ops/test_raw_ops.py,ops/gpu/test_{cuda_sources,triton_compile}.py,models/test_weight_files.py})
 case $part in
 kernels)
   step check "$python" -m cdkernels check &

@@ -1,17 +1,15 @@
 """Flags and output that several commands have."""
 
 import argparse
-import json
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cdkernels._errors import InputError
 
 if TYPE_CHECKING:
-    from cdkernels.trainers.deployed import Deployed
-    from cdkernels.trainers.method import Method
+    from cdkernels.inference.model import LoadedModel
 
 
 def flag(setting: str) -> str:
@@ -62,13 +60,13 @@ def add_image_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", help="only this split of a data set")
 
 
-def opened_model(arguments: argparse.Namespace) -> "Deployed":
-    from cdkernels.trainers.deployed import open_model
+def opened_model(arguments: argparse.Namespace) -> "LoadedModel":
+    from cdkernels.inference.model import open_model
 
     return open_model(arguments.run, arguments.device, arguments.domain, arguments.precision)
 
 
-def keep_inputs(out: Path, *inputs: Path) -> None:
+def refuse_overwriting(out: Path, *inputs: Path) -> None:
     """Refuses an output that would take the place of an input, or of a run's own files."""
     for given in inputs:
         path = (
@@ -77,10 +75,3 @@ def keep_inputs(out: Path, *inputs: Path) -> None:
         own = [path / name for name in ("checkpoint.pt", "settings.json", "metrics.jsonl")]
         if out.resolve() in {file.resolve() for file in (path, *own, *path.glob("stages/*"))}:
             raise InputError(f"{out} would overwrite an input")
-
-
-def print_scores(method: "Method[Any]", scores: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(scores))
-    elif scores:
-        print(method.report(scores))

@@ -7,14 +7,14 @@ import numpy as np
 
 from cdkernels._errors import InputError
 from cdkernels._files import as_text_cell, open_matrix, write_csv
-from cdkernels.cli._shared import keep_inputs
+from cdkernels.cli._shared import refuse_overwriting
+from cdkernels.inference.devices import resolve_device
 from cdkernels.retrieval._inputs import as_matrix, check_counts
 from cdkernels.retrieval.index import neighbourhoods
 from cdkernels.retrieval.jaccard import check_radius
 from cdkernels.retrieval.knn.neighbours import ENGINES
 from cdkernels.retrieval.knn.rows import as_unit_rows
 from cdkernels.retrieval.variants import VARIANTS, for_clustering
-from cdkernels.trainers.devices import resolve_device
 
 if TYPE_CHECKING:
     from cdkernels.data.named import NamedImages
@@ -50,12 +50,12 @@ def _embedded_images(arguments: argparse.Namespace, count: int) -> "NamedImages 
                 "--plot, --split and --jaccard camera need --data, the embedded images"
             )
         return None
-    from cdkernels.trainers.embeddings import images_behind
-    from cdkernels.trainers.plots import picture_format
+    from cdkernels.inference.embeddings import images_behind
+    from cdkernels.plots.figures import picture_format
 
     if arguments.plot:
         picture_format(arguments.plot)
-    keep_inputs(arguments.out, Path(arguments.data))
+    refuse_overwriting(arguments.out, Path(arguments.data))
     images = images_behind(arguments.features, count, arguments.data, arguments.split)
     if arguments.jaccard == "camera" and images.cameras is None:
         raise InputError(
@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
     for eps in radii:
         check_radius("--eps", eps)
     check_counts(min_samples=arguments.min_samples)
-    keep_inputs(arguments.out, arguments.features)
+    refuse_overwriting(arguments.out, arguments.features)
     features = as_matrix("features", open_matrix(arguments.features))
     images = _embedded_images(arguments, len(features))
 
@@ -96,7 +96,7 @@ def run(arguments: argparse.Namespace) -> None:
             f"largest cluster {sizes.max(initial=0)}"
         )
     if arguments.plot and images is not None:
-        from cdkernels.trainers.cluster_sheet import plot_clusters
-        from cdkernels.trainers.plots import try_drawing
+        from cdkernels.plots.clusters import plot_clusters
+        from cdkernels.plots.figures import try_drawing
 
         try_drawing(arguments.plot, plot_clusters, results[radii[0]], images)

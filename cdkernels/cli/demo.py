@@ -8,9 +8,9 @@ import cdkernels
 from cdkernels._console import say
 from cdkernels._timing import median_seconds
 from cdkernels.data import digits
-from cdkernels.trainers.devices import resolve_device
-from cdkernels.trainers.idm import Idm
+from cdkernels.inference.devices import resolve_device
 from cdkernels.trainers.launch import train_on
+from cdkernels.trainers.registry import method_named
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,8 @@ def _time_idm(device: torch.device) -> dict[str, float]:
 def run(arguments: argparse.Namespace) -> None:
     numbered = (Path(f"runs/demo-{number}") for number in itertools.count(1))
     out = arguments.out or next(folder for folder in numbered if not folder.exists())
-    settings = Idm.settings.from_recipe(
+    method = method_named("idm")
+    settings = method.settings.from_recipe(
         source="MNIST",
         target="optdigits",
         seed=arguments.seed,
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     say("Adapting from MNIST to scikit-learn's digits, without the target's labels.")
     data = {"source": [digits.mnist()], "target": [digits.optdigits()]}
-    _, history = train_on(Idm(), settings, data, out)
+    _, history = train_on(method, settings, data, out)
     device = resolve_device(settings.device)
     backend = cdkernels.active_backend(torch.empty(0, device=device))
     print(f"Target mAP before adaptation: {history[0]['mAP']:.1%}")

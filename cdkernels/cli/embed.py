@@ -1,8 +1,8 @@
 import argparse
 from pathlib import Path
 
-from cdkernels.cli._shared import add_image_arguments, keep_inputs, opened_model
-from cdkernels.trainers import embeddings
+from cdkernels.cli._shared import add_image_arguments, opened_model, refuse_overwriting
+from cdkernels.inference import embeddings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     files = embeddings.files_of(arguments.out)
     for out in files:
-        keep_inputs(out, arguments.run, arguments.images)
+        refuse_overwriting(out, arguments.run, arguments.images)
     model = opened_model(arguments)
     embedded = embeddings.apply_to(model, arguments.images, "features", arguments.split)
     embeddings.write(arguments.out, embedded, model, arguments.images, arguments.split)

@@ -3,9 +3,10 @@ from pathlib import Path
 
 import cdkernels
 from cdkernels._errors import InputError
-from cdkernels.cli._shared import add_inference_arguments, add_json_flag, opened_model, print_scores
+from cdkernels.cli._scores import print_scores
+from cdkernels.cli._shared import add_inference_arguments, add_json_flag, opened_model
+from cdkernels.plots.figures import picture_format
 from cdkernels.retrieval.variants import VARIANTS
-from cdkernels.trainers.plots import picture_format
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,4 +32,4 @@ def run(arguments: argparse.Namespace) -> None:
     rerank = "camera" if arguments.jaccard == "camera" else arguments.rerank
     model = opened_model(arguments)
     scores = cdkernels.Model(model).evaluate(arguments.data, rerank, plot=arguments.plot)
-    print_scores(model.method, scores, arguments.json)
+    print_scores(scores, arguments.json)

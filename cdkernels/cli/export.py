@@ -1,9 +1,9 @@
 import argparse
 from pathlib import Path
 
-from cdkernels.cli._shared import add_model_arguments, keep_inputs
-from cdkernels.trainers.deployed import open_model
-from cdkernels.trainers.export import check_format, export
+from cdkernels.cli._shared import add_model_arguments, refuse_overwriting
+from cdkernels.inference.export import check_format, export
+from cdkernels.inference.model import open_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     check_format(arguments.out)
-    keep_inputs(arguments.out, arguments.run)
+    refuse_overwriting(arguments.out, arguments.run)
     model = open_model(arguments.run, "cpu", arguments.domain)
     error = export(model, arguments.out)
     print(f"{arguments.out}: differs from the checkpoint's output by at most {error:.1e}")
-    print(f"Input: {model.settings.preparation()}")
+    print(f"Input: {model.loading.preparation}")

@@ -3,7 +3,7 @@ import json
 
 from cdkernels.cli._shared import add_json_flag
 from cdkernels.data import read_domain, summary
-from cdkernels.data.numberings import warn_of_unknown_order
+from cdkernels.data.faces.numberings import warn_of_unknown_order
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,12 +5,12 @@ from pathlib import Path
 from cdkernels._console import progress, say, warn
 from cdkernels._errors import InputError
 from cdkernels._files import as_text_cell, write_csv
-from cdkernels.cli._shared import keep_inputs
+from cdkernels.cli._shared import refuse_overwriting
 from cdkernels.data import read_domain, read_images
-from cdkernels.data.detector import Detector, Face
+from cdkernels.data.faces.detector import Detector, Face
 from cdkernels.data.image_set import Domain, ImageSet
-from cdkernels.data.listing import is_image
-from cdkernels.data.manifest import BOX, LANDMARKS
+from cdkernels.data.readers.listing import is_image
+from cdkernels.data.readers.manifest import BOX, LANDMARKS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
     out, left_out = arguments.out, arguments.out.with_suffix(".no-face.csv")
     for file in (out, left_out):
-        keep_inputs(file, arguments.images)
+        refuse_overwriting(file, arguments.images)
     domain, detector = (
         _photographs(arguments.images),
         Detector(arguments.detector, arguments.threshold),

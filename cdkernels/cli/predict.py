@@ -3,7 +3,7 @@ from pathlib import Path
 
 import cdkernels
 from cdkernels._files import as_text_cell, write_csv
-from cdkernels.cli._shared import add_image_arguments, keep_inputs, opened_model
+from cdkernels.cli._shared import add_image_arguments, opened_model, refuse_overwriting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    keep_inputs(arguments.out, arguments.run, arguments.images)
+    refuse_overwriting(arguments.out, arguments.run, arguments.images)
     model = cdkernels.Model(opened_model(arguments))
     names, classes, probabilities = model.predict(arguments.images, split=arguments.split)
     columns = (

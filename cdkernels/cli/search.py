@@ -4,10 +4,10 @@ from pathlib import Path
 
 from cdkernels._errors import InputError
 from cdkernels._files import as_text_cell, write_csv
-from cdkernels.cli._shared import add_image_arguments, keep_inputs, opened_model
-from cdkernels.trainers.embeddings import features_of, files_of
-from cdkernels.trainers.plots import picture_format, try_drawing
-from cdkernels.trainers.search import plot_matches, search
+from cdkernels.cli._shared import add_image_arguments, opened_model, refuse_overwriting
+from cdkernels.inference.embeddings import features_of, files_of
+from cdkernels.inference.search import plot_matches, search
+from cdkernels.plots.figures import picture_format, try_drawing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     sides = arguments.images, arguments.gallery
     listings = [file for side in sides if side.is_file() for file in files_of(side)]
     for out in filter(None, (arguments.out, arguments.plot)):
-        keep_inputs(out, arguments.run, *sides, *listings)
+        refuse_overwriting(out, arguments.run, *sides, *listings)
     if arguments.plot:
         picture_format(arguments.plot)
 

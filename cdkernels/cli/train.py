@@ -6,9 +6,10 @@ from typing import Any
 import cdkernels
 from cdkernels._console import is_first
 from cdkernels._errors import InputError
-from cdkernels.cli._shared import add_json_flag, as_flags, flag, print_scores
-from cdkernels.trainers.methods import METHODS, method_named
+from cdkernels.cli._scores import print_scores
+from cdkernels.cli._shared import add_json_flag, as_flags, flag
 from cdkernels.trainers.options import item_type, option_of, spelled, takes_several
+from cdkernels.trainers.registry import METHODS, method_named
 
 YES, NO = ("yes", "true", "t", "y", "1"), ("no", "false", "f", "n", "0")
 
@@ -85,4 +86,4 @@ def run(arguments: argparse.Namespace) -> None:
     given = {name: value for name, value in values.items() if value is not None}
     result = cdkernels.train(arguments.method, out=arguments.out, resume=arguments.resume, **given)
     if is_first():
-        print_scores(method, result.scores, arguments.json)
+        print_scores(result.scores, arguments.json)

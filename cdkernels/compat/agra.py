@@ -489,7 +489,7 @@ class MyDataset(torch.utils.data.Dataset):
         return len(self.imgs)
 
     def __getitem__(self, index: int) -> tuple[Any, Any, Any]:
-        from cdkernels.data.faces import crop_face, landmark_cells
+        from cdkernels.data.faces.geometry import crop_face, landmark_cells
 
         picture, label = self.loader(self.imgs[index]), self.labels[index]
         face, points = crop_face(

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain, ImageSet, as_files
-from cdkernels.data.layouts import benchmark_in, check_exists, read_layout, split_layout
-from cdkernels.data.listing import images_below, is_image
-from cdkernels.data.reid_sets import cameras_in_names
+from cdkernels.data.readers.layouts import benchmark_in, check_exists, read_layout, split_layout
+from cdkernels.data.readers.listing import images_below, is_image
+from cdkernels.data.readers.reid_sets import cameras_in_names
 
 
 def read_domain(given: str | Path, layout: str | None = None) -> Domain:

@@ -12,8 +12,8 @@ from PIL import Image
 from cdkernels._errors import InputError
 from cdkernels.data import read_images
 from cdkernels.data.image_set import ImageSet, as_files
-from cdkernels.data.layouts import split_layout
 from cdkernels.data.pictures import upright_rgb
+from cdkernels.data.readers.layouts import split_layout
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
-"""Builds a re-identification network by name."""
+"""Builds a re-identification network by name, or from the description in a checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-import cdkernels
 from cdkernels._errors import InputError
-from cdkernels.models import small
-from cdkernels.models.backbones import check_arch
+from cdkernels.models.backbones import RESNETS, Weights
 from cdkernels.models.reid import ReidNetwork
+from cdkernels.models.trunks import build_trunk, small
+from cdkernels.nn.dsbn import FusedBatchNorm1d, FusedBatchNorm2d
+from cdkernels.nn.pooling import GeneralizedMeanPooling
 
 
 def create(
@@ -33,36 +34,46 @@ def create(
     after `layer`. `weights` are the trunk's ImageNet weights.
     """
     arch = arch.removesuffix("_idm")
-    check_arch(arch, ["small"])
+    if layer and not arch.startswith("timm/"):
+        raise InputError(f"`layer` is for timm/ networks; {arch} takes `stage`")
+    is_small = arch == "small"
+    pool = small.small_embedding(height, width) if is_small else nn.AdaptiveAvgPool2d(1)
+    trunk = build_trunk(arch, (height, width), weights, {"small": small.small_trunk}, fit_size)
     head: dict[str, Any] = {
         "num_classes": num_classes,
         "num_features": num_features,
         "dropout": dropout,
     }
-    if layer and not arch.startswith("timm/"):
-        raise InputError(f"`layer` is for timm/ networks; {arch} takes `stage`")
-    # torchvision and timm are slow to import.
-    if arch == "small":
-        pool, mixable = small.small_embedding(height, width), small.CHANNELS * idm
-        network = ReidNetwork(small.small_stages(), pool, small.WIDTH, idm_channels=mixable, **head)
-    elif arch.startswith("timm/"):
-        from cdkernels.models.timm_reid import TimmNetwork
-        from cdkernels.models.timm_trunk import probed_trunk
-
-        trunk, probe = probed_trunk(arch.removeprefix("timm/"), (height, width), weights, fit_size)
-        network = TimmNetwork(trunk, probe, layer if idm else None, channel_dim, **head)
-    else:
-        from cdkernels.models.resnet import resnet_stages
-
-        stages, widths = resnet_stages(arch, weights)
+    if trunk.probe is None:
         network = ReidNetwork(
-            stages, nn.AdaptiveAvgPool2d(1), widths[-1], idm_channels=widths * idm, **head
+            trunk.stages, pool, trunk.widths[-1], idm_channels=trunk.widths * idm, **head
         )
+    else:
+        from cdkernels.models.timm_reid import TimmNetwork
+
+        mixing_layer = layer if idm else None
+        network = TimmNetwork(trunk.stages["trunk"], trunk.probe, mixing_layer, channel_dim, **head)
     for module in network.modules():
-        if isinstance(module, cdkernels.FusedBatchNorm1d | cdkernels.FusedBatchNorm2d):
+        if isinstance(module, FusedBatchNorm1d | FusedBatchNorm2d):
             module.group_size = group_size
         elif isinstance(module, nn.Linear) and arch.startswith("resnet") and weights is None:
             nn.init.normal_(module.weight, std=0.001)
             if module.bias is not None:
                 nn.init.zeros_(module.bias)
+    return network
+
+
+def idm_network(architecture: dict[str, Any]) -> ReidNetwork:
+    """The untrained network that a checkpoint's `architecture` describes."""
+    network = create(**architecture["create"])
+    if architecture["dsbn"]:
+        network.split_domains(architecture["mix_at"])
+    return network
+
+
+def contrast_network(architecture: dict[str, Any], weights: Weights = None) -> ReidNetwork:
+    network = create(**architecture["create"], num_classes=None, idm=False, weights=weights)
+    if architecture["pooling"] == "gem" and architecture["create"]["arch"] in RESNETS:
+        network.gap = GeneralizedMeanPooling()
+    network.feat_bn.bias.requires_grad_(False)
     return network

@@ -1,16 +1,19 @@
 """The network of Xiao et al. (CVPR 2016), and its head on any other trunk."""
 
 from collections import OrderedDict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import cdkernels
-from cdkernels.models import small
-from cdkernels.models.backbones import Weights, check_arch, pooled_trunk
+from cdkernels._errors import InputError
+from cdkernels.models.backbones import Weights
+from cdkernels.models.trunks import Trunk, build_trunk, small
+from cdkernels.nn.dropout import DomainGuidedDropout
+from cdkernels.nn.dsbn import FusedBatchNorm1d, FusedBatchNorm2d
+from cdkernels.nn.gather import GatherRows
 
 EMBEDDING = 256
-OWN_TRUNKS = ("small", "inception")
 
 
 class Branches(nn.ModuleList):
@@ -28,12 +31,12 @@ def _convolutions(before: int, width: int, *kernels: int, stride: int = 1) -> nn
         step = stride if index == len(kernels) - 1 else 1
         inputs = width if index else before
         layers[str(2 * index)] = nn.Conv2d(inputs, width, kernel, step, kernel // 2)
-        layers[str(2 * index + 1)] = cdkernels.FusedBatchNorm2d(width)
+        layers[str(2 * index + 1)] = FusedBatchNorm2d(width)
         layers[f"relu{index}"] = nn.ReLU()
     return nn.Sequential(OrderedDict(layers))
 
 
-def _inception_trunk() -> tuple[nn.Module, int]:
+def _inception_trunk() -> Trunk:
     layers, channels = [_convolutions(3, 32, 3, 3, 3), nn.MaxPool2d(2, ceil_mode=True)], 32
     for width, padding in ((64, 0), (128, 0), (256, (0, 1))):
         deep = [_convolutions(channels, width, *kernels) for kernels in ((1,), (1, 3), (1, 3, 3))]
@@ -44,7 +47,21 @@ def _inception_trunk() -> tuple[nn.Module, int]:
             Branches([*halving, nn.MaxPool2d(3, 2, padding, ceil_mode=True)]),
         ]
         channels = 6 * width
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()), channels
+    return Trunk({str(index): layer for index, layer in enumerate(layers)}, [channels])
+
+
+OWN_TRUNKS = {"small": small.small_trunk, "inception": _inception_trunk}
+
+
+def _flat_trunk(arch: str, size: tuple[int, int], weights: Weights) -> tuple[nn.Module, int]:
+    """A module from images to [N, width], and that width."""
+    stages, widths, probe = build_trunk(arch, size, weights, OWN_TRUNKS)
+    if probe is not None:
+        return stages["trunk"], widths[-1]
+    if arch == "small":
+        return nn.Sequential(*stages.values(), nn.Flatten()), small.flat_width(*size)
+    pooling = {"gap": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten()}
+    return nn.Sequential(OrderedDict(stages | pooling)), widths[-1]
 
 
 class DgdNetwork(nn.Module):
@@ -64,18 +81,11 @@ class DgdNetwork(nn.Module):
         weights: Weights = None,
     ) -> None:
         super().__init__()
-        check_arch(arch, OWN_TRUNKS)
         self.unit_features = unit_features
-        if arch == "small":
-            self.trunk: nn.Module = nn.Sequential(*small.small_stages().values(), nn.Flatten())
-            channels = small.flat_width(height, width)
-        elif arch == "inception":
-            self.trunk, channels = _inception_trunk()
-        else:
-            self.trunk, channels = pooled_trunk(arch, (height, width), weights)
-        self.gather = cdkernels.GatherRows()
+        self.trunk, channels = _flat_trunk(arch, (height, width), weights)
+        self.gather = GatherRows()
         self.fc7 = nn.Linear(channels, EMBEDDING, bias=arch == "inception")
-        self.fc7_bn = cdkernels.FusedBatchNorm1d(EMBEDDING)
+        self.fc7_bn = FusedBatchNorm1d(EMBEDDING)
         self.dropout: nn.Module = nn.Dropout(0.5)
         for module in self.modules():
             if isinstance(module, nn.Conv2d | nn.Linear) and arch == "inception":
@@ -86,7 +96,7 @@ class DgdNetwork(nn.Module):
 
     def set_group_sizes(self, convolutions: int | None, embedding: int | None) -> None:
         for module in self.trunk.modules():
-            if isinstance(module, cdkernels.FusedBatchNorm2d):
+            if isinstance(module, FusedBatchNorm2d):
                 module.group_size = convolutions
         self.fc7_bn.group_size = embedding
 
@@ -94,7 +104,7 @@ class DgdNetwork(nn.Module):
         return self.fc7_bn(self.fc7(self.gather(self.trunk(images))))
 
     def drop(self, g: Tensor, domains: Tensor | int | None) -> Tensor:
-        guided = isinstance(self.dropout, cdkernels.DomainGuidedDropout)
+        guided = isinstance(self.dropout, DomainGuidedDropout)
         return self.dropout(g, domains) if guided else self.dropout(g)
 
     def forward(self, images: Tensor, domains: Tensor | int | None = None) -> Tensor:
@@ -111,3 +121,18 @@ def new_classifier(num_classes: int) -> nn.Linear:
     nn.init.normal_(classifier.weight, std=0.001)
     nn.init.zeros_(classifier.bias)
     return classifier
+
+
+def dgd_network(architecture: dict[str, Any]) -> DgdNetwork:
+    """The untrained network that a checkpoint's `architecture` describes."""
+    if not architecture:
+        raise InputError(
+            "this checkpoint holds a classifier for impact scores, not a whole network"
+        )
+    network = DgdNetwork(**architecture["create"])
+    if guided := architecture["guided"]:
+        scores = torch.zeros(guided["domains"], network.fc7.out_features)
+        network.dropout = DomainGuidedDropout(
+            scores, guided["mode"], convention=guided["convention"]
+        )
+    return network

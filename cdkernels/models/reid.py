@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-import cdkernels
 from cdkernels._errors import InputError
+from cdkernels.nn.dsbn import FusedBatchNorm1d
+from cdkernels.nn.dsbn.convert import convert_dsbn_idm
+from cdkernels.nn.gather import GatherRows
+from cdkernels.nn.idm import IDM
 
 
 class ReidNetwork(nn.Module):
@@ -33,12 +36,12 @@ class ReidNetwork(nn.Module):
         self.mix_at: int | None = None
         for name, stage in stages.items():
             self.add_module(name, stage)
-        self.gap, self.gather = pool, cdkernels.GatherRows()
+        self.gap, self.gather = pool, GatherRows()
         for index, channels in enumerate(idm_channels, start=1):
-            self.add_module(f"idm{index}", cdkernels.IDM(channels))
+            self.add_module(f"idm{index}", IDM(channels))
         self.pooled_width, self.width = width, num_features or width
         self.feat = nn.Linear(width, num_features) if num_features else None
-        self.feat_bn = cdkernels.FusedBatchNorm1d(self.width)
+        self.feat_bn = FusedBatchNorm1d(self.width)
         self.drop = nn.Dropout(dropout)
         self.classifier = None
         if num_classes is not None:
@@ -48,13 +51,15 @@ class ReidNetwork(nn.Module):
             nn.init.kaiming_normal_(self.feat.weight, mode="fan_out")
             nn.init.zeros_(self.feat.bias)
 
+    def check_stage(self, stage: int) -> None:
+        if not 0 <= stage < len(self.stage_names):
+            raise InputError(f"`stage`: expected 0..{len(self.stage_names) - 1}, got {stage}")
+
     def split_domains(self, mix_at: int | None) -> None:
         """Gives each domain its own batch norm, and the mixed rows theirs after stage `mix_at`."""
-        if mix_at is not None and not 0 <= mix_at < len(self.stage_names):
-            raise InputError(f"`stage`: expected 0..{len(self.stage_names) - 1}, got {mix_at}")
         self.mix_at = mix_at
         later = [] if mix_at is None else [*self.stage_names[mix_at + 1 :], "feat_bn"]
-        cdkernels.convert_dsbn_idm(self, later)
+        convert_dsbn_idm(self, later)
 
     def unused_parameters(self) -> list[nn.Parameter]:
         """The authors' keys have an IDM module for every stage, of which at most one mixes."""
@@ -62,7 +67,7 @@ class ReidNetwork(nn.Module):
         return [
             parameter
             for name, module in self.named_children()
-            if isinstance(module, cdkernels.IDM) and name != used
+            if isinstance(module, IDM) and name != used
             for parameter in module.parameters()
         ]
 

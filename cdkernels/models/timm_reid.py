@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import cdkernels
 from cdkernels._errors import InputError
 from cdkernels.models.reid import ReidNetwork
-from cdkernels.models.timm_trunk import Probe
+from cdkernels.models.trunks.timm_models import Probe
+from cdkernels.nn.dsbn.convert import convert_dsbn, convert_dsbn_idm
+from cdkernels.nn.idm import IDM
 
 
 @torch.no_grad()
@@ -36,7 +37,7 @@ class TimmNetwork(ReidNetwork):
     """`channel_dim` is that of the layer's output, or 0 to find it."""
 
     trunk: nn.Module
-    idm1: cdkernels.IDM
+    idm1: IDM
 
     def __init__(
         self, trunk: nn.Module, probe: Probe, layer: str | None, channel_dim: int, **head: Any
@@ -61,16 +62,16 @@ class TimmNetwork(ReidNetwork):
 
     def split_domains(self, mix_at: int | None) -> None:
         if mix_at is None or self.layer is None:
-            cdkernels.convert_dsbn(self)
+            convert_dsbn(self)
             return
         self.mix_at = 0  # the trunk is the only stage
         self.trunk.get_submodule(self.layer).register_forward_hook(self._mix)
         for name in self.order[self.order.index(self.layer) + 1 : -1]:
             if isinstance(norm := self.trunk.get_submodule(name), nn.BatchNorm1d | nn.BatchNorm2d):
                 holder = nn.Sequential(norm)
-                cdkernels.convert_dsbn_idm(holder, [], idm=True)
+                convert_dsbn_idm(holder, [], idm=True)
                 self.trunk.set_submodule(name, holder[0])
-        cdkernels.convert_dsbn_idm(self, ["feat_bn"])
+        convert_dsbn_idm(self, ["feat_bn"])
 
     def trunk_output(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         features = self.trunk(x)

@@ -1,1 +1,1 @@
-"""Internal. The trainers behind the command line. They use only the package's public names."""
+"""Internal. The training loop and the methods. They use the package's internal modules too."""

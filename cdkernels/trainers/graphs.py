@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cdkernels import _distributed
 from cdkernels._console import warn
 from cdkernels._errors import InputError
-from cdkernels.trainers import processes
 from cdkernels.trainers.settings import Settings
-from cdkernels.trainers.stage import Stage, Trunk
+from cdkernels.trainers.stage import CapturedTrunk, Stage
 
 Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
 
@@ -77,7 +77,7 @@ def _upstream(out: Tensor) -> Tensor:
     return torch.randn_like(out) * out.numel() ** -0.25
 
 
-def _segment_inputs(trunk: Trunk, images: Tensor) -> list[Tensor]:
+def _segment_inputs(trunk: CapturedTrunk, images: Tensor) -> list[Tensor]:
     """With the dtype, layout and `requires_grad` that they have in a step."""
     inputs = []
 
@@ -96,9 +96,8 @@ def _results(
     segments: Sequence[nn.Module], inputs: Sequence[Tensor], autocast: Any
 ) -> list[Tensor]:
     """Outputs, gradients and buffers. The passes come in a step's order, as the graphs' memory needs."""
-    inputs = [
-        x.detach().flip(0).requires_grad_(x.requires_grad) for x in inputs
-    ]  # not the captured
+    # The inputs are flipped, so that they differ from those of the capture.
+    inputs = [x.detach().flip(0).requires_grad_(x.requires_grad) for x in inputs]
     with autocast():
         outputs = [segment(x) for segment, x in zip(segments, inputs, strict=True)]
     results = [out.detach().clone() for out in outputs]
@@ -122,7 +121,7 @@ def capture(stage: Stage, settings: Settings, device: torch.device) -> Forwards:
     if (trunk := stage.trunk()) is None:
         return {}
     network, dtype = stage.network.train(), getattr(torch, settings.precision)
-    shape = trunk.images // processes.count(), 3, settings.height, settings.width
+    shape = trunk.images // _distributed.world_size(), 3, settings.height, settings.width
 
     def autocast() -> torch.autocast:  # a cached cast of a weight would go stale in a graph
         return torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False)

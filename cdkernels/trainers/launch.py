@@ -1,4 +1,4 @@
-"""Starts a run: merges its settings, reads its data, and borrows the process's global state."""
+"""Starts a run: merges its settings, reads its data, and sets the process's global state for it."""
 
 import contextlib
 import itertools
@@ -9,37 +9,38 @@ from typing import Any
 
 import torch
 
-import cdkernels
+from cdkernels import _distributed
+from cdkernels._backends import active_backend, backend
 from cdkernels._console import heartbeat
 from cdkernels._errors import InputError
 from cdkernels.data import read_domain
 from cdkernels.data.image_set import Domain
 from cdkernels.data.summary import announce
-from cdkernels.trainers import processes
-from cdkernels.trainers.cudnn import repeatable_convolutions
-from cdkernels.trainers.devices import resolve_device
-from cdkernels.trainers.folder import (
+from cdkernels.inference.cudnn import repeatable_convolutions
+from cdkernels.inference.devices import resolve_device
+from cdkernels.inference.evaluation import Scores
+from cdkernels.trainers.loop import Run
+from cdkernels.trainers.registry import Data, Method
+from cdkernels.trainers.runs.folder import (
     SETTINGS,
-    DataRecord,
     Description,
     check_is_free,
     read_description,
 )
-from cdkernels.trainers.log import Record
-from cdkernels.trainers.method import Data, Method, Scores
-from cdkernels.trainers.run import Run
+from cdkernels.trainers.runs.log import Record
+from cdkernels.trainers.runs.upgrade import upgraded_layout
 from cdkernels.trainers.settings import Settings
 
 
 @contextlib.contextmanager
-def _borrowed_state(settings: Settings) -> Iterator[None]:
+def _global_state_for(settings: Settings) -> Iterator[None]:
     """Sets the back end, device, generators and cuDNN's mode, and then puts the caller's back."""
     device = resolve_device(settings.device)
     with contextlib.ExitStack() as stack:
         try:
             if settings.backend != "auto":
-                stack.enter_context(cdkernels.backend(settings.backend))
-            cdkernels.active_backend(torch.empty(0, device=device))
+                stack.enter_context(backend(settings.backend))
+            active_backend(torch.empty(0, device=device))
         except RuntimeError as error:
             raise InputError(str(error)) from error
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
@@ -70,7 +71,7 @@ def _read_data(settings: Settings, stored: Description | None) -> Data:
     """A set keeps the layout and the name that it had when the run began. Stages go by the name."""
 
     def read(path: Path, record: dict[str, Any]) -> Domain:
-        layout = record.get("layout", "").removesuffix("-0.1") or None
+        layout = upgraded_layout(record.get("layout"))
         return announce(replace(read_domain(path, layout), given_name=record.get("name", "")))
 
     data = {}
@@ -80,36 +81,22 @@ def _read_data(settings: Settings, stored: Description | None) -> Data:
     return data
 
 
-def _record_of(data: Data) -> DataRecord:
-    def record(domain: Domain) -> dict[str, Any]:
-        digests = {split: part.digest() for split, part in domain.splits.items()}
-        return {"name": domain.name, "layout": domain.layout, "splits": digests}
-
-    return {name: list(map(record, sets)) for name, sets in data.items()}
-
-
 def train_on(
     method: Method, settings: Settings, data: Data, out: Path, resume: bool = False
 ) -> tuple[Scores, list[Record]]:
     """Trains on data that has been read. Returns the last scores, and one record per epoch."""
-    with _borrowed_state(settings), contextlib.ExitStack() as stack:
-        settings.check_shares(processes.count())
-        processes.on_first(check_is_free, out, resume)
-        runs: list[Run] = []
-
-        def open_run() -> Run:
-            record = processes.on_first(_record_of, data)
-            runs.append(stack.enter_context(Run(out, settings, record, resume)))
-            return runs[-1]
-
-        return method.train(settings, data, open_run), runs[-1].history
+    with _global_state_for(settings):
+        settings.check_shares(_distributed.world_size())
+        _distributed.on_rank_zero(check_is_free, out, resume)
+        with contextlib.closing(Run(out, settings, data, resume)) as run:
+            return method.train(settings, data, run), run.history
 
 
 def train(
     method: Method, out: Path, resume: bool, given: dict[str, Any]
 ) -> tuple[Scores, list[Record]]:
     given = method.settings.checked(given)
-    with processes.joined(), heartbeat():
-        stored = processes.on_first(read_description, out) if resume else None
+    with _distributed.process_group(), heartbeat():
+        stored = _distributed.on_rank_zero(read_description, out) if resume else None
         settings = _merged(method, given, stored, out)
         return train_on(method, settings, _read_data(settings, stored), out, resume)

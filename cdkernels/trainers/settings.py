@@ -7,11 +7,13 @@ from typing import Any, ClassVar, Self
 import torch
 
 from cdkernels._errors import InputError, suggestion
-from cdkernels.data.layouts import split_layout, with_layout
-from cdkernels.data.levels import NORMALIZATIONS, Levels
-from cdkernels.data.preparation import Preparation, Warp
+from cdkernels.data.loading.levels import NORMALIZATIONS
+from cdkernels.data.loading.loader import LoaderOptions
+from cdkernels.data.loading.recipes import preparation_of
+from cdkernels.data.readers.layouts import split_layout, with_layout
+from cdkernels.inference.devices import resolve_device
+from cdkernels.trainers.first_weights import first_levels
 from cdkernels.trainers.options import checked, option, option_of
-from cdkernels.trainers.pretrained import levels_of_weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +59,10 @@ class Settings:
     )
     arch: str = option("small", "the network")
     weights: str = option(
-        "none", "the trunk's first weights: none, imagenet, timm/NAME.TAG or a file"
+        "none",
+        "the first weights: none, imagenet, timm/NAME.TAG, a file, or a run of the same arch",
     )
+    preprocessing: str = option("warp", "how images are resized and augmented", choices=("warp",))
     normalization: str = option(
         "unit",
         "unit divides pixels by 255, standard then applies mean and std, per-image each image's own, "
@@ -96,15 +100,14 @@ class Settings:
     )
 
     @property
-    def levels(self) -> Levels:
-        return Levels.of(self.normalization, self.mean, self.std)
-
-    @property
     def layout(self) -> torch.memory_format:
         return torch.channels_last if self.channels_last else torch.contiguous_format
 
-    def preparation(self) -> Preparation:
-        return Warp(self.height, self.width, self.levels)
+    @property
+    def loading(self) -> LoaderOptions:
+        preparation, device = preparation_of(vars(self)), resolve_device(self.device)
+        sizes = self.workers, self.test_batch_size
+        return LoaderOptions(preparation, device, self.cache, *sizes, self.layout)
 
     @classmethod
     def data_settings(cls) -> set[str]:
@@ -158,9 +161,7 @@ class Settings:
         given = cls.checked(given)
         values = cls.recipes[given.get("recipe", cls.recipe)] | given
         if "normalization" not in given:
-            own = levels_of_weights(
-                values.get("weights", cls.weights), values.get("arch", cls.arch)
-            )
+            own = first_levels(values.get("weights", cls.weights), values.get("arch", cls.arch))
             if own or given.keys() & {"mean", "std"}:
                 values |= {"normalization": "standard"} | own | given
         return cls(**values)

@@ -13,14 +13,13 @@ Batch = tuple[Tensor, ...]
 @dataclass
 class Epoch:
     inputs: Iterator[Batch]  # the network's, for each step
-    labels: Sequence[
-        np.ndarray
-    ] = ()  # each [steps, ...]; a step's rows follow its inputs in the batch
+    # Each is [steps, ...]. A step's rows follow its inputs in the batch.
+    labels: Sequence[np.ndarray] = ()
     facts: dict[str, float] = field(default_factory=dict)  # for the log, such as a cluster count
 
 
 @dataclass
-class Trunk:
+class CapturedTrunk:
     """The part of a training step that is the same on every step, and so can be a CUDA graph."""
 
     segments: Sequence[nn.Module]  # each maps one tensor to one tensor, once in a step
@@ -39,12 +38,12 @@ class Stage(ABC):
     architecture: dict[str, Any]  # plain values from which the method rebuilds `network`
     is_main = False  # the main stage's file is the run's checkpoint
     rate_setting = "lr"  # the one to lower if this stage diverges
-    companions: nn.Module | None = None  # what else is trained or saved, such as a memory
+    auxiliary: nn.Module | None = None  # what else is trained or saved, such as a memory
 
     def prepare(self) -> None:  # noqa: B027
         """Runs before the first epoch, but not when resuming."""
 
-    def trunk(self) -> Trunk | None:
+    def trunk(self) -> CapturedTrunk | None:
         """None where the stage trains no trunk."""
         return None
 
@@ -72,6 +71,9 @@ class Stage(ABC):
     @abstractmethod
     def evaluate(self, draw: bool) -> dict[str, float]:
         """The scores, if there is anything to score on. With `draw`, also their picture."""
+
+    def after_step(self) -> None:  # noqa: B027
+        """Runs after each step of the optimiser."""
 
     def remark_on(self, records: list[dict[str, Any]]) -> None:  # noqa: B027
         """Runs after each epoch, to tell the user what this stage's records show."""

@@ -1,5 +1,5 @@
 // What the CUDA kernels share. They include no torch header and use no warp intrinsic, so the tests
-// can run the same sources on host threads (tests/cuda_host/shim.h).
+// can run the same sources on host threads (tests/support/gpu/cuda_host/shim.h).
 #pragma once
 
 #ifndef CDK_EMULATED

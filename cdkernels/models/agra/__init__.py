@@ -5,19 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import cdkernels
-from cdkernels.models.agra.backbones import backbone_trunk
-from cdkernels.models.agra.trunks import LANDMARKS, NODE_WIDTH, TRUNKS, tail
-from cdkernels.models.backbones import Weights, check_arch
-from cdkernels.nn.graph import xavier_linear
+from cdkernels.models.agra.backbones import face_trunk
+from cdkernels.models.agra.trunks import LANDMARKS, NODE_WIDTH, tail
+from cdkernels.models.backbones import Weights
+from cdkernels.nn.banks import ClusterBank, GaussianBank, MeanBank
+from cdkernels.nn.dsbn import FusedBatchNorm2d
+from cdkernels.nn.gather import GatherRows
+from cdkernels.nn.graph import GraphStack, xavier_linear
+from cdkernels.ops.crop import crop_landmarks
 
 WIDTH = (1 + LANDMARKS) * NODE_WIDTH
 
 
 def _bank(kind: str, clusters: int, scalar_update: bool) -> nn.Module:
     if kind == "cluster":
-        return cdkernels.ClusterBank(WIDTH, clusters, scalar_update=scalar_update)
-    return {"mean": cdkernels.MeanBank, "gaussian": cdkernels.GaussianBank}[kind](WIDTH)
+        return ClusterBank(WIDTH, clusters, scalar_update=scalar_update)
+    return {"mean": MeanBank, "gaussian": GaussianBank}[kind](WIDTH)
 
 
 class AgraNetwork(nn.Module):
@@ -46,8 +49,7 @@ class AgraNetwork(nn.Module):
         **graph: Any,
     ) -> None:
         super().__init__()
-        check_arch(arch, list(TRUNKS))
-        trunk = TRUNKS[arch]() if arch in TRUNKS else backbone_trunk(arch, size, weights, local)
+        trunk = face_trunk(arch, size, weights, local)
         self.landmark_stage = trunk.landmark_stage
         self.stage_names, self.local, self.raw_lookup = list(trunk.stages), local, raw_lookup
         self.width = WIDTH if local else NODE_WIDTH
@@ -55,14 +57,14 @@ class AgraNetwork(nn.Module):
         for name, stage in trunk.stages.items():
             self.add_module(name, stage)
         self.output_layer = nn.Sequential(*tail(trunk.width), nn.AdaptiveAvgPool2d(1))
-        self.gather = cdkernels.GatherRows()
+        self.gather = GatherRows()
         linear = xavier_linear if arch.startswith("ir") else nn.Linear
         if local:
             self.Crop_Net = nn.ModuleList(trunk.landmark_networks())
         self.fc = linear(self.width, num_classes)
         if local:
             self.loc_fc = linear(WIDTH - NODE_WIDTH, num_classes)
-            self.GCN = cdkernels.GraphStack(NODE_WIDTH, 128, NODE_WIDTH, **graph)
+            self.GCN = GraphStack(NODE_WIDTH, 128, NODE_WIDTH, **graph)
             self.SourceMean, self.TargetMean = (
                 _bank(bank, num_classes, scalar_update) for _ in "st"
             )
@@ -72,11 +74,11 @@ class AgraNetwork(nn.Module):
         """Normalises the convolutions in groups. Domains then alternate, so that each has both."""
         self.alternate = True
         for module in self.modules():
-            if isinstance(module, cdkernels.FusedBatchNorm2d):
+            if isinstance(module, FusedBatchNorm2d):
                 module.group_size = rows
 
     def local_features(self, feature_map: Tensor, locations: Tensor) -> Tensor:
-        patches = cdkernels.crop_landmarks(feature_map, locations).unbind(1)
+        patches = crop_landmarks(feature_map, locations).unbind(1)
         return torch.cat(
             [net(p).mean((2, 3)) for net, p in zip(self.Crop_Net, patches, strict=True)], 1
         )
@@ -151,3 +153,14 @@ class AgraNetwork(nn.Module):
         new = "output_layer", "fc", "loc_fc", "Crop_Net", "GCN", "SourceBN", "TargetBN"
         groups = dict.fromkeys(self.stage_names, 1) | dict.fromkeys(new, head_factor)
         return [(getattr(self, name), rate) for name, rate in groups.items() if hasattr(self, name)]
+
+
+class OneDomain(nn.Module):
+    """(features, logits) for faces of one domain."""
+
+    def __init__(self, network: nn.Module, domain: str) -> None:
+        super().__init__()
+        self.network, self.domain = network, domain
+
+    def forward(self, images: Tensor, landmarks: Tensor) -> tuple[Tensor, Tensor]:
+        return self.network(images, landmarks, self.domain)[:2]

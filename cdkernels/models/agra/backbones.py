@@ -1,16 +1,18 @@
-"""ResNets and the models of timm as AGRA's trunk. Landmarks come from a map of a quarter the size."""
+"""Any trunk as AGRA's. A backbone's landmarks come from a map of a quarter of the image's size."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
 from cdkernels._errors import InputError
-from cdkernels.models.agra.trunks import Trunk, light_landmark_networks
+from cdkernels.models.agra.trunks import TRUNKS, light_landmark_networks, own_landmark_networks
 from cdkernels.models.backbones import Weights
+from cdkernels.models.trunks import build_trunk
 
 if TYPE_CHECKING:
-    from cdkernels.models.timm_trunk import Probe
+    from cdkernels.models.trunks.timm_models import Probe
 
 LANDMARK_WIDTH = 128
 
@@ -53,22 +55,25 @@ def _landmark_layer(arch: str, probe: "Probe", side: int) -> str:
     )
 
 
-def backbone_trunk(arch: str, size: int, weights: Weights, local: bool) -> Trunk:
-    if not arch.startswith("timm/"):
-        from cdkernels.models.resnet import resnet_stages
+class FaceTrunk(NamedTuple):
+    """Landmarks are cropped from the output of `landmark_stage`, or from the last of its outputs."""
 
-        stages, widths = resnet_stages(arch, weights)
+    stages: dict[str, nn.Module]
+    width: int
+    landmark_stage: str
+    landmark_networks: Callable[[], list[nn.Module]]
+
+
+def face_trunk(arch: str, size: int, weights: Weights, local: bool) -> FaceTrunk:
+    stages, widths, probe = build_trunk(arch, (size, size), weights, TRUNKS)
+    if arch in TRUNKS:
+        return FaceTrunk(stages, widths[-1], "layer2", partial(own_landmark_networks, arch))
+    if probe is None:
         networks = partial(light_landmark_networks, widths[1], LANDMARK_WIDTH)
-        return Trunk(stages, widths[-1], networks, "layer1")
-    from cdkernels.models.timm_trunk import probed_trunk
-
-    model, probe = probed_trunk(arch.removeprefix("timm/"), (size, size), weights)
+        return FaceTrunk(stages, widths[-1], "layer1", networks)
     side = -(-size // 4)
-    if not local:
-        return Trunk({"trunk": PooledAndEarly(model, None, 1, side)}, probe.width, list, "trunk")
-    layer = _landmark_layer(arch, probe, side)
-    channel_dim = probe.channel_dim(layer)
+    layer = _landmark_layer(arch, probe, side) if local else ""
+    channel_dim = probe.channel_dim(layer) if local else 1
     networks = partial(light_landmark_networks, probe.shapes[layer][channel_dim], LANDMARK_WIDTH)
-    return Trunk(
-        {"trunk": PooledAndEarly(model, layer, channel_dim, side)}, probe.width, networks, "trunk"
-    )
+    model = PooledAndEarly(stages["trunk"], layer or None, channel_dim, side)
+    return FaceTrunk({"trunk": model}, probe.width, "trunk", networks)

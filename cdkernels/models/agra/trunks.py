@@ -5,22 +5,13 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from cdkernels import FusedBatchNorm2d
+from cdkernels.models.trunks import Trunk
+from cdkernels.nn.dsbn import FusedBatchNorm2d
 
 LANDMARKS, NODE_WIDTH = 5, 64
-
-
-class Trunk(NamedTuple):
-    """Landmarks are cropped from the output of `landmark_stage`, or from the last of its outputs."""
-
-    stages: dict[str, nn.Module]
-    width: int
-    landmark_networks: Callable[[], list[nn.Module]]
-    landmark_stage: str = "layer2"
 
 
 def tail(width: int) -> list[nn.Module]:
@@ -63,14 +54,16 @@ def _ir_units(before: int, after: int, count: int) -> list[nn.Module]:
     return [IrUnit(before, after, 2), *(IrUnit(after, after, 1) for _ in range(count - 1))]
 
 
+def _ir_landmark_networks() -> list[nn.Module]:
+    first = nn.Sequential(*_ir_units(128, 256, 2), *_ir_units(256, 512, 2), *tail(512))
+    return [copy.deepcopy(first) for _ in range(LANDMARKS)]
+
+
 def _ir(*counts: int) -> Trunk:
-    def landmark_networks() -> list[nn.Module]:
-        first = nn.Sequential(*_ir_units(128, 256, 2), *_ir_units(256, 512, 2), *tail(512))
-        return [copy.deepcopy(first) for _ in range(LANDMARKS)]
 
     stem = nn.Sequential(_conv(3, 64, 3), FusedBatchNorm2d(64), nn.PReLU(64))
     stages = list(map(_ir_units, (64, 64, 128, 256), (64, 128, 256, 512), counts))
-    return Trunk({"input_layer": stem, **_layers(stages)}, 512, landmark_networks)
+    return Trunk({"input_layer": stem, **_layers(stages)}, [512])
 
 
 class InvertedResidual(nn.Module):
@@ -99,10 +92,12 @@ def _inverted(before: int, *groups: tuple[int, int, int, int]) -> list[nn.Module
     return blocks
 
 
+def _mobilenet_landmark_networks() -> list[nn.Module]:
+    shared = _inverted(128, (6, 256, 4, 2), (6, 512, 3, 2))
+    return [nn.Sequential(*shared, *tail(512)) for _ in range(LANDMARKS)]
+
+
 def _mobilenet() -> Trunk:
-    def landmark_networks() -> list[nn.Module]:
-        shared = _inverted(128, (6, 256, 4, 2), (6, 512, 3, 2))
-        return [nn.Sequential(*shared, *tail(512)) for _ in range(LANDMARKS)]
 
     stages = [
         _inverted(3, (1, 64, 1, 1), (6, 64, 2, 2)),
@@ -110,7 +105,7 @@ def _mobilenet() -> Trunk:
         _inverted(128, (6, 256, 4, 2), (6, 256, 3, 1)),
         _inverted(256, (6, 512, 3, 2), (6, 512, 1, 1)),
     ]
-    return Trunk(_layers(stages), 512, landmark_networks)
+    return Trunk(_layers(stages), [512])
 
 
 def _plain(*widths: int, bias: bool = True) -> list[nn.Module]:
@@ -121,14 +116,14 @@ def _plain(*widths: int, bias: bool = True) -> list[nn.Module]:
     return layers
 
 
+def _vgg_landmark_networks() -> list[nn.Module]:
+    return [nn.Sequential(*_plain(128, 256, 256, 512, 512), *tail(512)) for _ in range(LANDMARKS)]
+
+
 def _vgg() -> Trunk:
-    def landmark_networks() -> list[nn.Module]:
-        return [
-            nn.Sequential(*_plain(128, 256, 256, 512, 512), *tail(512)) for _ in range(LANDMARKS)
-        ]
 
     widths = (3, 64, 64), (64, 128, 128), (128, 256, 256, 256), (256, *[512] * 6)
-    return Trunk(_layers([[*_plain(*w), nn.MaxPool2d(2)] for w in widths]), 512, landmark_networks)
+    return Trunk(_layers([[*_plain(*w), nn.MaxPool2d(2)] for w in widths]), [512])
 
 
 def light_landmark_networks(before: int, width: int) -> list[nn.Module]:
@@ -150,7 +145,7 @@ def _small() -> Trunk:
         [pool(), *block(32, 64)],
         [pool(), *block(64, 128)],
     ]
-    return Trunk(_layers(stages), 128, partial(light_landmark_networks, 32, 32))
+    return Trunk(_layers(stages), [128])
 
 
 TRUNKS: dict[str, Callable[[], Trunk]] = {
@@ -162,3 +157,11 @@ TRUNKS: dict[str, Callable[[], Trunk]] = {
     "vgg": _vgg,
     "small": _small,
 }
+
+
+def own_landmark_networks(arch: str) -> list[nn.Module]:
+    """For one of TRUNKS. They take patches of layer2's output."""
+    if arch == "small":
+        return light_landmark_networks(32, 32)
+    builders = {"mobilenet": _mobilenet_landmark_networks, "vgg": _vgg_landmark_networks}
+    return builders.get(arch, _ir_landmark_networks)()

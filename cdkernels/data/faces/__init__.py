@@ -1,0 +1,1 @@
+"""Boxes, landmarks and the classes of expression sets."""

@@ -1,0 +1,1 @@
+"""From images to batches: decoding, caching, sampling and augmentation."""

@@ -1,0 +1,92 @@
+"""Reads a folder per identity or class, or a flat folder, alone or under train/, query/ and so on."""
+
+from pathlib import Path
+
+from cdkernels._errors import InputError
+from cdkernels.data.image_set import SPLITS, Domain, ImageSet, as_files
+from cdkernels.data.labels import SPLIT_WORDS, numbered, plain_word
+from cdkernels.data.readers.listing import contents, holds_images, images_below
+
+_SPLITS = SPLIT_WORDS | {"trainall": "train", "probe": "query", "queries": "query"}
+# Market-1501 has these beside its splits. They repeat images of the others.
+_EXTRAS = ("multiquery", "gtbbox", "gtquery")
+
+
+def split_folders(root: Path) -> dict[str, list[str]]:
+    """The names of each split's folders, or nothing if the root is not divided into splits."""
+    names = contents(root)[1]
+    words = {name: plain_word(name) for name in names if plain_word(name) in _SPLITS}
+    # valid/ beside invalid/ is a class. The plain names of splits never are.
+    others = (root / name for name in names if name not in words)
+    if not words or (not set(words.values()) & set(SPLITS) and any(map(holds_images, others))):
+        return {}
+    parts: dict[str, list[str]] = {}
+    for name, word in words.items():
+        is_repeated = "trainall" in words.values() and word in ("train", "val")
+        if not is_repeated:
+            parts.setdefault(_SPLITS[word], []).append(name)
+    if "query" in parts and "test" in parts and "gallery" not in parts:
+        parts["gallery"] = parts.pop("test")
+    return parts
+
+
+def has_labelled_splits(root: Path) -> bool:
+    parts = split_folders(root)
+    has_classes = (contents(root / names[0])[1] for names in parts.values())
+    return len(parts) > 1 and ("query" in parts or any(has_classes))
+
+
+def without_wrappers(root: Path) -> Path:
+    """A lone folder that holds only folders is an archive's top, not the one identity of a set."""
+    while True:
+        images, names = contents(root)
+        if images or len(names) != 1 or split_folders(root) or (root / names[0]).is_symlink():
+            return root
+        inner_images, inner_names = contents(root / names[0])
+        if inner_images or not inner_names:
+            return root
+        root /= names[0]
+
+
+def _files_and_ids(folder: Path) -> tuple[list[str], list[str]]:
+    """A flat folder has no ids."""
+    loose, names = contents(folder)
+    files, ids = [f"{folder}/{name}" for name in loose], []
+    for name in names:
+        files += (own := images_below(f"{folder}/{name}"))
+        ids += [name] * len(own)
+    if loose and ids:
+        raise InputError(
+            f"{folder}: expected either images or a folder per identity or class, found both "
+            f"{loose[0]} and {ids[0]}/"
+        )
+    return files, ids
+
+
+def _check_all_are_splits(root: Path, parts: dict[str, list[str]]) -> None:
+    first = next(iter(parts.values()))[0]
+    for name in contents(root)[1]:
+        if plain_word(name) not in (*_SPLITS, *_EXTRAS) and holds_images(root / name):
+            raise InputError(
+                f"{root}: {name}/ lies beside {first}/, but is not one of {', '.join(SPLITS)}"
+            )
+    for names in parts.values():
+        if len(names) > 1 and set(map(plain_word, names)) != {"publictest", "privatetest"}:
+            raise InputError(f"{root}: {names[0]}/ and {names[1]}/ would be the same split")
+
+
+def read_folders(root: Path) -> Domain:
+    if parts := split_folders(root):
+        _check_all_are_splits(root, parts)
+    files: dict[str, list[str]] = {}
+    texts: dict[str, list[str]] = {}
+    for split, names in (parts or {"train": [""]}).items():
+        listed = [_files_and_ids(root / name) for name in names]
+        files[split] = [file for own, _ in listed for file in own]
+        if all(ids for _, ids in listed):
+            texts[split] = [text for _, ids in listed for text in ids]
+    if not any(files.values()):
+        raise InputError(f"{root}: holds no images")
+    ids, id_names = numbered(texts, f"{root}: the folders")
+    splits = {split: ImageSet(as_files(own), ids.get(split)) for split, own in files.items()}
+    return Domain(root, splits, id_names)

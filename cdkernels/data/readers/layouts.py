@@ -1,0 +1,189 @@
+"""Recognises how a data set is laid out, and reads it.
+
+Where the evidence is clear, the set is read. Where two layouts fit, it is refused, or read in the
+plainest way with a warning if that may be what was meant. `LAYOUT:PATH` overrules the evidence.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from cdkernels._console import warn
+from cdkernels._errors import InputError, suggestion
+from cdkernels.data.faces import numberings
+from cdkernels.data.image_set import Domain
+from cdkernels.data.readers import face_sets, folders, reid_sets
+from cdkernels.data.readers.archive import read_archive
+from cdkernels.data.readers.dgd_lists import read_formatted
+from cdkernels.data.readers.fer2013 import has_pixels_column, read_fer2013
+from cdkernels.data.readers.listing import contents, holds_images
+from cdkernels.data.readers.manifest import read_manifest
+
+
+class Layout(NamedTuple):
+    """`evidence` is None for one that must be named, or that `recognise` finds from what it lists."""
+
+    read: Callable[[Path], Domain]
+    evidence: Callable[[Path], bool] | None = None
+    is_file: bool = False
+
+
+def _has(*names: str) -> Callable[[Path], bool]:
+    return lambda root: any((root / name).exists() for name in names)
+
+
+def _face_set(name: str) -> Layout:
+    read = partial(face_sets.read_face_set, layout=face_sets.LAYOUTS[name])
+    return Layout(read, lambda root: name in face_sets.fitting_layouts(root))
+
+
+# The first whose evidence holds is taken. Only expression sets can fit together, which is refused.
+LAYOUTS: dict[str, Layout] = {
+    "npz": Layout(read_archive, lambda file: file.suffix.lower() == ".npz", is_file=True),
+    "fer2013-csv": Layout(read_fer2013, has_pixels_column, is_file=True),
+    "manifest": Layout(read_manifest, lambda file: True, is_file=True),
+    "dgd": Layout(
+        read_formatted, lambda root: _has("meta.json")(root) and _has("split.json")(root)
+    ),
+    "market": Layout(reid_sets.read_market, _has("bounding_box_train", "bounding_box_test")),
+    "veri": Layout(reid_sets.read_veri, _has("image_query")),
+    "msmt17": Layout(
+        reid_sets.read_msmt, _has("list_train.txt", "list_query.txt", "mask_train_v2")
+    ),
+    "unreal": Layout(reid_sets.read_unreal, _has(reid_sets.UNREAL_LIST)),
+    **{name: _face_set(name) for name in face_sets.LAYOUTS},
+    "market-names": Layout(lambda root: reid_sets.labelled_by_names(folders.read_folders(root))),
+    "folders": Layout(folders.read_folders),
+}
+NAMES = [*LAYOUTS, *numberings.ORDERS]
+
+# The folders that benchmarks unpack into. They win over any others beside them.
+_UNPACKED = (
+    "Market-1501-v15.09.15",
+    "DukeMTMC-reID",
+    "PersonX",
+    "MSMT17_V1",
+    "MSMT17_V2",
+    "basic",
+    "AsianMovie_0725_0730",
+)
+_MOST_SETS_IN_A_FOLDER, _DEEPEST_SET = 64, 3
+
+
+def split_layout(given: str | Path) -> tuple[str | None, Path]:
+    """The parts of `LAYOUT:PATH`. A path that exists wins."""
+    name, colon, rest = str(given).partition(":")
+    if colon and name.lower() in NAMES and not Path(given).exists():
+        return name.lower(), Path(rest).expanduser()
+    return None, Path(given)
+
+
+def with_layout(layout: str | None, path: Path) -> Path:
+    return path if layout is None else Path(f"{layout}:{path}")
+
+
+def check_exists(path: Path) -> None:
+    if not path.exists():
+        name, colon, _ = str(path).partition(":")
+        hint = suggestion(name, NAMES, "the layout {}") if colon else ""
+        raise InputError(f"{path}: no such file or folder{hint}")
+
+
+def _evident(path: Path) -> str | None:
+    is_file = not path.is_dir()
+    fitting = [
+        name
+        for name, layout in LAYOUTS.items()
+        if layout.is_file == is_file and layout.evidence and layout.evidence(path)
+    ]
+    if len(fitting) > 1 and fitting[0] in face_sets.LAYOUTS:
+        cures = " or ".join(f"{name}:{path}" for name in fitting)
+        raise InputError(f"{path}: its files fit two sets; write {cures}")
+    return fitting[0] if fitting else None
+
+
+def _sets_below(root: Path, depth: int = _DEEPEST_SET) -> list[Path]:
+    """The whole data sets among a folder's descendants."""
+    names, found = contents(root)[1], []
+    for folder in (root / name for name in names if depth and len(names) <= _MOST_SETS_IN_A_FOLDER):
+        is_set = _evident(folder) or folders.has_labelled_splits(folder)
+        found += [folder] if is_set else _sets_below(folder, depth - 1)
+    return found
+
+
+def _lies_alone(folder: Path, root: Path) -> bool:
+    """Whether it holds all of the root's images, but for a few loose ones such as a preview."""
+    while folder != root:
+        images, names = contents(folder.parent)
+        others = (folder.parent / name for name in names if name != folder.name)
+        if len(images) > 3 or any(map(holds_images, others)):
+            return False
+        folder = folder.parent
+    return True
+
+
+def own_folder(path: Path) -> Path:
+    """The data set's own file or folder, where the user gave the one that it was unpacked in."""
+    if not path.is_dir() or _evident(path) or folders.split_folders(path):
+        return path
+    sets = _sets_below(path)
+    known = [path / name for name in _UNPACKED if (path / name).is_dir() and _evident(path / name)]
+    if known:
+        if others := [str(f.relative_to(path)) for f in sets if f != known[0]]:
+            warn(
+                f"{path}: reading {known[0].name}, not {', '.join(others)}; give one set's own folder"
+            )
+        return known[0]
+    if sets and (len(sets) > 1 or not _lies_alone(sets[0], path)):
+        names = ", ".join(str(folder.relative_to(path)) for folder in sets[:8])
+        held = (
+            f"the data sets {names}" if len(sets) > 1 else f"the data set {names} and other images"
+        )
+        raise InputError(
+            f"{path}: holds {held}; give one set's own folder, or write folders:{path} to take each of "
+            "its folders as an identity or class"
+        )
+    return sets[0] if sets else folders.without_wrappers(path)
+
+
+def benchmark_in(path: Path) -> str | None:
+    """The layout of a file, or of a folder that is more than folders of images."""
+    return _evident(own_folder(path))
+
+
+def _read_as(name: str, path: Path) -> Domain:
+    if LAYOUTS[name].is_file == path.is_dir():
+        raise InputError(
+            f"{path}: the layout {name} is for a {'file' if path.is_dir() else 'folder'}"
+        )
+    return replace(LAYOUTS[name].read(path), layout=name)
+
+
+def _recognised(root: Path) -> Domain:
+    if name := _evident(root):
+        return _read_as(name, root)
+    domain = _read_as("folders", root)
+    if reid_sets.names_tell_identities(domain):
+        return replace(reid_sets.labelled_by_names(domain), layout="market-names")
+    return domain
+
+
+def read_layout(layout: str | None, path: Path) -> Domain:
+    """None takes the layout that the evidence shows."""
+    if layout in numberings.ORDERS:
+        return numberings.named(_recognised(own_folder(path)), str(layout))
+    if layout is None:
+        domain = _recognised(own_folder(path))
+        order = numberings.evident_order(domain)
+        return numberings.named(domain, order) if order else domain
+    if layout not in LAYOUTS:
+        raise InputError(f"{path}: this release has no layout {layout}")
+    if layout == "folders":
+        return _read_as(layout, path)
+    if layout in face_sets.LAYOUTS:
+        roots = (path, *(path / name for name in _UNPACKED))
+        listed = (root for root in roots if face_sets.has_lists(root, face_sets.LAYOUTS[layout]))
+        return _read_as(layout, next(listed, path))
+    return _read_as(layout, own_folder(path))

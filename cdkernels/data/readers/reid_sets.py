@@ -1,0 +1,143 @@
+"""Reads the re-identification benchmarks, and ids and cameras from their kind of file names."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from cdkernels._console import warn
+from cdkernels._errors import InputError
+from cdkernels.data.image_set import Domain, ImageSet, as_files, from_files
+from cdkernels.data.labels import numbered
+from cdkernels.data.readers.listing import contents, images_below, list_lines, listed_file
+
+MSMT_LISTS = {"train": "train", "val": "train", "query": "query", "gallery": "gallery"}
+UNREAL_LIST = "list_unreal_train.txt"
+
+# Market-1501's ID_cCAMERA, or MSMT17's ID_INDEX_CAMERA_DAYtime.
+_ID_AND_CAMERA = re.compile(
+    r"(-1|\d{1,18})_(?:c|\d+_(?=\d+_\d{4}(?:morning|noon|afternoon)))(\d{1,18})", re.IGNORECASE
+)
+_MSMT_LINE = re.compile(r"((?:.*[/\\])?(\d+)_\d+_(\d+)_.*?\.[A-Za-z]+)(?:\s+-?\d+)?")
+
+
+def _match(file: str) -> re.Match[str] | None:
+    return _ID_AND_CAMERA.match(file, file.rfind("/") + 1)
+
+
+def _ids_and_cameras(files: Iterable[str]) -> np.ndarray:
+    numbers: list[int] = []
+    for file in files:
+        if not (found := _match(file)):
+            raise InputError(f"{file}: expected a name such as 0002_c1s1_0451.jpg")
+        numbers += int(found[1]), int(found[2])
+    return np.array(numbers, np.int64).reshape(-1, 2).T
+
+
+def cameras_in_names(files: list[str]) -> np.ndarray | None:
+    return _ids_and_cameras(files)[1] if all(map(_match, files)) else None
+
+
+def labelled_by_names(domain: Domain) -> Domain:
+    """Junk (id -1) is dropped, distractors (id 0) stay, and cameras are numbered from 0."""
+    parts = {}
+    for split, part in domain.splits.items():
+        ids, cameras = _ids_and_cameras(part.images)
+        if (is_kept := ids != -1).any():
+            parts[split] = ImageSet(part.images, ids, cameras).take(is_kept)
+    known = np.unique(np.concatenate([[], *(np.asarray(part.cameras) for part in parts.values())]))
+    splits = {
+        s: replace(p, cameras=known.searchsorted(np.asarray(p.cameras))) for s, p in parts.items()
+    }
+    return Domain(domain.path, splits)
+
+
+def names_tell_identities(domain: Domain) -> bool:
+    """Whether every file has a benchmark's kind of name, and its folder stands for the same identity."""
+    files = [file for part in domain.splits.values() for file in part.images]
+    if 2 * sum(bool(_match(file)) for file in files[:: len(files) // 99 + 1]) < min(len(files), 99):
+        return False
+    cure = f"write folders:{domain.path} if that is meant"
+    if odd := next((file for file in files if not _match(file)), None):
+        warn(
+            f"ids and cameras are not read from the files' names, since {odd} has another kind; {cure}"
+        )
+        return False
+    labelled = [part for part in domain.splits.values() if part.ids is not None]
+    pairs = {
+        pair
+        for part in labelled
+        for pair in zip(
+            np.asarray(part.ids).tolist(), _ids_and_cameras(part.images)[0].tolist(), strict=True
+        )
+    }
+    if len(pairs) == len(dict(pairs)) == len({named for _, named in pairs}):
+        return True
+    warn(
+        f"{domain.path}: each folder is read as an identity, but the files' names give other ids; "
+        f"{cure}, or else market-names:{domain.path}"
+    )
+    return False
+
+
+def _read_named_files(root: Path, **folders: str) -> Domain:
+    splits = {}
+    for split, name in folders.items():
+        if (folder := root / name).is_dir():
+            files = [f"{folder}/{image}" for image in contents(folder)[0]] or images_below(folder)
+            splits[split] = ImageSet(as_files(files))
+    return labelled_by_names(Domain(root, splits))
+
+
+def read_market(root: Path) -> Domain:
+    return _read_named_files(
+        root, train="bounding_box_train", query="query", gallery="bounding_box_test"
+    )
+
+
+def read_veri(root: Path) -> Domain:
+    return _read_named_files(root, train="image_train", query="image_query", gallery="image_test")
+
+
+def read_msmt(root: Path) -> Domain:
+    """The train and val lists together are the training set."""
+    if not any((root / f"list_{name}.txt").exists() for name in MSMT_LISTS):
+        warn(
+            f"{root}: only its training images are read, since it lacks list_query.txt and "
+            "list_gallery.txt, which tell the queries from the gallery"
+        )
+        return _read_named_files(
+            root, train="mask_train_v2" if (root / "mask_train_v2").is_dir() else "train"
+        )
+    rows: dict[str, list[tuple[str, int, int]]] = {}
+    for name, split in MSMT_LISTS.items():
+        side, file = "train" if split == "train" else "test", root / f"list_{name}.txt"
+        if not file.exists() and not (name == "val" and "train" in rows):
+            continue
+        second_edition = root / f"mask_{side}_v2"
+        folder = str(second_edition if second_edition.is_dir() else root / side)
+        for place, line in list_lines(file):
+            if not (found := _MSMT_LINE.fullmatch(line)):
+                raise InputError(
+                    f"{place}: expected a line such as 0000/0000_000_01_0303morning.jpg 0"
+                )
+            row = listed_file(place, folder, found[1]), int(found[2]), int(found[3])
+            rows.setdefault(split, []).append(row)
+    return Domain(root, {split: from_files(part) for split, part in rows.items()})
+
+
+def read_unreal(root: Path) -> Domain:
+    files, ids, cameras = [], [], []
+    for place, line in list_lines(root / UNREAL_LIST):
+        if len(fields := line.rsplit(None, 2)) != 3:
+            raise InputError(f"{place}: expected a path, an id and a camera, got {line!r}")
+        files.append(listed_file(place, root, fields[0]))
+        ids.append(fields[1])
+        cameras.append(fields[2])
+    names, codes = np.unique(ids, return_inverse=True)  # in string order, even if they are digits
+    images = ImageSet(
+        as_files(files), codes, numbered({"train": cameras}, f"{root}: the cameras")[0]["train"]
+    )
+    return Domain(root, {"train": images}, tuple(names.tolist()))

@@ -1,0 +1,1 @@
+"""Internal. Opens trained models, and embeds, searches, scores and exports with them."""

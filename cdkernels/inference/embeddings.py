@@ -1,0 +1,144 @@
+"""Named features: made from images, or written to files and read back to be searched."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from cdkernels._console import warn
+from cdkernels._errors import InputError
+from cdkernels._files import (
+    as_text_cell,
+    atomic_file,
+    from_text_cell,
+    open_matrix,
+    write_csv,
+    write_text,
+)
+from cdkernels.data.named import NamedImages, named_images
+from cdkernels.data.readers.layouts import split_layout, with_layout
+from cdkernels.inference.model import LoadedModel
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    names: list[str]
+    values: Any  # [N, D]
+    images: Callable[[], NamedImages] | None = None  # where they can still be found
+
+
+def apply_to(model: LoadedModel, images: Any, output: str, split: str | None = None) -> Embeddings:
+    named = named_images(images, split)
+    model.remark_on(named.origin, named.parts)
+    parts = [model.apply(part, output) for part in named.parts]
+    values = torch.cat(parts) if len(parts) > 1 else parts[0]
+    return Embeddings(named.names, values.numpy(), lambda: named)
+
+
+def files_of(path: Path) -> tuple[Path, Path, Path]:
+    """The features, each row's name, and the images and model that they came from."""
+    return path, path.with_suffix(".names.csv"), path.with_suffix(".origin.json")
+
+
+def write(
+    path: Path, embedded: Embeddings, model: LoadedModel, images: Path, split: str | None
+) -> None:
+    _, listing, origin = files_of(path)
+    with atomic_file(path) as file:
+        np.save(file, embedded.values)
+    write_csv(listing, ["row", "path"], enumerate(map(as_text_cell, embedded.names)))
+    layout, place = split_layout(images)
+    facts = {
+        "images": str(with_layout(layout, place.resolve())),
+        "split": split,
+        "model": model.digest,
+    }
+    write_text(origin, json.dumps(facts, indent=2) + "\n")
+
+
+def _read_names(listing: Path, count: int) -> list[str]:
+    if not listing.exists():
+        raise InputError(f"{listing} is missing; embed writes it to name the rows")
+    text = listing.read_bytes().decode("utf-8-sig", errors="surrogateescape")
+    try:
+        rows = list(csv.DictReader(io.StringIO(text, newline=""), strict=True))
+    except csv.Error as error:
+        raise InputError(f"{listing}: not valid CSV ({error})") from error
+    if [row.get("row") for row in rows] != list(map(str, range(count))) or not all(
+        r.get("path") for r in rows
+    ):
+        raise InputError(
+            f"{listing}: expected the rows 0 to {count - 1} and their paths, as embed wrote them"
+        )
+    return [from_text_cell(row["path"]) for row in rows]
+
+
+class _Origin(NamedTuple):
+    images: str
+    split: str | None
+    model: str
+
+
+def _read_origin(origin: Path) -> _Origin | None:
+    if not origin.exists():  # version 0.1 wrote none
+        return None
+    try:
+        return _Origin(**json.loads(origin.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{origin}: not as embed wrote it ({error!r})") from error
+
+
+def _read(path: Path, model: LoadedModel) -> Embeddings:
+    _, listing, origin_file = files_of(path)
+    values = open_matrix(path)
+    names = _read_names(listing, len(values))
+    if (origin := _read_origin(origin_file)) is None:
+        return Embeddings(names, values)
+    if origin.model != model.digest:
+        warn(f"{path} was embedded by another model or for another domain, so matches may be wrong")
+    return Embeddings(names, values, lambda: named_images(origin.images, origin.split))
+
+
+def images_behind(path: Path, count: int, data: str, split: str | None) -> NamedImages:
+    """The images of a file of features, row for row. What `embed` wrote beside it must agree."""
+    _, listing, origin_file = files_of(path)
+    if split is None and (origin := _read_origin(origin_file)):
+        split = origin.split
+    images = named_images(data, split)
+    if len(images.names) != count:
+        raise InputError(
+            f"{path} has {count} rows, but {data} has {len(images.names)} images; if one part of it "
+            "was embedded, name that with `split`"
+        )
+    noted = _read_names(listing, count) if listing.exists() else images.names
+    for row, (name, other) in enumerate(zip(noted, images.names, strict=True)):
+        if PurePath(name).name != PurePath(other).name:
+            raise InputError(f"row {row} of {path} is {name}, but {data} has {other} there")
+    return images
+
+
+def features_of(model: LoadedModel, given: Any, split: str | None = None) -> Embeddings:
+    """Of images, or of what `embed` returned or wrote."""
+    if isinstance(given, str | os.PathLike) and Path(given).suffix.lower() == ".npy":
+        if split is not None:
+            raise InputError(f"{given} holds features, which have no splits")
+        return _read(Path(given), model)
+    if (
+        isinstance(given, tuple | list)
+        and len(given) == 2
+        and isinstance(given[1], np.ndarray | torch.Tensor)
+    ):
+        names, values = given
+        if values.ndim != 2 or len(names) != len(values):
+            raise InputError(
+                f"expected a row of features for each of {len(names)} names, got shape {list(values.shape)}"
+            )
+        return Embeddings(list(names), values)
+    return apply_to(model, given, "features", split)

@@ -1,0 +1,146 @@
+"""Scores a model: mAP and CMC for retrieval, accuracy and recall for classification."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.metrics import precision_recall_fscore_support
+from torch import Tensor, nn
+
+from cdkernels import _distributed
+from cdkernels._console import say
+from cdkernels._errors import InputError
+from cdkernels.data.faces.classes import as_its_source_numbered, check_order, relabelled
+from cdkernels.data.image_set import Domain
+from cdkernels.data.loading.loader import ImageLoader, LoaderOptions
+from cdkernels.data.summary import why_unscorable, without_junk
+from cdkernels.inference.extraction import extract
+from cdkernels.inference.model import LoadedModel
+from cdkernels.models.dgd import DgdNetwork
+from cdkernels.plots.figures import plot_confusion, try_drawing
+from cdkernels.plots.sheets import Cell, draw_sheet
+from cdkernels.retrieval.ranking import evaluate_retrieval
+from cdkernels.retrieval.single_shot import single_shot_cmc
+
+Scores = dict[str, Any]
+
+
+class RetrievalTest:
+    """A domain's queries and gallery."""
+
+    def __init__(self, domain: Domain, options: LoaderOptions) -> None:
+        query, gallery = (domain.split(name, labelled=True) for name in ("query", "gallery"))
+        if reason := why_unscorable(domain):
+            raise InputError(f"{domain.path} {reason}")
+        self.query, self.gallery = (
+            ImageLoader(without_junk(part), options, augment=False) for part in (query, gallery)
+        )
+
+    def features(self, network: nn.Module, **options: Any) -> tuple[Tensor, Tensor]:
+        """`options` are those of `extract`."""
+        return extract(self.query, network, **options), extract(self.gallery, network, **options)
+
+    def score(self, query: Tensor, gallery: Tensor, rerank: bool | str = False) -> dict[str, float]:
+        cmc, mean_ap = evaluate_retrieval(
+            query,
+            gallery,
+            self.query.ids,
+            self.gallery.ids,
+            self.query.images.cameras,
+            self.gallery.images.cameras,
+            rerank=rerank,
+            progress=sys.stderr.isatty(),
+            group=_distributed.group(),
+        )
+        ranks = {f"rank{k}": float(cmc[min(k, len(cmc)) - 1]) for k in (1, 5, 10)}
+        return {"mAP": float(mean_ap), **ranks}
+
+    def plot(self, path: Path, query_features: Tensor, gallery_features: Tensor) -> None:
+        """Eight queries beside their ten nearest gallery images, without those that scoring ignores."""
+        queries, gallery = self.query.images, self.gallery.images
+        rows = np.unique(np.linspace(0, len(queries) - 1, 8).astype(np.int64))
+        orders = torch.cdist(query_features[rows], gallery_features).argsort(1).cpu().numpy()
+        lines = []
+        for row, order in zip(rows, orders, strict=True):
+            same = self.gallery.ids == self.query.ids[row]
+            if queries.cameras is not None and gallery.cameras is not None:
+                order = order[~(same & (gallery.cameras == queries.cameras[row]))[order]]
+            nearest = [
+                Cell(gallery.picture(k), "royalblue" if same[k] else "orange") for k in order[:10]
+            ]
+            lines.append([Cell(queries.picture(row), "black"), *nearest])
+        title = "Query, then its nearest gallery images (blue: same identity; orange: another)"
+        draw_sheet(path, title, lines)
+
+
+def with_single_shot_scores(
+    test: RetrievalTest, query: Tensor, gallery: Tensor, rerank: bool | str = False
+) -> dict[str, float]:
+    """mAP and CMC over the whole gallery, and the paper's single-shot CMC."""
+    matched = np.isin(test.query.ids, test.gallery.ids)
+    scores = test.score(query, gallery, rerank)
+    curve = single_shot_cmc(
+        query[torch.from_numpy(matched)], gallery, test.query.ids[matched], test.gallery.ids
+    )
+    return scores | {
+        f"single_shot_rank{k}": float(curve[min(k, len(curve)) - 1]) for k in (1, 5, 10, 20)
+    }
+
+
+def class_scores(
+    truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str]
+) -> dict[str, Any]:
+    """Precision, recall and F1 are means over all classes, with 0 / 0 as 0, as the authors count.
+
+    Balanced accuracy is the mean recall of the classes that are present.
+    """
+    precision, recall, f1, support = precision_recall_fscore_support(
+        truth, predicted, labels=range(len(classes)), zero_division=0
+    )
+    means = {"precision": precision, "recall": recall, "f1": f1}
+    return {
+        "accuracy": float((truth == predicted).mean()),
+        **{name: float(values.mean()) for name, values in means.items()},
+        "balanced_accuracy": float(recall[support > 0].mean()),
+        "class_recall": {
+            name: float(r) for name, r, n in zip(classes, recall, support, strict=True) if n
+        },
+    }
+
+
+def _evaluate_classifier(model: LoadedModel, data: Domain, plot: Path | None) -> Scores:
+    """Scores the test split, or every image of a set that has no splits."""
+    classes = model.classes
+    assert classes is not None
+    check_order(data, classes)
+    data = as_its_source_numbered(data, classes, model.source)
+    split = "train" if list(data.splits) == ["train"] else "test"
+    images = relabelled(data, split, classes)
+    if split == "train":
+        say(f"{data.path} has no test split, so all its {len(images)} images are scored")
+    model.remark_on(data.path, [images])
+    outcome = np.asarray(images.ids), model.apply(images, "logits").argmax(1).numpy(), classes
+    if plot:
+        try_drawing(plot, plot_confusion, *outcome)
+    return class_scores(*outcome)
+
+
+def evaluate(model: LoadedModel, data: Domain, rerank: bool | str, plot: Path | None) -> Scores:
+    if model.classes is not None:
+        if rerank:
+            raise InputError(
+                "`rerank` is for re-identification models, and this one is a classifier"
+            )
+        return _evaluate_classifier(model, data, plot)
+    test = RetrievalTest(data, model.loading)
+    if rerank == "camera" and test.query.images.cameras is None:
+        raise InputError(f"re-ranking by camera needs each image's camera; {data.path} gives none")
+    features = test.features(model.network, dtype=model.dtype)
+    if plot:
+        try_drawing(plot, test.plot, *features)
+    if isinstance(model.network, DgdNetwork):
+        return with_single_shot_scores(test, *features, rerank)
+    return test.score(*features, rerank)

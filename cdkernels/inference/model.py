@@ -1,0 +1,102 @@
+"""Opens a checkpoint, ours or the authors', as a model that is ready to use."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from cdkernels._errors import InputError
+from cdkernels.data.faces.geometry import remark_on_missing_landmarks
+from cdkernels.data.image_set import ImageSet
+from cdkernels.data.loading.face_preparation import FacePreparation
+from cdkernels.data.loading.loader import ImageLoader, LoaderOptions
+from cdkernels.data.loading.recipes import preparation_of
+from cdkernels.inference.checkpoints import load_checkpoint
+from cdkernels.inference.devices import resolve_device, warn_of_slow_precision
+from cdkernels.inference.extraction import extract
+from cdkernels.inference.networks import NETWORKS, as_our_checkpoint, for_domain
+from cdkernels.models.weights import load_weights
+from cdkernels.models.weights.files import weights_in
+from cdkernels.nn.fusion import install_all
+
+DOMAINS, PRECISIONS = ("target", "source"), ("float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A trained network for one domain, in eval mode, and the way to prepare its input."""
+
+    network: nn.Module
+    loading: LoaderOptions
+    digest: str  # of the weights and the domain: equal digests give comparable features
+    dtype: torch.dtype  # of the convolutions
+    classes: list[str] | None = None  # a classifier's, for the columns of its logits
+    source: str = ""  # the data that a classifier was trained on
+
+    @property
+    def takes_landmarks(self) -> bool:
+        return isinstance(self.loading.preparation, FacePreparation)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("features",) if self.classes is None else ("features", "logits")
+
+    def remark_on(self, origin: object, parts: Sequence[ImageSet]) -> None:
+        if self.takes_landmarks:
+            remark_on_missing_landmarks(origin, parts)
+
+    def apply(self, images: ImageSet, output: str = "features") -> Tensor:
+        """One of the network's outputs for every image, on the host. The images are streamed."""
+
+        def chosen(network: nn.Module, *inputs: Tensor) -> Tensor:
+            results = network(*inputs)
+            results = results if isinstance(results, tuple) else (results,)
+            return results[self.outputs.index(output)].cpu()
+
+        loader = ImageLoader(images, self.loading, augment=False)
+        return extract(loader, self.network, chosen, dtype=self.dtype)
+
+
+def _digest(weights: dict[str, Tensor], domain: str) -> str:
+    """A thousand values of each tensor tell two models apart, and cost no time."""
+    digest = hashlib.sha256(domain.encode())
+    for tensor in filter(torch.is_tensor, weights.values()):
+        digest.update(tensor.flatten()[:1000].double().numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
+def open_model(
+    path: Path,
+    device: str | torch.device = "auto",
+    domain: str = "target",
+    precision: str | torch.dtype = "float32",
+) -> LoadedModel:
+    if domain not in DOMAINS:
+        raise InputError(f"`domain`: expected {' or '.join(DOMAINS)}, got {domain!r}")
+    if (precision := str(precision).removeprefix("torch.").lower()) not in PRECISIONS:
+        raise InputError(f"`precision`: expected one of {', '.join(PRECISIONS)}, got {precision!r}")
+    place, checkpoint = resolve_device(device), load_checkpoint(path)
+    if "format_version" not in checkpoint:
+        checkpoint = as_our_checkpoint(path, weights_in(checkpoint))
+    settings, architecture = checkpoint["settings"], checkpoint["architecture"]
+    try:
+        preparation = preparation_of(settings)
+        with torch.random.fork_rng(devices=[]):
+            network = NETWORKS[checkpoint["method"]](architecture)
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"{path}: describes no method or network that we know ({error!r})"
+        ) from error
+    warn_of_slow_precision(place, precision)
+    load_weights(network, weights := weights_in(checkpoint), path)
+    return LoadedModel(
+        install_all(for_domain(network, architecture, domain).eval().to(place)),
+        LoaderOptions(preparation, place, batch_size=settings.get("test_batch_size", 256)),
+        _digest(weights, domain),
+        getattr(torch, precision),
+        architecture.get("classes"),
+        settings.get("source", ""),
+    )

@@ -1,0 +1,131 @@
+"""Builds a model of timm as a trunk, and finds out what its layers give."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from timm.layers import BatchNormAct2d
+from torch import nn
+
+from cdkernels._errors import InputError, suggestion
+from cdkernels.models.backbones import Weights
+from cdkernels.models.weights import load_weights
+from cdkernels.nn.dsbn import FusedBatchNorm2d
+
+PROBE_ROWS = 2
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The shapes that a trial run on blank images shows."""
+
+    size: tuple[int, int]
+    shapes: dict[str, tuple[int, ...]]  # by layer name, in the order in which the layers finish
+    stages: dict[str, int]  # the layers that timm offers as features, with their channels
+    widths: dict[str, set[int]]  # by layer name: the channel counts that its output may have
+    declares_channels_last: bool
+
+    @property
+    def width(self) -> int:
+        return self.shapes[""][1]
+
+    def gives_features(self, layer: str) -> bool:
+        """Whether the layer gives a map or tokens, with one row for each image."""
+        shape = self.shapes.get(layer, ())
+        return len(shape) in (3, 4) and shape[0] == PROBE_ROWS
+
+    def channel_dim(self, layer: str) -> int:
+        """1 for [N, C, H, W], and -1 for [N, H, W, C] or [N, tokens, C].
+
+        The channels are the axis whose size is the layer's known width. Where both axes or neither
+        have it, the model's declared output format decides.
+        """
+        shape = self.shapes[layer]
+        fitting = [dim for dim in (1, -1) if shape[dim] in self.widths[layer]]
+        if len(fitting) == 1:
+            return fitting[0]
+        return -1 if len(shape) == 3 or self.declares_channels_last else 1
+
+
+def _swap_batch_norms(trunk: nn.Module) -> None:
+    """Ours have `group_size`. Stored runs hold the keys of a `BatchNormAct2d` under `bn`."""
+    for name, old in list(trunk.named_modules()):
+        if type(old) in (nn.BatchNorm2d, BatchNormAct2d):
+            old_norm: Any = old
+            new: nn.Module = FusedBatchNorm2d(
+                old_norm.num_features,
+                eps=old_norm.eps,
+                momentum=old_norm.momentum,
+                affine=old_norm.affine,
+            )
+            new.load_state_dict(old.state_dict(), strict=False)  # an activation may add keys
+            if isinstance(old, BatchNormAct2d):
+                new = nn.Sequential(OrderedDict(bn=new, drop=old.drop, act=old.act))
+            trunk.set_submodule(name, new)
+
+
+def _build(name: str, size: tuple[int, int], weights: Weights, fit_size: bool) -> Any:
+    if not timm.is_model(name):
+        raise InputError(
+            f"`arch`: timm has no model {name!r}" + suggestion(name, timm.list_models())
+        )
+    configuration = timm.models.get_pretrained_cfg(name)
+    is_fixed = configuration is not None and configuration.fixed_input_size
+    options: dict[str, Any] = {"num_classes": 0}
+    if fit_size and is_fixed and configuration is not None and configuration.input_size[1:] != size:
+        options["img_size"] = size
+    trunk: Any = timm.create_model(name, **options)
+    if weights is None:
+        return trunk
+    classifier = tuple(np.atleast_1d(trunk.pretrained_cfg.get("classifier") or "head."))
+    kept = {key: value for key, value in weights.items() if not key.startswith(classifier)}
+    if "img_size" in options:
+        # timm's loading resamples the position embeddings, but lets any missing key pass.
+        source = {"state_dict": dict(weights), "custom_load": False}
+        fitted = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=source, **options)
+        kept |= {key: value for key, value in fitted.state_dict().items() if key in kept}
+    load_weights(trunk, kept, "`weights`")
+    return trunk
+
+
+def _output_widths(layer: nn.Module) -> set[int]:
+    return {len(m.weight) for m in layer.modules() if isinstance(m, nn.Conv2d | nn.Linear)}
+
+
+@torch.no_grad()
+def _probe(trunk: Any, size: tuple[int, int]) -> Probe:
+    shapes: dict[str, tuple[int, ...]] = {}
+    names = {module: name for name, module in trunk.named_modules()}
+
+    def record(module: nn.Module, _: Any, output: Any) -> None:
+        shapes[names[module]] = tuple(getattr(output, "shape", ()))
+
+    hooks = [module.register_forward_hook(record) for module in names]
+    trunk.eval()(torch.zeros(PROBE_ROWS, 3, *size))
+    for hook in hooks:
+        hook.remove()
+    trunk.train()
+    stages = {info["module"]: info["num_chs"] for info in getattr(trunk, "feature_info", [])}
+    widths = {
+        name: {stages[name]} if name in stages else _output_widths(module)
+        for module, name in names.items()
+    }
+    return Probe(size, shapes, stages, widths, getattr(trunk, "output_fmt", "") == "NHWC")
+
+
+def probed_trunk(
+    name: str, size: tuple[int, int], weights: Weights, fit_size: bool = True
+) -> tuple[Any, Probe]:
+    """The model without its classifier. With `fit_size`, one of a fixed input size is built for ours."""
+    try:
+        trunk = _build(name, size, weights, fit_size)
+        _swap_batch_norms(trunk)
+        return trunk, _probe(trunk, size)
+    except (RuntimeError, AssertionError, TypeError, KeyError) as error:
+        given = "" if weights is None else " and those `weights`"
+        raise InputError(
+            f"timm/{name} does not take {size[0]} x {size[1]} images{given}: {str(error)[:400]}"
+        ) from error

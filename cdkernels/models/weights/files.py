@@ -1,0 +1,84 @@
+"""Reads weight files and checkpoints without running code from them."""
+
+import re
+import tarfile
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdkernels._errors import InputError
+
+CHECKPOINT = "checkpoint.pt"
+
+
+def _numpy_scalars() -> list[Any]:
+    """What a pickled NumPy number needs, under NumPy 1's name and 2's. Object dtypes stay refused."""
+    scalar = np.float64().__reduce__()[0]
+    names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    return [*names, np.dtype, *(type(np.dtype(code)) for code in "?bBhilqefd")]
+
+
+def _check_sums(path: Path) -> None:
+    """torch writes a CRC for each tensor and never reads it, so damaged weights would load."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            has_sums = any(member.CRC for member in archive.infolist())  # they can be switched off
+            broken = archive.testzip() if has_sums else None
+    except (zipfile.BadZipFile, EOFError, NotImplementedError, RuntimeError, ValueError) as error:
+        raise InputError(f"{path}: damaged ({error})") from error
+    if broken:
+        raise InputError(f"{path}: damaged; {broken} does not match its checksum (CRC)")
+
+
+def _is_legacy_tar(path: Path) -> bool:
+    try:
+        with tarfile.open(path, "r:") as archive:
+            return {"storages", "tensors"} <= set(archive.getnames())
+    except tarfile.TarError:
+        return False
+
+
+def read_weight_file(path: Path) -> dict[str, Any]:
+    """The contents of a checkpoint file, or of a run folder's main one."""
+    if path.is_dir():
+        path = path / CHECKPOINT
+    if not path.exists():
+        raise InputError(f"{path}: no such checkpoint")
+    if path.suffix != ".safetensors" and zipfile.is_zipfile(path):
+        _check_sums(path)
+    try:
+        if path.suffix == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        # Python 2 stored a NumPy number as a string of raw bytes, which only Latin-1 keeps whole.
+        with torch.serialization.safe_globals(_numpy_scalars()), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "pickle_load_args only works")  # `encoding` does
+            contents = torch.load(path, map_location="cpu", weights_only=True, encoding="latin1")
+    except Exception as error:  # a damaged pickle can raise anything
+        if _is_legacy_tar(path):
+            raise InputError(
+                f"{path}: is in PyTorch's legacy tar format, which cannot be read without running code "
+                "from it. If you trust it, convert it: torch.save(torch.load(OLD, weights_only=False), NEW)"
+            ) from error
+        raise InputError(
+            f"{path}: damaged, not a checkpoint, or holding objects other than tensors and plain "
+            f"values, which are never loaded ({type(error).__name__})"
+        ) from error
+    if not isinstance(contents, dict):
+        raise InputError(f"{path}: expected a checkpoint, found a {type(contents).__name__}")
+    return contents
+
+
+def weights_in(contents: dict[str, Any]) -> dict[str, Tensor]:
+    """A checkpoint's state dict, bare or under a usual key, without the prefixes of wrappers."""
+    holders = (contents.get(key) for key in ("state_dict", "model", "model_state_dict", "net"))
+    state = next((holder for holder in holders if isinstance(holder, dict)), contents)
+    return {
+        re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)): value for key, value in state.items()
+    }

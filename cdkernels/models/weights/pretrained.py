@@ -1,0 +1,70 @@
+"""The weights that a ResNet or a model of timm starts from, and the input that they expect."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from cdkernels._errors import InputError
+from cdkernels.models.backbones import RESNETS, is_backbone
+from cdkernels.models.weights.files import read_weight_file, weights_in
+from cdkernels.models.weights.foreign_keys import resnet_trunk
+
+
+def _timm_name(weights: str, arch: str) -> str | None:
+    """The model of timm that has these weights. For a ResNet, imagenet is torchvision's first set."""
+    if weights == "imagenet":
+        return arch.removeprefix("timm/") if arch.startswith("timm/") else f"{arch}.tv_in1k"
+    if weights.startswith("timm/") and not Path(weights).exists():
+        return weights.removeprefix("timm/")
+    return None
+
+
+def trunk_weights(weights: str, arch: str) -> dict[str, Tensor] | None:
+    arch = arch.removesuffix("_idm")
+    if weights == "none":
+        return None
+    if not is_backbone(arch) or (weights == "imagenet" and "ibn" in arch):
+        cure = "a file, such as resnet50_ibn_a.pth.tar" if is_backbone(arch) else "none"
+        raise InputError(f"`weights` {weights}: there are none to fetch for {arch}; give {cure}")
+    if (name := _timm_name(weights, arch)) is None:
+        state = weights_in(read_weight_file(file := Path(weights)))
+        is_whole_agra = "output_layer.0.weight" in state
+        return resnet_trunk(state, file) if arch in RESNETS and not is_whole_agra else state
+    import timm
+
+    try:
+        return timm.create_model(name, pretrained=True).state_dict()
+    except Exception as error:  # the hub's client has many kinds
+        raise InputError(
+            f"`weights`: cannot fetch timm/{name}; give a file, or none ({error})"
+        ) from error
+
+
+def _levels_in(file: Path) -> dict[str, Any]:
+    """fast-reid stores them, for levels up to 255. Otherwise they are ImageNet's."""
+    state = weights_in(read_weight_file(file)) if file.is_file() else {}
+    stored = {name: state.get(f"pixel_{name}") for name in ("mean", "std")}
+    return {k: () if v is None else tuple((v.flatten() / 255).tolist()) for k, v in stored.items()}
+
+
+def levels_of_weights(weights: str, arch: str) -> dict[str, Any]:
+    """The settings `mean` and `std` of a backbone's weights. Random weights have none.
+
+    A file that does not say how it was trained gets those of its architecture's default weights.
+    """
+    arch = arch.removesuffix("_idm")
+    if weights == "none" or not is_backbone(arch):
+        return {}
+    if not any(name.startswith("timm/") for name in (weights, arch)):
+        return _levels_in(Path(weights))
+    import timm
+
+    name = _timm_name(weights, arch) or arch.removeprefix("timm/")
+    try:
+        configuration = timm.models.get_pretrained_cfg(name)
+    except RuntimeError as error:  # a tag that timm lacks
+        raise InputError(f"`weights`: {error}") from error
+    if configuration is None:
+        return {"mean": (), "std": ()}
+    return {"mean": configuration.mean, "std": configuration.std}

@@ -1,0 +1,1 @@
+"""Internal. The pictures that runs and commands draw."""

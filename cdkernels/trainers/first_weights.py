@@ -1,0 +1,40 @@
+"""What `weights` starts a run from: a pretrained trunk, or the network of an earlier run."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+
+from cdkernels.inference.checkpoints import load_checkpoint
+from cdkernels.inference.model import open_model
+from cdkernels.models.backbones import Weights
+from cdkernels.models.weights import load_weights
+from cdkernels.models.weights.pretrained import levels_of_weights, trunk_weights
+
+Network = TypeVar("Network", bound=nn.Module)
+# These depend on a run's identities or domains, so a new run keeps its own.
+_OWN_PARTS = re.compile(r"(idm\d|classifier|fc8|dropout)\.")
+
+
+def first_levels(weights: str, arch: str) -> dict[str, Any]:
+    """The settings that give the first weights the input that they were trained on."""
+    if not Path(weights).is_dir():
+        return levels_of_weights(weights, arch)
+    stored = load_checkpoint(Path(weights)).get("settings", {})
+    return {name: stored[name] for name in ("normalization", "mean", "std") if name in stored}
+
+
+def first_network(build: Callable[[Weights], Network], weights: str, arch: str) -> Network:
+    """`build` takes a trunk's weights. From an earlier run, every part that both have is loaded."""
+    if not Path(weights).is_dir():
+        return build(trunk_weights(weights, arch))
+    network, earlier = build(None), open_model(Path(weights), "cpu").network.state_dict()
+    own = network.state_dict()
+    optional = {key: value for key, value in own.items() if _OWN_PARTS.match(key) or key == "gap.p"}
+    taken = {
+        key: value for key, value in earlier.items() if key in own and not _OWN_PARTS.match(key)
+    }
+    load_weights(network, optional | taken, "`weights`")
+    return network

@@ -1,0 +1,1 @@
+"""One package for each method. None of them imports another."""

@@ -1,0 +1,126 @@
+"""Cross-domain classification of faces with AGRA."""
+
+from pathlib import Path
+from typing import Any
+
+from cdkernels._console import say
+from cdkernels.data.faces.classes import (
+    check_order,
+    class_names,
+    relabelled,
+)
+from cdkernels.data.faces.geometry import remark_on_missing_landmarks
+from cdkernels.data.image_set import Domain
+from cdkernels.data.loading.loader import ImageLoader
+from cdkernels.inference.evaluation import Scores, class_scores
+from cdkernels.inference.networks import Architecture
+from cdkernels.models.agra import AgraNetwork
+from cdkernels.models.agra.foreign_keys import load_face_trunk
+from cdkernels.models.agra.trunks import TRUNKS
+from cdkernels.models.backbones import is_backbone
+from cdkernels.models.weights import load_weights
+from cdkernels.models.weights.files import read_weight_file, weights_in
+from cdkernels.models.weights.pretrained import trunk_weights
+from cdkernels.trainers.loop import Run
+from cdkernels.trainers.methods.agra.settings import AgraSettings
+from cdkernels.trainers.methods.agra.stages import SourceTraining, Task, Transfer
+from cdkernels.trainers.registry import Data, Method
+
+
+def _description(settings: AgraSettings, classes: list[str]) -> Architecture:
+    graph = settings.arm != "no-graph"
+    create = {
+        "arch": settings.arch,
+        "num_classes": len(classes),
+        "local": settings.local,
+        "bank": settings.bank,
+        "raw_lookup": not settings.compat,
+        "scalar_update": settings.compat,
+        "intra": settings.intra and graph,
+        "inter": settings.inter and graph,
+        "adjacency": settings.adjacency,
+        "dropout": settings.dropout,
+    }
+    if is_backbone(settings.arch):
+        create["size"] = settings.height
+    return {"create": create, "classes": classes}
+
+
+def _first_network(architecture: dict[str, Any], weights: str) -> AgraNetwork:
+    """The network to start from. A file holds a whole AGRA network, or a trunk."""
+    arguments = architecture["create"]
+    if weights == "none":
+        return AgraNetwork(**arguments)
+    is_own_file = (
+        arguments["arch"] in TRUNKS and weights != "imagenet" and not weights.startswith("timm/")
+    )
+    state = (
+        weights_in(read_weight_file(Path(weights)))
+        if is_own_file
+        else trunk_weights(weights, arguments["arch"])
+    )
+    assert state is not None
+    if "fc.weight" in state and "output_layer.0.weight" in state:
+        load_weights(network := AgraNetwork(**arguments), state, weights)
+    elif is_own_file:
+        load_face_trunk(network := AgraNetwork(**arguments), state, weights)
+    else:
+        network = AgraNetwork(**arguments, weights=state)
+    return network
+
+
+def train(settings: AgraSettings, data: Data, run: Run) -> Scores:
+    (source,), (target,) = data["source"], data["target"]
+    classes = class_names(source, settings.class_num)
+    for domain in (source, target):
+        check_order(domain, classes)
+    description = _description(settings, classes)
+    run.reseed("network")
+    network = _first_network(description, settings.weights)
+    if settings.weights == "none" and settings.arch != "small":
+        say("starting from random weights; the authors start from a trained trunk (`weights`)")
+    if settings.group_rows:
+        network.set_group_size(settings.group_rows)
+
+    def test_loader(domain: Domain) -> ImageLoader | None:
+        is_scored = domain.has_labelled("test")
+        return (
+            ImageLoader(relabelled(domain, "test", classes), settings.loading, augment=False)
+            if is_scored
+            else None
+        )
+
+    for domain in (source, target) if settings.local else ():
+        remark_on_missing_landmarks(domain.path, list(domain.splits.values()))
+    source_loader = target_loader = ImageLoader(
+        relabelled(source, "train", classes), settings.loading
+    )
+    if settings.arm != "source-only":
+        target_loader = ImageLoader(target.split("train"), settings.loading)
+    loaders = (
+        source_loader,
+        target_loader,
+        test_loader(source),
+        (target_test := test_loader(target)),
+    )
+    if target_test is None:
+        say(f"{target.path} has no labelled test split, so it cannot be scored")
+
+    run.open()
+    task = Task(run, settings, run.place(network), description, *loaders)
+    if settings.source_epochs:
+        run.fit(SourceTraining(task))
+    records = run.fit(stage := Transfer(task))
+    if target_test is None:
+        return {}
+    if scored := [record for record in records if "accuracy" in record]:
+        best = max(scored, key=lambda record: record["accuracy"])
+        say(
+            f"best epoch, picked with the target's test labels: {best['epoch']}, "
+            f"accuracy {best['accuracy']:.1%}"
+        )
+    predicted = task.predict(target_test, "target" if stage.adapts else "source")
+    return class_scores(target_test.ids, predicted, classes)
+
+
+METHOD = Method(AgraSettings, train)

@@ -1,0 +1,48 @@
+"""Joint training on several domains with Domain Guided Dropout."""
+
+import json
+import shutil
+import statistics
+
+from cdkernels import _distributed
+from cdkernels._files import atomic_file, write_text
+from cdkernels.inference.evaluation import Scores
+from cdkernels.models.weights.files import CHECKPOINT
+from cdkernels.trainers.loop import Run
+from cdkernels.trainers.methods.dgd.joint import JointSet
+from cdkernels.trainers.methods.dgd.pipelines import Pipelines, new_network
+from cdkernels.trainers.methods.dgd.settings import PIPELINES, DgdSettings
+from cdkernels.trainers.registry import Data, Method
+
+Results = dict[str, dict[str, dict[str, float]]]  # [pipeline][domain][measure]
+
+
+def _write_summaries(run: Run, pipelines: Pipelines, results: Results) -> None:
+    """The run's own checkpoint is a copy of the main pipeline's. The others stay in stages/."""
+    if stage := pipelines.last_stage.get(pipelines.main):
+        with (
+            run.checkpoint_path(stage).open("rb") as saved,
+            atomic_file(run.folder / CHECKPOINT) as file,
+        ):
+            shutil.copyfileobj(saved, file)
+    write_text(run.folder / "results.json", json.dumps(results, indent=2) + "\n")
+
+
+def train(settings: DgdSettings, data: Data, run: Run) -> Scores:
+    new_network(settings, 1)  # wrong weights should fail before the images are read
+    joint = JointSet(data["domain"], settings)
+
+    run.open()
+    pipelines = Pipelines(joint, run, settings)
+    for pipeline in pipelines.chosen:
+        pipelines.train(pipeline)
+    results = {name: pipelines.results[name] for name in PIPELINES if name in pipelines.results}
+    _distributed.on_rank_zero(_write_summaries, run, pipelines, results)
+    if pipelines.main not in results:
+        return {}
+    domains = results[pipelines.main].values()
+    means = {key: statistics.fmean(row[key] for row in domains) for key in ("mAP", "rank1")}
+    return {**means, "pipelines": results}
+
+
+METHOD = Method(DgdSettings, train)

@@ -1,0 +1,138 @@
+"""The paper's pipelines. A stage that several of them need is trained once, or read from the run."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cdkernels.inference.extraction import extract
+from cdkernels.models.dgd import DgdNetwork, new_classifier
+from cdkernels.nn.dropout import DomainGuidedDropout
+from cdkernels.nn.impact import ImpactAccumulator
+from cdkernels.plots.impact import plot_score_correlation, plot_sorted_scores
+from cdkernels.trainers.first_weights import first_network
+from cdkernels.trainers.loop import Run
+from cdkernels.trainers.methods.dgd.joint import JointSet, Member
+from cdkernels.trainers.methods.dgd.settings import PIPELINES, DgdSettings
+from cdkernels.trainers.methods.dgd.stages import Classification, HeadRefit
+
+
+def network_arguments(settings: DgdSettings, classes: int) -> dict[str, Any]:
+    sizes = {"num_classes": classes, "height": settings.height, "width": settings.width}
+    return {"arch": settings.arch, **sizes, "unit_features": settings.unit_features}
+
+
+def new_network(settings: DgdSettings, classes: int) -> DgdNetwork:
+    arguments = network_arguments(settings, classes)
+    return first_network(
+        lambda weights: DgdNetwork(**arguments, weights=weights), settings.weights, settings.arch
+    )
+
+
+class Pipelines:
+    def __init__(self, data: JointSet, run: Run, settings: DgdSettings) -> None:
+        self.data, self.run, self.settings = data, run, settings
+        self.chosen = [name for name in PIPELINES if {name, "all"} & set(settings.pipeline)]
+        # The run's own checkpoint and pictures are those of its best model for all domains.
+        trained = {name.removeprefix("ft-") for name in self.chosen}
+        self.main = next(
+            p for p in ("jstl+dgd", "jstl+dropout", "jstl", "individually") if p in trained
+        )
+        self.results: dict[str, dict[str, dict[str, float]]] = {}  # [pipeline][domain][measure]
+        self.last_stage: dict[str, Classification] = {}
+        self.joint = functools.cache(self._joint)
+        self.scores: Callable[[str], Tensor] = functools.cache(self._scores)
+
+    def train(self, pipeline: str) -> None:
+        if pipeline.startswith("jstl"):
+            self.joint(pipeline)
+            return
+        start = None if pipeline == "individually" else pipeline.removeprefix("ft-")
+        for member in self.data.members:
+            if member.test is None:
+                continue
+            dropout = None
+            if start == "jstl+dgd":
+                dropout = self._guided(
+                    "jstl" if self.settings.reuse_scores else start, "stochastic"
+                )
+            self._fit(f"{pipeline}-{member.name}", pipeline, pipeline, [member], start, dropout)
+
+    def _joint(self, pipeline: str) -> DgdNetwork:
+        if pipeline == "jstl":
+            return self._fit(pipeline, pipeline, "jstl", self.data.members, None, None)
+        dropout = self._guided("jstl", "deterministic") if pipeline == "jstl+dgd" else None
+        return self._fit(pipeline, pipeline, "continued", self.data.members, "jstl", dropout)
+
+    def _guided(self, scored: str, mode: str) -> DomainGuidedDropout:
+        s = self.settings
+        return DomainGuidedDropout(
+            self.scores(scored), mode, s.temperature, normalize=True, convention=s.convention
+        )
+
+    def _fit(
+        self,
+        name: str,
+        pipeline: str,
+        kind: str,
+        members: Sequence[Member],
+        start: str | None,
+        guided: DomainGuidedDropout | None,
+    ) -> DgdNetwork:
+        s, classes = self.settings, sum(member.classes for member in members)
+        create = network_arguments(s, classes)
+        earlier = None if start is None else self.joint(start)
+        self.run.reseed(f"{name}/network")
+        network = new_network(s, classes) if earlier is None else copy.deepcopy(earlier)
+        if kind.startswith("ft-"):
+            network.fc8 = new_classifier(classes)
+        network.dropout = guided or nn.Dropout(0.5)
+        network.set_group_sizes(s.group_rows, s.embedding_group_rows)
+
+        stage = Classification(name, kind, self.run.place(network), members, self.data, self.run, s)
+        stage.is_shown = pipeline in ("jstl", self.main)
+        stage.architecture = {"create": create, "guided": None}
+        if guided is not None:
+            options = {
+                "domains": len(guided.scores),
+                "mode": guided.mode,
+                "convention": s.convention,
+            }
+            stage.architecture["guided"] = options
+        records = self.run.fit(stage)
+        self._keep_scores(pipeline, records[-1])
+        self.last_stage[pipeline] = stage
+        return network
+
+    def _keep_scores(self, pipeline: str, record: dict[str, Any]) -> None:
+        """A record names a score DOMAIN/MEASURE."""
+        for key, value in record.items():
+            domain, slash, measure = key.rpartition("/")
+            if slash:
+                by_domain = self.results.setdefault(pipeline, {})
+                by_domain.setdefault(domain, {})[measure] = value
+
+    def _scores(self, pipeline: str) -> Tensor:
+        """Each domain's impact scores on its validation images, for a joint pipeline's network."""
+        network, data = self.joint(pipeline).eval(), self.data
+        scores = ImpactAccumulator(len(data.members), method=self.settings.score_method)
+        for member in data.members:
+            classifier, first_label = network.fc8, 0
+            if self.settings.score_head == "refit":
+                name = f"head-{pipeline}-{member.name}"
+                self.run.reseed(f"{name}/network")
+                refit = HeadRefit(name, network, member, data, self.run, self.settings)
+                self.run.fit(refit)
+                classifier, first_label = refit.classifier, member.first_label
+            g = extract(data.loader, network, DgdNetwork.embed, member.validation_rows).relu()
+            labels = torch.from_numpy(data.labels[member.validation_rows] - first_label)
+            scores.update(g, classifier.weight, classifier.bias, labels.to(g.device), member.index)
+        table = scores.scores()
+        if pipeline == "jstl":
+            drawn = table.cpu().numpy(), [member.name for member in data.members]
+            self.run.draw("impact_scores.png", plot_sorted_scores, *drawn)
+            self.run.draw("score_correlation.png", plot_score_correlation, *drawn)
+        return table

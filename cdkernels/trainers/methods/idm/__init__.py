@@ -1,0 +1,67 @@
+"""Unsupervised domain adaptation with IDM."""
+
+from typing import Any
+
+from cdkernels.data.image_set import renumbered
+from cdkernels.data.loading.loader import ImageLoader
+from cdkernels.inference.evaluation import Scores
+from cdkernels.models.catalogue import create
+from cdkernels.trainers.first_weights import first_network
+from cdkernels.trainers.loop import Run
+from cdkernels.trainers.methods.idm.settings import IdmSettings
+from cdkernels.trainers.methods.idm.stages import Adaptation, Task, WarmUp
+from cdkernels.trainers.registry import Data, Method
+from cdkernels.trainers.shared.clustering import check_cameras
+from cdkernels.trainers.shared.reid import final_scores, retrieval_test_of
+
+
+def _network_arguments(settings: IdmSettings, classes: int) -> dict[str, Any]:
+    return {
+        "arch": settings.arch,
+        "num_classes": classes,
+        "idm": settings.arm == "idm",
+        "height": settings.height,
+        "width": settings.width,
+        "num_features": settings.features,
+        "dropout": settings.dropout,
+        "group_size": settings.group_rows,
+        "layer": settings.layer,
+        "channel_dim": settings.channel_dim,
+    }
+
+
+def train(settings: IdmSettings, data: Data, run: Run) -> Scores:
+    (source,), (target,) = data["source"], data["target"]
+    source_images, source_classes = renumbered(source.split("train", labelled=True))
+    target_images = target.split("train")
+    if settings.arm != "source-only":
+        check_cameras(target, settings)
+    # Every target image could become its own cluster.
+    arguments = _network_arguments(settings, source_classes + len(target_images))
+    # A run from format 1 built its timm model at the model's own input size.
+    arguments["fit_size"] = run.stored_architecture().get("create", {}).get("fit_size", True)
+    run.reseed("network")
+    network = first_network(
+        lambda weights: create(**arguments, weights=weights), settings.weights, settings.arch
+    )
+    if (
+        arguments["idm"] and not settings.layer
+    ):  # a wrong stage should fail before the images are read
+        network.check_stage(settings.stage)
+    source_loader, target_loader = (
+        ImageLoader(source_images, settings.loading),
+        ImageLoader(target_images, settings.loading),
+    )
+    test = retrieval_test_of(target, settings)
+
+    run.open()
+    network = run.place(network)
+    task = Task(
+        run, settings, network, arguments, source_loader, source_classes, target_loader, test
+    )
+    if settings.warmup_iters:
+        run.fit(WarmUp(task))
+    return final_scores(run.fit(Adaptation(task)))
+
+
+METHOD = Method(IdmSettings, train)

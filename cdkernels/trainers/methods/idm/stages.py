@@ -1,0 +1,172 @@
+"""IDM's two stages: an optional warm-up on the source, then adaptation to the target."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cdkernels._console import warn
+from cdkernels._errors import InputError
+from cdkernels.data.loading.loader import BatchPlan, ImageLoader, augmented
+from cdkernels.data.loading.samplers import identity_batches, shuffled_batches
+from cdkernels.inference.evaluation import RetrievalTest
+from cdkernels.inference.extraction import extract
+from cdkernels.models.reid import ReidNetwork
+from cdkernels.nn.bridge import CrossEntropyLabelSmooth
+from cdkernels.nn.xbm import XBM
+from cdkernels.trainers.loop import Run
+from cdkernels.trainers.methods.idm.objective import step_losses
+from cdkernels.trainers.methods.idm.settings import IdmSettings
+from cdkernels.trainers.runs.log import Record
+from cdkernels.trainers.shared.clustering import cluster, unit_means
+from cdkernels.trainers.shared.reid import ReidStage
+from cdkernels.trainers.shared.schedules import rise_and_fall
+from cdkernels.trainers.stage import Batch, Epoch
+
+COLLAPSED = 0.02  # a mean mixing weight this near to 0 or 1
+
+
+@dataclass
+class Task:
+    """What both stages work on."""
+
+    run: Run
+    settings: IdmSettings
+    network: ReidNetwork
+    create_arguments: dict[str, Any]
+    source: ImageLoader
+    source_classes: int
+    target: ImageLoader
+    test: RetrievalTest | None
+
+
+class _IdmStage(ReidStage):
+    panels = (
+        ("Target retrieval", ("mAP", "rank1")),
+        ("Losses", ("loss", "ce", "triplet", "xbm", "bridge_prob", "bridge_feat", "diversity")),
+        ("Pseudo-labels", ("clusters", "outliers")),
+        ("Mixing weight of the source", ("lam_mean", "lam_std")),
+    )
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task.run, task.network, task.test, 2 * task.settings.batch_size)
+        self.task = task
+
+
+class WarmUp(_IdmStage):
+    """Classification on the source. It stands in for ImageNet weights in the small recipe."""
+
+    name, epochs, rate_setting = "warm-up", 1, "warmup_lr"
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.steps = task.settings.warmup_iters
+        self.architecture = {"create": task.create_arguments, "dsbn": False}
+        self.optimizer = torch.optim.AdamW(
+            self.network.parameters(), task.settings.warmup_lr, weight_decay=0.05, fused=True
+        )
+
+    def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
+        source, size = self.task.source, 2 * self.task.settings.batch_size
+        rows = shuffled_batches(np.arange(len(source.ids)), self.steps, size, rng)
+        return Epoch(augmented(BatchPlan(source, rows, rng, parts=2)), [source.ids[rows]])
+
+    def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
+        images, labels = batch
+        classes = self.task.source_classes
+        logits = forward(images)[0][:, :classes]
+        return {"loss": CrossEntropyLabelSmooth(classes)(logits, labels)}
+
+    def rate_factor(self, step: int, group: dict[str, Any]) -> float:
+        return rise_and_fall(step / self.steps)
+
+
+class Adaptation(_IdmStage):
+    """Each epoch clusters the target, then trains on source and target batches together.
+
+    The source-only arm takes the same steps, with a second source batch in the target's place.
+    """
+
+    is_main = True
+    auxiliary: XBM | None
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.settings = settings = task.settings
+        self.name, self.epochs, self.steps = settings.arm, settings.epochs, settings.iters
+        self.adapts = settings.arm != "source-only"
+        self.num_classes = task.source_classes
+        mix_at = settings.stage if settings.arm == "idm" else None
+        if self.adapts:
+            self.network.split_domains(mix_at)
+        self.architecture = {"create": task.create_arguments, "dsbn": self.adapts, "mix_at": mix_at}
+        self.optimizer = torch.optim.Adam(
+            self.network.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
+        )
+        if settings.use_xbm:
+            size = int(settings.ratio * (len(task.source.images) + len(task.target.images)))
+            if size < 2 * settings.batch_size:
+                raise InputError(
+                    f"`ratio` {settings.ratio}: a memory of {size} rows holds no batch"
+                )
+            self.auxiliary = XBM(size, self.network.pooled_width).to(task.run.device)
+
+    @torch.no_grad()
+    def _centre_classifier(self, first: int, features: Tensor, labels: np.ndarray) -> None:
+        """Points classifier row first + c at the mean feature of label c. Label -1 has no row."""
+        means = unit_means(features, labels)
+        self.network.get_parameter("classifier.weight")[first : first + len(means)] = means
+
+    def prepare(self) -> None:
+        self._centre_classifier(0, extract(self.task.source, self.network), self.task.source.ids)
+
+    def _cluster_target(self, epoch: int) -> tuple[np.ndarray, dict[str, float]]:
+        target, first = self.task.target, self.task.source_classes
+        features = extract(target, self.network)
+        clusters, facts = cluster(features, target.images.cameras, self.settings, epoch)
+        self.num_classes = first + int(facts["clusters"])
+        self._centre_classifier(first, features, clusters)
+        if self.settings.drop_stale_targets and self.auxiliary is not None:
+            self.auxiliary.drop_labels(first)
+        return np.where(clusters < 0, -1, first + clusters), facts
+
+    def remark_on(self, records: list[Record]) -> None:
+        weights = [record.get("lam_mean", 0.5) for record in records]
+        *had_collapsed, has_collapsed = (min(w, 1 - w) < COLLAPSED for w in weights)
+        if has_collapsed and not any(had_collapsed):
+            warn(
+                f"the source's mixing weight has collapsed to {weights[-1]:.3f}, so the mixed rows copy "
+                "one domain; a lower `mu2` or a higher `mu3` keeps it away from 0 and 1"
+            )
+
+    def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
+        source = self.task.source
+        second, second_ids = source, source.ids
+        facts: dict[str, float] = {}
+        if self.adapts:
+            second = self.task.target
+            second_ids, facts = self._cluster_target(epoch)
+        shape = self.steps, self.settings.batch_size, self.settings.num_instances
+        draws, labels = [], []
+        for loader, ids in ((source, source.ids), (second, second_ids)):
+            rows = identity_batches(ids, loader.images.cameras, *shape, rng)
+            draws.append(BatchPlan(loader, rows, rng))
+            labels.append(ids[rows])
+        return Epoch(augmented(*draws), [np.concatenate(labels, axis=1)], facts)
+
+    def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
+        images, labels = batch
+        s = self.settings
+        return step_losses(
+            forward(images),
+            labels,
+            self.num_classes,
+            s.margin,
+            (s.mu1, s.mu2, s.mu3),
+            self.auxiliary,
+        )
+
+    def rate_factor(self, step: int, group: dict[str, Any]) -> float:
+        return 0.1 ** (step // self.steps // self.settings.step_size)

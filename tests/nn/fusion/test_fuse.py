@@ -1,0 +1,263 @@
+"""What `fuse` fuses, and that it never changes what a model computes."""
+
+import importlib.util
+import random
+
+import pytest
+import timm
+import torch
+import torchvision
+from support import pasted_blocks as blocks
+from support import sweep
+from support.fusing import assert_same_function, count_fused_calls, results, twins
+from torch import nn
+
+import cdkernels
+
+X = torch.randn(6, blocks.WIDTH, 3, 2, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(
+    ("name", "fused", "norms"),
+    [
+        ("resnet18", 20, 20),
+        ("timm/resnet10t", 14, 14),
+        sweep("resnet50", 53, 53),
+        sweep("resnext50_32x4d", 53, 53),
+        sweep("vgg11_bn", 8, 8),
+        sweep("timm/resnet50", 53, 53),
+        sweep("timm/regnetx_002", 27, 44),
+        sweep("timm/densenet121", 121, 121),
+    ],
+)
+def test_library_models(name, fused, norms):
+    build = timm.create_model if "/" in name else torchvision.models.get_model
+    model = build(name.removeprefix("timm/"), num_classes=5)
+    keys, parameters, kind = list(model.state_dict()), list(model.parameters()), type(model)
+    x = torch.randn(4, 3, 64, 32)
+    model, plain = twins(model)
+    report = cdkernels.fusion_report(model)
+    assert (len(report.fused), len(report.fused | report.skipped)) == (fused, norms)
+    assert count_fused_calls(model.eval(), x) == fused
+    assert isinstance(model, kind)
+    assert repr(model) == repr(plain)
+    assert list(model.state_dict()) == keys
+    assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))
+    assert_same_function(model.double(), plain.double(), x.double(), 1e-9)
+    assert {type(m) for m in cdkernels.unfuse(model).modules()} == set(map(type, plain.modules()))
+
+
+def with_norms(norm):
+    block = blocks.Block()
+    block.bn1, block.bn2, block.downsample[1] = norm(), norm(), norm()
+    return block
+
+
+WHOLE = {"bn1": "norm + ReLU", "bn2": "norm + add + ReLU", "downsample.1": "norm"}
+
+
+@pytest.mark.parametrize(
+    ("build", "patterns"),
+    [
+        (blocks.Block, WHOLE),
+        (blocks.IbnA, {"bn2": WHOLE["bn2"], "downsample.1": "norm"}),
+        (blocks.IbnB, WHOLE | {"bn2": "norm + add"}),
+        (blocks.WithHelper, {"bn1": WHOLE["bn1"], "bn2": WHOLE["bn2"]}),
+        (lambda: with_norms(lambda: cdkernels.DSBN2d_idm(4)), WHOLE),
+        (lambda: with_norms(blocks.TheirDsbn), {k: f"{v} (probed)" for k, v in WHOLE.items()}),
+        (lambda: with_norms(lambda: nn.BatchNorm2d(4, affine=False, momentum=None)), WHOLE),
+        (lambda: with_norms(lambda: nn.BatchNorm2d(4, track_running_stats=False)), WHOLE),
+        (lambda: with_norms(blocks.DsbnInAnotherOrder), {}),
+        (lambda: with_norms(blocks.DsbnWithSwitch), {}),
+        (lambda: nn.Sequential(timm.layers.BatchNormAct2d(4)), {"0": "norm + ReLU"}),
+        (lambda: nn.Sequential(timm.layers.BatchNormAct2d(4, act_layer=nn.SiLU)), {}),
+        (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.Identity(), nn.ReLU()), {"0": "norm + ReLU"}),
+        (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.ReLU6()), {}),
+    ],
+)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_pasted_blocks(build, patterns, layout):
+    model, plain = twins(build())
+    assert cdkernels.fusion_report(model).fused == patterns
+    assert_same_function(model, plain, X.to(memory_format=layout))
+    assert count_fused_calls(model, X.clone().requires_grad_()) == len(patterns)
+
+
+def test_a_block_on_every_back_end(each_backend):
+    model, plain = twins(blocks.Block().to(each_backend.device))
+    assert_same_function(model, plain, X.to(each_backend.device))
+
+
+@pytest.mark.parametrize("kind", blocks.TRICKY, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("save_memory", [False, True])
+def test_tricky_blocks(kind, save_memory):
+    model, plain = twins(kind(), save_memory=save_memory)
+    for seed, flag in enumerate((True, True, False)):
+        model.flag = plain.flag = flag
+        assert_same_function(model, plain, X, seed=seed)
+    assert type(getattr(model, "feat", X)) is torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        (blocks.StoresAFeature, "`self.feat` is assigned to"),
+        (blocks.StopsTheGradient, "`with torch.no_grad():` is beyond"),
+        (blocks.DrawsALot, "`random.random` is not part of torch"),
+        (blocks.AliasesItsNorm, "its output is used twice"),
+        (blocks.ShortcutChangesTheInput, "its input might change before the add"),
+        (blocks.CallsOneNormTwice, "its statistics are used before the add"),
+        (blocks.Decorated, "not a plain function"),
+    ],
+)
+def test_the_report_says_why(kind, reason):
+    with pytest.warns(UserWarning, match="fused nothing"):
+        report = cdkernels.fusion_report(cdkernels.fuse(kind()))
+    assert reason in report.skipped["bn1"]
+    assert reason in str(report)
+
+
+CHANGES = {
+    "shortcut": lambda block: setattr(block, "downsample", None),
+    "longer shortcut": lambda block: block.downsample.append(nn.Tanh()),
+    "activation": lambda block: setattr(block, "relu", nn.Tanh()),
+    "identity": lambda block: setattr(block, "se", nn.Softsign()),
+    "norm": lambda block: setattr(block, "bn2", nn.GroupNorm(2, 4)),
+    "norm with a ReLU": lambda block: setattr(block, "bn2", cdkernels.DSBN2d(4, relu=True)),
+    "instance forward": lambda block: setattr(block.bn1, "forward", torch.sin),
+    "frozen": lambda block: block.bn2.requires_grad_(False),
+    "no statistics": lambda block: block.bn1._buffers.update(running_mean=None, running_var=None),
+    "dsbn": cdkernels.convert_dsbn,
+    "sync": nn.SyncBatchNorm.convert_sync_batchnorm,
+    "timm's freeze": timm.layers.freeze_batch_norm_2d,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_block_that_is_changed_after_fusing(change):
+    model, plain = twins(blocks.Block())
+    CHANGES[change](model), CHANGES[change](plain)
+    assert_same_function(model, plain, X)
+
+
+def test_methods_that_are_replaced_after_fusing(monkeypatch):
+    model, plain = twins(blocks.WithHelper())
+    model.tail = plain.tail = torch.mul
+    assert_same_function(model, plain, X)
+    del model.tail, plain.tail
+    monkeypatch.setattr(blocks.WithHelper, "tail", lambda self, out, x: out - x)
+    assert_same_function(model, plain, X)
+
+
+def test_a_sequence_can_be_sliced():
+    model, plain = twins(nn.Sequential(blocks.conv(), nn.BatchNorm2d(4), nn.ReLU(), nn.Tanh()))
+    for part in (slice(2), slice(3), slice(1, None)):
+        assert_same_function(model[part], plain[part], X)
+
+
+def test_an_in_place_add_keeps_its_dtype():
+    model, plain = twins(blocks.Block())
+    model.downsample = plain.downsample = None
+    cdkernels.fuse(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same_function(model, plain, X, 2e-2)
+
+
+def test_fusing_twice_changes_nothing_and_an_unfused_model_says_so():
+    model = blocks.Block()
+    assert set(cdkernels.fusion_report(model).skipped) == set(WHOLE)
+    kind = type(cdkernels.fuse(model))
+    assert type(cdkernels.fuse(model)) is kind is type(cdkernels.fuse(blocks.Block()))
+    assert kind.__bases__ == (blocks.Block,)
+    with pytest.raises(TypeError, match=r"expected an nn\.Module, got OrderedDict"):
+        cdkernels.fuse(model.state_dict())
+
+
+def test_an_example_passes_a_right_fusion_and_stops_a_wrong_one(monkeypatch):
+    model = blocks.Block()
+    nn.init.zeros_(model.bn2.weight)  # this would hide the first norm
+    cdkernels.unfuse(cdkernels.fuse(model, example=X))
+    assert model.bn1.num_batches_tracked == 0
+    state = torch.get_rng_state()
+    monkeypatch.setattr("cdkernels.nn.fusion.runtime.normalize", lambda norm, x, relu: norm(x))
+    with pytest.raises(RuntimeError, match="in training mode, output 0 differs"):
+        cdkernels.fuse(model, example=(X,))
+    assert type(model) is blocks.Block
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def imported(file, lines):
+    head = "import torch\nimport pasted_blocks\n\nclass Made(pasted_blocks.Block):\n"
+    file.write_text(head + "    def forward(self, x):\n" + "".join(f"        {x}\n" for x in lines))
+    spec = importlib.util.spec_from_file_location(file.stem, file)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.Made
+
+
+@pytest.mark.parametrize("edit", ["changed", "deleted"])
+def test_a_source_file_that_is_no_longer_the_running_code(edit, tmp_path):
+    kind = imported(
+        file := tmp_path / "made.py", [f"{edit} = self.bn1(x)", f"return {edit}.tanh()"]
+    )
+    file.write_text(
+        file.read_text().replace("tanh", "relu")
+    ) if edit == "changed" else file.unlink()
+    model, plain = twins(kind())
+    assert "the source of forward" in cdkernels.fusion_report(model).skipped["bn1"]
+    assert_same_function(model, plain, X)
+
+
+GRAMMAR = [
+    *["{0} = self.bn{n}(self.conv{m}({1}))"] * 4,
+    *["{0} = self.relu({0})", "{0} = torch.relu({1})", "{0} = {0} + {1}", "{0} += {1}"] * 2,
+    *["{0} = torch.relu(self.bn{n}(self.conv{m}({1})) + {2})"] * 2,
+    "{0} = self.bn{n}({1})",
+    "{0} = self.conv{m}({1})",
+    "{0} = self.downsample({1})",
+    "{0} = self.se({1})",
+    "{0} = {1}",
+    "{0} = {1} + {0}",
+    "{0} = {0}.add_({1})",
+    "{0} = {1}.mul(2)",
+    "{0}.mul_(0.5)",
+    "self.relu({0})",
+    "if self.flag: {0} = {0} + {1}",
+    "if not self.training: {0} = {0}.relu_()",
+]
+
+
+def random_lines(rng):
+    def line():
+        numbers = {"n": rng.choice("12"), "m": rng.choice("12")}
+        return rng.choice(GRAMMAR).format(*rng.choices("abc", (3, 1, 1), k=3), **numbers)
+
+    start = ["a = self.conv1(x)", "b = x.clone()", "c = x * 2"]
+    return [
+        *start,
+        *(line() for _ in range(rng.randint(3, 8))),
+        rng.choice(["return a", "return a - b"]),
+    ]
+
+
+@pytest.mark.parametrize("seed", [0, *map(sweep, range(1, 30))])
+def test_random_blocks(seed, tmp_path):
+    rng, compared, fused = random.Random(seed), 0, 0
+    for index in range(40):
+        lines = random_lines(rng)
+        model, plain = twins(imported(tmp_path / f"b{index}.py", lines)(), save_memory=index % 2)
+        for flag in (True, False):
+            model.flag = plain.flag = flag
+            try:
+                for training in (False, True):
+                    results(plain.train(training), X)
+            except RuntimeError:  # the block itself overwrites what its backward needs
+                break
+            model.load_state_dict(plain.state_dict())
+            try:
+                assert_same_function(model, plain, X, 2e-3)
+            except (AssertionError, RuntimeError) as error:
+                raise AssertionError("\n".join(lines)) from error
+            compared += 1
+        fused += bool(cdkernels.fusion_report(model).fused)
+    assert compared > 33
+    assert fused > 13
