@@ -16,10 +16,8 @@ def plain(x, scores, domains):
 )
 def test_stochastic_dropout(compare, device, shape):
     layer = DomainGuidedDropout(torch.randn(7, shape[1]), "stochastic").to(device)
-    x, domains = (
-        torch.ones(shape, device=device, requires_grad=True),
-        torch.randint(7, shape[:1], device=device),
-    )
+    x = torch.ones(shape, device=device, requires_grad=True)
+    domains = torch.randint(7, shape[:1], device=device)
     contenders = rivals(
         lambda: layer(x, domains),
         [x],

@@ -21,10 +21,8 @@ def brute_force(features, weight, bias, labels):
 # Larger weights need longer series, and at last the exponential itself.
 @pytest.mark.parametrize("weight_std", [0.06, 0.5])
 def test_exact_impact_scores(compare, device, weight_std):
-    features, labels = (
-        torch.randn(2048, 256, device=device).relu(),
-        torch.randint(2629, (2048,), device=device),
-    )
+    features = torch.randn(2048, 256, device=device).relu()
+    labels = torch.randint(2629, (2048,), device=device)
     inputs = (
         features,
         weight_std * torch.randn(2629, 256, device=device),

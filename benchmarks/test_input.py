@@ -36,10 +36,8 @@ def test_augment_images(compare, device, layout, files):
     images = torch.from_numpy(pixels).to(device)
 
     def ours():
-        rows, seeds = (
-            torch.randint(4000, (128,), device=device),
-            torch.randint(2**62, (128,), device=device),
-        )
+        rows = torch.randint(4000, (128,), device=device)
+        seeds = torch.randint(2**62, (128,), device=device)
         return augment_images(
             images, rows, seeds, **plain_data.LEVELS, memory_format=LAYOUTS[layout]
         )
@@ -72,10 +70,8 @@ def test_resnet50_extraction(compare, device, files, monkeypatch):
         for norm in (m for m in plain.modules() if isinstance(m, torch.nn.BatchNorm2d)):
             norm.momentum = 1
         plain(torch.stack([plain_data.Files(files, SIZE)[row] for row in range(0, 192, 12)]))
-    network, plain.fc = (
-        cdkernels.fuse(create("resnet50", 1, weights=plain.state_dict())).to(device),
-        torch.nn.Identity(),
-    )
+    network = cdkernels.fuse(create("resnet50", 1, weights=plain.state_dict())).to(device)
+    plain.fc = torch.nn.Identity()
     settings = IdmSettings.from_recipe(recipe="paper", weights="none", device=device)
 
     def ours(dtype=torch.float32):

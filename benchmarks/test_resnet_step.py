@@ -23,10 +23,8 @@ def test_resnet50_step(compare, device, pairs, dtype):
     if device == "cpu" and pairs == 64:
         pytest.skip("two copies of the paper's batch need more memory than a small machine has")
     skip_unless_native(getattr(torch, dtype), device)
-    ours, plain = (
-        create("resnet50_idm", CLASSIFIER_ROWS),
-        plain_idm.Network("resnet50", CLASSIFIER_ROWS),
-    )
+    ours = create("resnet50_idm", CLASSIFIER_ROWS)
+    plain = plain_idm.Network("resnet50", CLASSIFIER_ROWS)
     ours.split_domains(0)
     cdkernels.fuse(ours)
     assert plain.load_state_dict(ours.state_dict(), strict=False).missing_keys == []
@@ -38,10 +36,8 @@ def test_resnet50_step(compare, device, pairs, dtype):
 
     def stepper(network, loss, **compiling):
         network = copy.deepcopy(network).to(device, memory_format=torch.channels_last)
-        optimizer, memory = (
-            torch.optim.Adam(network.parameters(), 0.0, fused=True),
-            copy.deepcopy(full),
-        )
+        optimizer = torch.optim.Adam(network.parameters(), 0.0, fused=True)
+        memory = copy.deepcopy(full)
         forward = torch.compile(network, dynamic=False, **compiling) if compiling else network
 
         def step():

@@ -105,10 +105,8 @@ def test_each_instruction_set_runs_its_own_code():
 @pytest.mark.parametrize("setting", ["backend", "instruction_set"])
 def test_blocks_that_overlap_in_two_threads_leave_nothing_forced(setting):
     x, both_open, first_closed = torch.ones(1), threading.Barrier(2, timeout=30), threading.Event()
-    block, values = (
-        getattr(cdkernels, setting),
-        {"backend": ("reference", "cpu")}.get(setting, ("portable",) * 2),
-    )
+    block = getattr(cdkernels, setting)
+    values = {"backend": ("reference", "cpu")}.get(setting, ("portable",) * 2)
 
     def second():
         with block(values[1]):

@@ -59,19 +59,15 @@ def run(arguments: argparse.Namespace) -> None:
     out, left_out = arguments.out, arguments.out.with_suffix(".no-face.csv")
     for file in (out, left_out):
         refuse_overwriting(file, arguments.images)
-    domain, detector = (
-        _photographs(arguments.images),
-        Detector(arguments.detector, arguments.threshold),
-    )
+    domain = _photographs(arguments.images)
+    detector = Detector(arguments.detector, arguments.threshold)
 
     rows, faceless, crowded = [], [], 0
     with progress("faces", sum(map(len, domain.splits.values())), unit="image") as bar:
         for split, part in domain.splits.items():
             for row in range(len(part)):
-                path, faces = (
-                    _path_cell(part.name(row), out.parent),
-                    detector.faces(part.picture(row)),
-                )
+                path = _path_cell(part.name(row), out.parent)
+                faces = detector.faces(part.picture(row))
                 if faces:
                     rows.append([path, *_labels(domain, part, row), split, *_pixels(faces[0])])
                 else:

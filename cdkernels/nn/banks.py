@@ -140,11 +140,9 @@ class GaussianBank(_Bank):
         # The queue's scatter is kept about its own mean (Chan et al., 1979), so nothing cancels.
         total = self.queued + finite.sum()
         mean = self.queued_mean + ((rows - self.queued_mean) * finite).sum(0) / total.clamp(min=1)
-        moved, centred, offset = (
-            self.queued_mean - mean,
-            (rows - mean) * finite,
-            mean - self.running_mean,
-        )
+        moved = self.queued_mean - mean
+        centred = (rows - mean) * finite
+        offset = mean - self.running_mean
         scatter = self.queued_scatter + self.queued * moved.outer(moved) + centred.T @ centred
         due = (self.num_batches_tracked % 8 == 0) & (total > 1)
         self._move(

@@ -41,10 +41,8 @@ class Neighbourhoods:
     def _reciprocal_sets(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         parts = listed_keys(self.lists, self.definition.reciprocal)
         first, second = parts[0].shape[1], sum(part.shape[1] for part in parts[1:])
-        keys, half = (
-            parts[0] if second == 0 else torch.cat(parts, 1),
-            min(self.definition.half, first),
-        )
+        keys = parts[0] if second == 0 else torch.cat(parts, 1)
+        half = min(self.definition.half, first)
         return routines().reciprocal_sets(
             columns_of(keys).numpy(), distances_of(keys).numpy(), first, second, half
         )

@@ -21,11 +21,9 @@ class Reranker:
 
     def __init__(self, found: Neighbourhoods, weight: float = LAMBDA) -> None:
         assert found.lists.largest is not None
-        self._index, self._largest, self._weight = (
-            found.index(),
-            found.lists.largest.numpy(),
-            weight,
-        )
+        self._index = found.index()
+        self._largest = found.lists.largest.numpy()
+        self._weight = weight
 
     def __call__(self, queries: slice, distances: np.ndarray) -> np.ndarray:
         """(1 - weight) Jaccard + weight scaled distance, for some queries against the gallery."""

@@ -57,10 +57,8 @@ def test_idms_layout_is_inferred_from_the_keys(arch, mix_at, options, tmp_path):
 
 
 def test_agras_bare_state_dict_opens_and_a_mismatch_is_an_error(tmp_path):
-    network, inputs = (
-        AgraNetwork("small", bank="gaussian"),
-        (torch.randn(4, 3, 32, 32), torch.randint(9, (4, 5, 2))),
-    )
+    network = AgraNetwork("small", bank="gaussian")
+    inputs = (torch.randn(4, 3, 32, 32), torch.randint(9, (4, 5, 2)))
     network(*inputs, "both")
     state, file = network.state_dict(), tmp_path / "best.pkl"
     torch.save(state, file)

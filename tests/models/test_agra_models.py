@@ -111,10 +111,8 @@ def test_metrics_match_the_authors():
 
 
 def test_the_authors_calls_work_and_an_odd_transfer_batch_is_refused():
-    network, batch = (
-        agra.VGG(),
-        (torch.randn(4, 3, 16, 16), torch.zeros(4, 5, 2, dtype=torch.int64), None),
-    )
+    network = agra.VGG()
+    batch = (torch.randn(4, 3, 16, 16), torch.zeros(4, 5, 2, dtype=torch.int64), None)
     agra.Initialize_Mean(SimpleNamespace(source_loader=[batch], target_loader=[batch]), network)
     assert network.TargetMean.running_mean.any()
     assert [group["lr_mult"] for group in network.get_parameters()] == [1] * 4 + [10] * 7

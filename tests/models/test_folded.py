@@ -66,11 +66,9 @@ def test_features_stay_and_the_network_is_untouched(build, folded):
 class Tricky(nn.Module):
     def __init__(self, kind):
         super().__init__()
-        self.kind, self.conv, self.norm = (
-            kind,
-            nn.Conv2d(3, 3, 1),
-            cdkernels.FusedBatchNorm2d(3, relu=True),
-        )
+        self.kind = kind
+        self.conv = nn.Conv2d(3, 3, 1)
+        self.norm = cdkernels.FusedBatchNorm2d(3, relu=True)
 
     def forward(self, x):
         y = self.conv(x := x.clone())
@@ -103,10 +101,8 @@ def test_every_form_of_the_folded_convolution(dtype, one_dnn, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", one_dnn)
     conv, norm = trained(nn.Sequential(nn.Conv2d(4, 6, 3, 2, 1), nn.BatchNorm2d(6))).eval()
     x, residual = torch.randn(2, 4, 8, 8, device=DEVICE), torch.randn(2, 6, 4, 4, device=DEVICE) - 1
-    folded, tolerance = (
-        FoldedConvolution(conv, norm, dtype),
-        1e-5 if dtype == torch.float32 else 2e-2,
-    )
+    folded = FoldedConvolution(conv, norm, dtype)
+    tolerance = 1e-5 if dtype == torch.float32 else 2e-2
     for added in (None, residual):
         want = norm(conv(x)) + (0 if added is None else added)
         assert_near(folded(x, added, False), want, tolerance)

@@ -29,10 +29,8 @@ def test_mean_and_covariance_match_the_authors(name):
 @pytest.mark.parametrize("number", range(3))
 def test_clusters_match_the_authors(number, rule):
     case = golden("agra_bank", f"cluster{number}")
-    want, kind = (
-        under(case, rule),
-        agra.CountMeanOfFeatureInCluster if rule == "authors" else cdkernels.ClusterBank,
-    )
+    want = under(case, rule)
+    kind = agra.CountMeanOfFeatureInCluster if rule == "authors" else cdkernels.ClusterBank
     bank = kind(*case["init"].shape[::-1], momentum(case))
     bank.init(case["init"])
     for step, x in enumerate(case["x"]):

@@ -182,10 +182,8 @@ def process_group(tmp_path, monkeypatch):
 def test_under_distributed_data_parallel(process_group):
     for case in CASES.values():
         if list((module := case.build()).parameters()):
-            wrapped, inputs = (
-                nn.parallel.DistributedDataParallel(copy.deepcopy(module)),
-                case.inputs(12),
-            )
+            wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(module))
+            inputs = case.inputs(12)
             for _ in range(2):
                 assert_identical(step(wrapped, inputs), step(module, inputs))
 

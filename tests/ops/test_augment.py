@@ -57,10 +57,8 @@ def test_erased_boxes_follow_the_authors_distribution():
     from scipy.stats import ks_2samp
 
     count, rng = 6000, random.Random(0)
-    black, rows = (
-        torch.zeros(1, 48, 20, 3, dtype=torch.uint8),
-        torch.zeros(count, dtype=torch.int64),
-    )
+    black = torch.zeros(1, 48, 20, 3, dtype=torch.uint8)
+    rows = torch.zeros(count, dtype=torch.int64)
     out = augment_images(black, rows, torch.randint(2**62, (count,)), **LEVELS)
     erased = out == torch.tensor(LEVELS["mean"]).view(3, 1, 1)
     assert torch.equal(erased.any(1), erased.all(1))
@@ -74,11 +72,9 @@ def test_erased_boxes_follow_the_authors_distribution():
 
 
 def test_an_output_depends_on_its_image_and_seed_alone(each_backend):
-    images, rows, seeds = (
-        pictures(3, 12, 8, each_backend.device),
-        torch.tensor([2, 0, 1]),
-        torch.tensor([5, -6, 7]),
-    )
+    images = pictures(3, 12, 8, each_backend.device)
+    rows = torch.tensor([2, 0, 1])
+    seeds = torch.tensor([5, -6, 7])
     batch = augment_images(images, rows, seeds, **LEVELS)
     assert_identical(
         augment_images(images[:1], torch.tensor([0]), seeds[1:2], **LEVELS)[0], batch[1]

@@ -40,10 +40,8 @@ def filled(**options):
 
 
 def test_a_large_memory_gives_the_plain_loss_and_gradient():
-    memory, x = (
-        cdkernels.ClusterMemory(1025, 1030).half(),
-        torch.randn(130, 1025, requires_grad=True),
-    )
+    memory = cdkernels.ClusterMemory(1025, 1030).half()
+    x = torch.randn(130, 1025, requires_grad=True)
     assert memory.features.dtype == torch.float32
     memory.features, labels = normalize(torch.randn(1030, 1025)), torch.randint(1030, (130,))
     want = cross_entropy(normalize(x) @ memory.features.clone().T / 0.05, labels)

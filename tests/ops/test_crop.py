@@ -75,10 +75,8 @@ def test_landmarks_follow_the_augmentation(preprocessing):
 def test_a_zoomed_batch_holds_crops_that_the_authors_could_draw(swap_sides):
     y, x = np.mgrid[:90, :120]
     pixels = np.stack([2 * x, 2 * y, x + y], -1).astype(np.uint8)
-    box, points = (
-        np.array([8, 30, 58, 85]),
-        np.array([[20, 45], [45, 47], [33, 58], [24, 70], [43, 72]]),
-    )
+    box = np.array([8, 30, 58, 85])
+    points = np.array([[20, 45], [45, 47], [33, 58], [24, 70], [43, 72]])
     images = ImageSet(pixels[None], boxes=box[None], landmarks=points[None])
     batch, cells = prepared(images, "zoom", 1, normalization="unit", swap_sides=swap_sides)
     possible = []

@@ -18,11 +18,9 @@ def close(got, want):
 @pytest.mark.filterwarnings("ignore:domains")
 def test_matches_the_golden_values(case, each_backend):
     g = golden("dgd", f"case{case}", each_backend.device)
-    x, domains, scores = (
-        g["features"][g["rows"]],
-        g["domains"][g["rows"]],
-        g["impact_exact"].float(),
-    )
+    x = g["features"][g["rows"]]
+    domains = g["domains"][g["rows"]]
+    scores = g["impact_exact"].float()
     for convention in ("paper", "code"):
         close(
             DomainGuidedDropout(scores, convention=convention)(x, domains), g[f"det_{convention}"]
@@ -100,10 +98,8 @@ def test_limits_of_the_temperature(each_backend):
 
 
 def test_backward_redraws_the_mask_instead_of_storing_it():
-    layer, x = (
-        DomainGuidedDropout(torch.randn(2, 64), "stochastic"),
-        torch.ones(500, 64, requires_grad=True),
-    )
+    layer = DomainGuidedDropout(torch.randn(2, 64), "stochastic")
+    x = torch.ones(500, 64, requires_grad=True)
     out = layer(x, 1)
     out.sum().backward()
     assert torch.equal(x.grad, out)
@@ -145,10 +141,8 @@ def test_a_domain_out_of_range_is_named(domains, each_backend):
 def test_a_bad_id_that_only_the_kernel_sees_makes_its_row_nan(each_backend):
     if each_backend.backend != "triton":
         pytest.skip("ids on the host raise")
-    ones, ids = (
-        torch.ones(3, 4, device=each_backend.device),
-        torch.tensor([0, 2**40, -1], device=each_backend.device),
-    )
+    ones = torch.ones(3, 4, device=each_backend.device)
+    ids = torch.tensor([0, 2**40, -1], device=each_backend.device)
     out = torch.ops.cdkernels.guided_dropout("triton", ones, ones, ids, 0, None, 0, 1.0, True)
     assert out.isnan().sum(1).tolist() == [0, 4, 4]
 

@@ -71,10 +71,8 @@ def test_with_one_channel_a_nan_stays_in_its_own_pixel(each_backend):
 
 @pytest.mark.parametrize("shape", [(4, 3, 5, 8), (4, 7, 8), (4, 1, 8), (4, 8, 8, 8)], ids=str)
 def test_trailing_channels_mix_as_the_same_map_with_leading_ones(shape, each_backend):
-    trailing, leading = (
-        IDM(8, channel_dim=-1).to(each_backend.device),
-        IDM(8).to(each_backend.device),
-    )
+    trailing = IDM(8, channel_dim=-1).to(each_backend.device)
+    leading = IDM(8).to(each_backend.device)
     leading.load_state_dict(trailing.state_dict())
     x = torch.randn(shape, device=each_backend.device, requires_grad=True)
     out, lam = trailing(x)

@@ -19,10 +19,8 @@ def test_matches_brute_force(case, method, target):
     assert_near(per_sample * 1e6, g[f"sample_{method}"] * 1e6, 1e-4)
     if target.interpreted and case == 1:
         return  # the whole set is too slow there
-    scores, want = (
-        cdkernels.impact_scores(features, weight, bias, labels, domains, method=method),
-        g[f"impact_{method}"],
-    )
+    scores = cdkernels.impact_scores(features, weight, bias, labels, domains, method=method)
+    want = g[f"impact_{method}"]
     assert ((scores - want).abs() <= 1e-4 * want.abs().amax(1, keepdim=True)).all()
     assert torch.equal(scores == 0, want == 0)
     assert torch.equal(scores > 0, g["mask" if method == "exact" else "mask_taylor"])

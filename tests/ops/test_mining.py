@@ -189,10 +189,8 @@ def test_an_anchor_without_a_triplet_adds_zero(memory_labels, each_backend):
 
 def test_an_anchor_without_a_triplet_stays_in_the_divisor(each_backend):
     (x, labels), memory = batch(each_backend.device, 4), batch(each_backend.device, 3)
-    whole, part = (
-        loss_and_gradient(x, labels, *memory),
-        loss_and_gradient(x[:3], labels[:3], *memory),
-    )
+    whole = loss_and_gradient(x, labels, *memory)
+    part = loss_and_gradient(x[:3], labels[:3], *memory)
     assert_near(whole[0], part[0] * 3 / 4)
 
 
@@ -221,10 +219,8 @@ def test_enqueueing_before_backward_keeps_the_gradient(each_backend):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_half_precision_memory(dtype, each_backend):
-    (x, labels), (stored, stored_labels) = (
-        batch(each_backend.device),
-        batch(each_backend.device, 30),
-    )
+    (x, labels) = batch(each_backend.device)
+    (stored, stored_labels) = batch(each_backend.device, 30)
     memory = XBM(40, 32, dtype=dtype)
     memory.enqueue_dequeue(stored, stored_labels)
     assert memory.feats.element_size() == 2

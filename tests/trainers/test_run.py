@@ -67,10 +67,8 @@ def test_a_killed_run_resumes_to_the_same_weights(method, sign, tmp_path):
     result("train", method, "--out", tmp_path / "run", "--resume")
     torch.testing.assert_close(state(tmp_path / "run"), state(tmp_path / "whole"), rtol=0, atol=0)
     assert history(tmp_path / "run") == history(tmp_path / "whole")
-    events, last = (
-        EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload(),
-        history(tmp_path / "run")[-1],
-    )
+    events = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload()
+    last = history(tmp_path / "run")[-1]
     assert [event.step for event in events.Scalars(f"{last['stage']}/loss")] == [
         *range(1, last["epoch"] + 1)
     ]

@@ -41,10 +41,8 @@ def _model_file(given: Path | None) -> Path:
 class Detector:
     def __init__(self, model: Path | None, threshold: float) -> None:
         file = _model_file(model)
-        contents, no_configuration = (
-            np.frombuffer(file.read_bytes(), np.uint8),
-            np.empty(0, np.uint8),
-        )
+        contents = np.frombuffer(file.read_bytes(), np.uint8)
+        no_configuration = np.empty(0, np.uint8)
         try:
             self._network = cv2.FaceDetectorYN.create(
                 "onnx", contents, no_configuration, (CANVAS, CANVAS), threshold

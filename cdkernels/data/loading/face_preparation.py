@@ -118,10 +118,8 @@ class FaceZoom(FacePreparation):
         swapped = mirrored & (self.swap_sides | ~faces.are_known[:, 0, 0])
         points[swapped] = points[swapped][:, MIRRORED]
 
-        stored_sizes, transforms = (
-            stored[:, 2:] - stored[:, :2],
-            np.zeros((len(seeds), 2, 3), np.float32),
-        )
+        stored_sizes = stored[:, 2:] - stored[:, :2]
+        transforms = np.zeros((len(seeds), 2, 3), np.float32)
         transforms[:, [0, 1], [0, 1]] = sizes[:, 0] / stored_sizes
         transforms[mirrored, 0, 0] *= -1
         transforms[:, :, 2] = (crops[:, :2] + crops[:, 2:] - 2 * stored[:, :2]) / stored_sizes - 1

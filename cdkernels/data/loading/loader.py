@@ -92,6 +92,6 @@ class BatchPlan:
 
 def augmented(*parts: BatchPlan) -> Iterator[Inputs]:
     """For each step, the plans' images one after another in one batch."""
-    loaders, plans = [part.feed for part in parts], [part.rows for part in parts]
+    loaders, plans = [part.loader for part in parts], [part.rows for part in parts]
     seeds = np.concatenate([part.seeds for part in parts], axis=1)
     return _prepared(loaders, plans, seeds, loaders[0].options.layout)

@@ -18,6 +18,7 @@ def preparation_of(settings: Mapping[str, Any]) -> Preparation:
     name, size = settings["preprocessing"], (settings["height"], settings["width"])
     levels = Levels.of(settings["normalization"], tuple(settings["mean"]), tuple(settings["std"]))
     if "swap_sides" not in settings:  # only networks that take landmarks have it
-        return {"warp": Warp, "pad-crop": PadCrop, "window": Window}[name](*size, levels)
+        kinds: dict[str, Any] = {"warp": Warp, "pad-crop": PadCrop, "window": Window}
+        return kinds[name](*size, levels)
     side = landmark_map_side(settings["arch"], settings["height"])
     return {"warp": FaceWarp, "zoom": FaceZoom}[name](*size, levels, side, settings["swap_sides"])

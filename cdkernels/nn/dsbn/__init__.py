@@ -175,26 +175,10 @@ class _FusedBatchNorm(_NormLayer):
 
 
 class FusedBatchNorm1d(_FusedBatchNorm, nn.BatchNorm1d):
-    """`nn.BatchNorm1d`, with its arguments and state-dict keys, and a fused add and ReLU.
-
-    Tools that replace every BatchNorm, such as `SyncBatchNorm.convert_sync_batchnorm` and timm's
-    `freeze_batch_norm_2d`, know nothing of `relu` and silently drop it. With them, keep torch's layers
-    and call `fuse`.
-
-    Called `(x, residual=None)` with x of [N, C] or [N, C, L], it returns
-
-        relu(weight (x - mean) / sqrt(var + eps) + bias + residual)
-
-    in one op, the ReLU only if `relu` is set. The residual is promoted and broadcast as in a sum.
+    """`FusedBatchNorm2d` for x of [N, C] or [N, C, L].
 
     Args:
-        planes: C. torch's `eps`, `momentum` and the rest may follow it.
-        relu: Whether a ReLU ends it.
-        group_size: Normalise each run of that many rows by its own statistics, as separate GPUs
-            would. The running statistics take the groups' mean.
-
-    Raises:
-        ValueError: The rows do not divide as they must, or a group has one value per channel.
+        planes, relu, group_size: As in `FusedBatchNorm2d`.
 
     Example:
         >>> import torch, cdkernels
@@ -289,25 +273,10 @@ class DSBN2d(_DSBN):
 
 
 class DSBN1d(_DSBN):
-    """Batch norm with its own parameters and statistics for each half of [source; target].
-
-    Its children `BN_S` and `BN_T` hold them. In eval mode the whole batch goes through `BN_T`.
-    Children that have hooks, or are no plain BatchNorm, are called one by one.
-
-    Called `(x, residual=None)` with x of [N, C] or [N, C, L], it returns
-
-        relu(weight (x - mean) / sqrt(var + eps) + bias + residual)
-
-    in one op, the ReLU only if `relu` is set. The residual is promoted and broadcast as in a sum.
+    """`DSBN2d` for x of [N, C] or [N, C, L].
 
     Args:
-        planes: C.
-        relu: Whether a ReLU ends it.
-        group_size: Normalise each run of that many rows by its own statistics, as separate GPUs
-            would. The running statistics take the groups' mean.
-
-    Raises:
-        ValueError: The rows do not divide as they must, or a group has one value per channel.
+        planes, relu, group_size: As in `DSBN2d`.
 
     Example:
         >>> import torch, cdkernels
@@ -323,21 +292,10 @@ class DSBN2d_idm(_DSBN):
     """Batch norm with its own parameters and statistics for each third of [source; target; mixed].
 
     Its children `BN_S`, `BN_T` and `BN_mix` hold them. In eval mode the whole batch goes through `BN_T`.
-
-    Called `(x, residual=None)` with x of [N, C, H, W], it returns
-
-        relu(weight (x - mean) / sqrt(var + eps) + bias + residual)
-
-    in one op, the ReLU only if `relu` is set. The residual is promoted and broadcast as in a sum.
+    It is called as `DSBN2d` is.
 
     Args:
-        planes: C.
-        relu: Whether a ReLU ends it.
-        group_size: Normalise each run of that many rows by its own statistics, as separate GPUs
-            would. The running statistics take the groups' mean.
-
-    Raises:
-        ValueError: The rows do not divide as they must, or a group has one value per channel.
+        planes, relu, group_size: As in `DSBN2d`.
 
     Example:
         >>> import torch, cdkernels
@@ -351,24 +309,10 @@ class DSBN2d_idm(_DSBN):
 
 
 class DSBN1d_idm(_DSBN):
-    """Batch norm with its own parameters and statistics for each third of [source; target; mixed].
-
-    Its children `BN_S`, `BN_T` and `BN_mix` hold them. In eval mode the whole batch goes through `BN_T`.
-
-    Called `(x, residual=None)` with x of [N, C] or [N, C, L], it returns
-
-        relu(weight (x - mean) / sqrt(var + eps) + bias + residual)
-
-    in one op, the ReLU only if `relu` is set. The residual is promoted and broadcast as in a sum.
+    """`DSBN2d_idm` for x of [N, C] or [N, C, L].
 
     Args:
-        planes: C.
-        relu: Whether a ReLU ends it.
-        group_size: Normalise each run of that many rows by its own statistics, as separate GPUs
-            would. The running statistics take the groups' mean.
-
-    Raises:
-        ValueError: The rows do not divide as they must, or a group has one value per channel.
+        planes, relu, group_size: As in `DSBN2d_idm`.
 
     Example:
         >>> import torch, cdkernels

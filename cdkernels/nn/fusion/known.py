@@ -27,10 +27,8 @@ def sequence(module: Any) -> Outcome:
             continue
         later = [type(other) for other in layers[index + 1 :] if type(other) is not nn.Identity]
         if later[:1] == [nn.ReLU]:
-            outcome.forward, outcome.fused[layer] = (
-                runtime.sequence_forward,
-                pattern_name(relu=True),
-            )
+            outcome.forward = runtime.sequence_forward
+            outcome.fused[layer] = pattern_name(relu=True)
             if runtime.relu_after(layers, index) is None:
                 outcome.suspend(layer)
     return outcome

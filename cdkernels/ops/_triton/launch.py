@@ -37,7 +37,10 @@ def _shortcut_text(tensors: dict[str, Any], handles: int, numbers: int, phases: 
         run(programs, 1, 1, current_stream(device), handle0, handle1, address0, None, number0_0)
         return True
     """
-    other_kinds, arguments, reads, aligned, misaligned = [], [], [], [], []
+    other_kinds, arguments = [], []
+    reads: list[str] = []
+    aligned: list[str] = []
+    misaligned: list[str] = []
 
     def address_of(name: str, tensor: torch.Tensor) -> str:
         address, dtype = f"address{len(reads)}", str(tensor.dtype).removeprefix("torch.")

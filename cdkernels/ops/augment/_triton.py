@@ -48,10 +48,8 @@ def _erased_box(seed, erases, image_h, image_w):
         v0, v1, v2, v3 = _four_draws(seed, attempt)
         area = (_exact(0.02) + _exact(0.38) * v0) * (image_h * image_w)
         ratio = _exact(0.3) + _exact(1 / 0.3 - 0.3) * v1
-        h, w = (
-            (tl.sqrt(area * ratio) + 0.5).to(tl.int32),
-            (tl.sqrt(area / ratio) + 0.5).to(tl.int32),
-        )
+        h = (tl.sqrt(area * ratio) + 0.5).to(tl.int32)
+        w = (tl.sqrt(area / ratio) + 0.5).to(tl.int32)
         if (h < image_h) & (w < image_w):
             top, left = ((image_h - h + 1) * v2).to(tl.int32), ((image_w - w + 1) * v3).to(tl.int32)
             height, width, attempt = h, w, zero + ERASE_TRIES

@@ -16,10 +16,8 @@ def _one_of(places: Tensor | int, u: Tensor) -> Tensor:
 
 def _erased_cells(tries: Tensor, erases: Tensor, height: int, width: int) -> Tensor:
     """[outputs, H, W], from each output's draws, [outputs, tries, 4]."""
-    area, ratio = (
-        (0.02 + 0.38 * tries[..., 0]) * (height * width),
-        0.3 + (1 / 0.3 - 0.3) * tries[..., 1],
-    )
+    area = (0.02 + 0.38 * tries[..., 0]) * (height * width)
+    ratio = 0.3 + (1 / 0.3 - 0.3) * tries[..., 1]
     h, w = ((area * ratio).sqrt() + 0.5).long(), ((area / ratio).sqrt() + 0.5).long()
     fits, first = ((h < height) & (w < width) & erases[:, None]).max(1, keepdim=True)
 

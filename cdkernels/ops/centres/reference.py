@@ -15,10 +15,8 @@ def moved_centres(
     its old row, the first on ties. A sample that is not finite, or whose target is out of range, takes
     none; the latter gets the row of the nearest target in range.
     """
-    dtype, order = (
-        accumulation_dtype(inputs, centres),
-        torch.arange(len(inputs), device=inputs.device),
-    )
+    dtype = accumulation_dtype(inputs, centres)
+    order = torch.arange(len(inputs), device=inputs.device)
     units, known = normalize(inputs.to(dtype)), targets.clamp(0, len(centres) - 1)
     is_usable = inputs.to(dtype).square().sum(1).isfinite() & (known == targets)
     rows = centres[known].to(dtype)

@@ -295,10 +295,8 @@ def _norm_backward_kernel(
         tile = span * span_tiles
         while tile < (span + 1) * span_tiles:
             at, mask = _tile(part, tile, channels, rows, C, S, BLOCK_P)
-            centred, grad = (
-                load_float(x + at, mask) - mean[:, None],
-                load_float(grad_out + at, mask),
-            )
+            centred = load_float(x + at, mask) - mean[:, None]
+            grad = load_float(grad_out + at, mask)
             if out is not None:
                 grad = tl.where(load_float(out + at, mask) <= 0, 0.0, grad)
                 tl.store(gated + at, grad, mask=mask)

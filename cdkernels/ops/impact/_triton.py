@@ -98,10 +98,8 @@ def _impact_kernel(
     small = tl.abs(g) * load_float(spread + k, k < D) <= 2
     any_large = tl.min(small.to(tl.int32), 0) == 0
     series = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    tops, totals = (
-        tl.full((BLOCK_M, BLOCK_D), LOWEST, tl.float32),
-        tl.zeros((BLOCK_M, BLOCK_D), tl.float32),
-    )
+    tops = tl.full((BLOCK_M, BLOCK_D), LOWEST, tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     first = 0
     while first < m:
         classes = first + tl.arange(0, BLOCK_M).to(tl.int64)

@@ -97,10 +97,8 @@ class _Search(NamedTuple):
 
     def _within(self, queries: Tensor, gallery: Tensor, k: int, with_largest: bool) -> Lists:
         """Scores the proposals exactly, and asks for more where they might miss a row."""
-        found, count = (
-            Lists.empty(len(queries), NeighbourCounts(k, largest=True), queries.device),
-            len(gallery),
-        )
+        found = Lists.empty(len(queries), NeighbourCounts(k, largest=True), queries.device)
+        count = len(gallery)
         assert found.largest is not None
         propose = self.proposer(self.rows[slice(None) if count == len(self.rows) else gallery])
         pending, width = torch.arange(len(queries), device=queries.device), k + 17

@@ -108,10 +108,8 @@ def test_ops_use_the_tensors_own_device(sample, on_gpu):
 
 def test_a_bad_id_makes_its_row_nan_and_the_memory_refuses_capture(on_gpu):
     x, ids = torch.ones(3, 8, device="cuda"), torch.tensor([0, 2**40, -1], device="cuda")
-    layer, memory = (
-        cdkernels.DomainGuidedDropout(torch.ones(2, 8)).cuda(),
-        cdkernels.XBM(8, 8).cuda(),
-    )
+    layer = cdkernels.DomainGuidedDropout(torch.ones(2, 8)).cuda()
+    memory = cdkernels.XBM(8, 8).cuda()
     assert layer(x, ids).isnan().sum(1).tolist() == [0, 8, 8]
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="capture"):
         memory.enqueue_dequeue(x + 1, ids)

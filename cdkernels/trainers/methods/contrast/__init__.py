@@ -27,10 +27,8 @@ def train(settings: ContrastSettings, data: Data, run: Run) -> Scores:
     network = first_network(
         partial(contrast_network, architecture), settings.weights, settings.arch
     )
-    loader, test = (
-        ImageLoader(target.split("train"), settings.loading),
-        retrieval_test_of(target, settings),
-    )
+    loader = ImageLoader(target.split("train"), settings.loading)
+    test = retrieval_test_of(target, settings)
     run.open()
     stage = Contrast(run, settings, run.place(network), architecture, loader, test)
     return final_scores(run.fit(stage))

@@ -48,10 +48,8 @@ def train(settings: IdmSettings, data: Data, run: Run) -> Scores:
         arguments["idm"] and not settings.layer
     ):  # a wrong stage should fail before the images are read
         network.check_stage(settings.stage)
-    source_loader, target_loader = (
-        ImageLoader(source_images, settings.loading),
-        ImageLoader(target_images, settings.loading),
-    )
+    source_loader = ImageLoader(source_images, settings.loading)
+    target_loader = ImageLoader(target_images, settings.loading)
     test = retrieval_test_of(target, settings)
 
     run.open()
