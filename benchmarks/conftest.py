@@ -1,91 +1,149 @@
-"""The `compare` fixture, and the Markdown table that ends a run."""
+"""Gives each contender a row of pytest-benchmark's table, and ends the run with the speed-ups.
 
-from pathlib import Path
+A contender whose name starts with "cdkernels" is ours, and every other one is a baseline. The one
+named "floor" is no implementation of the op, so it is kept beside the rows and not among them.
+"""
+
+import copy
+import functools
+import statistics
 
 import pytest
 import results
 import torch
-from harness import DEVICES, peak_bytes
+from harness import DEVICE, OURS, peak_bytes
 
-from cdkernels._timing import median_seconds
+from cdkernels._timing import timed_rounds
 
-ROWS = {}
-
-
-def add_row(request, seconds, peaks, note):
-    name = request.node.name.removeprefix("test_")
-    rounded = {contender: float(f"{time:.4g}") for contender, time in seconds.items()}
-    ROWS[name] = {"seconds": rounded, "peak_bytes": peaks, "note": note}
-    if path := request.config.getoption("--results"):
-        results.save(path, ROWS)
+ROWS = []  # in the form of --benchmark-json's
 
 
 def pytest_addoption(parser):
-    parser.addoption("--table", type=Path, help="also write the table of ratios to this file")
-    parser.addoption("--results", type=Path, help="add each raw result to this JSON file")
-    parser.addoption("--warm-up-only", action="store_true", help="compile and check; time nothing")
+    parser.addoption("--sweeps", action="store_true", help="also run the long sweeps")
 
 
-@pytest.fixture(params=DEVICES)
-def device(request):
+def pytest_collection_modifyitems(config, items):
+    """The plain command runs the tests that are marked `headline`, in the order of their marks."""
+
+    def place(item):
+        mark = item.get_closest_marker("headline")
+        return mark.args[0] if mark else float("inf")
+
+    items.sort(key=place)
+    if not config.getoption("--sweeps"):
+        long = [
+            item
+            for item in items
+            if "compare" in item.fixturenames or "record" in item.fixturenames
+        ]
+        long = [item for item in long if not item.get_closest_marker("headline")]
+        config.hook.pytest_deselected(items=long)
+        items[:] = [item for item in items if item not in long]
+
+
+@pytest.fixture
+def device():
     torch.manual_seed(0)
-    return request.param
+    return DEVICE
 
 
 @pytest.fixture
-def compare(benchmark, request):
-    """Times {"ours": ..., "floor": ..., other rivals} in turns and adds a row to the table."""
+def record(benchmark, request):
+    """Adds rows from each contender's seconds, one value for each round."""
 
-    def run(contenders, device="cpu", rounds=9, warm_up=2, note="", lead_in=False):
-        if request.config.getoption("--warm-up-only"):
-            benchmark.pedantic(lambda: [contender() for contender in contenders.values()])
-            return
-        peaks = {}
+    def add(samples, peaks=None, note=""):
+        floor = statistics.median(samples.pop("floor")) if "floor" in samples else None
+        op, _, shape = request.node.name.removeprefix("test_").removesuffix("]").partition("[")
+        for contender, seconds in samples.items():
+            # pytest-benchmark times one function in a test. To interleave several, we time them
+            # ourselves and give each a copy of the fixture, for which it has no public way.
+            row = copy.copy(benchmark)
+            row.name = f"test_{op}[{shape}{'-' * bool(shape)}{contender}]"
+            row.fullname = f"{request.node.parent.nodeid}::{row.name}"
+            row.group = f"{op} {shape}".strip()
+            row.extra_info = {"op": op, "shape": shape, "contender": contender, "note": note}
+            row.extra_info |= {"floor_seconds": floor, "peak_bytes": (peaks or {}).get(contender)}
+            stats = row._make_stats(1)
+            for value in seconds:
+                stats.update(value)
+            ROWS.append({"extra_info": row.extra_info, "stats": {"median": stats.stats.median}})
+        terminal = request.config.pluginmanager.get_plugin("terminalreporter")
+        line = results.lines(ROWS[-len(samples) :])[0]
+        terminal.write_line(f"{op} {shape}: {line['Time']}  {line['Speed-up']}")
 
-        def measure_memory(name):
-            peaks[name] = peak_bytes(contenders[name], device)
-
-        seconds = median_seconds(contenders, rounds, warm_up, lead_in)
-        benchmark.pedantic(measure_memory, ("ours",))
-        if "eager" in contenders:
-            measure_memory("eager")
-        benchmark.extra_info.update(seconds=seconds, peak_bytes=peaks, note=note)
-        add_row(request, seconds, peaks, note)
-
-    return run
-
-
-@pytest.fixture
-def report(benchmark, request):
-    """Adds a row for seconds that a benchmark has measured by itself."""
-
-    def add(seconds, note="", peaks=None):
-        benchmark.pedantic(benchmark.extra_info.update, kwargs={"seconds": seconds, "note": note})
-        add_row(request, seconds, peaks or {}, note)
-
+    benchmark.skipped = True  # the fixture itself stays unused, and would warn of that
     return add
 
 
-@pytest.fixture
-def measure_once(benchmark, request):
-    """Time and peak memory of one long call that has no rival. Returns its result."""
+@functools.cache
+def _larger_than_a_gpus_cache():
+    return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
 
-    def run(function, device, note=str):
-        returned = []
-        peak = benchmark.pedantic(peak_bytes, (lambda: returned.append(function()), device))
-        seconds = {"ours": benchmark.stats.stats.min}
-        add_row(request, seconds, {"ours": peak}, note())
-        return returned[0]
+
+@pytest.fixture
+def compare(benchmark, record):
+    """Times {OURS: ..., "floor": ..., baselines} in turns. The caller has checked their results.
+
+    With `lead_in`, an untimed call starts each turn. A step that takes gigabytes then finds the pages
+    that it freed itself, as in a training loop, and not those that the contender before it left.
+    """
+
+    def run(contenders, device="cpu", rounds=9, warm_up=2, note="", lead_in=False):
+        def before(contender):
+            if lead_in:
+                contender()
+            if device == "cuda":
+                _larger_than_a_gpus_cache().zero_()
+
+        if benchmark.disabled:
+            return
+        samples = timed_rounds(
+            contenders, rounds, warm_up, before if lead_in or device == "cuda" else None
+        )
+        baselines = [name for name in samples if results.is_baseline(name)]
+        best = sorted(baselines, key=lambda name: statistics.median(samples[name]))[:1]
+        record(
+            samples, {name: peak_bytes(contenders[name], device) for name in (OURS, *best)}, note
+        )
 
     return run
 
 
-def pytest_terminal_summary(terminalreporter, config):
-    if not ROWS:
-        return
-    text = f"{results.describe(results.machine())}\n\n{results.table(ROWS)}"
-    terminalreporter.section("speed-ups (above 1, cdkernels is faster)")
-    terminalreporter.write(text)
-    if path := config.getoption("--table"):
-        path.write_text(text, encoding="utf-8")
-        results.save(path.with_suffix(".json"), ROWS)
+@pytest.fixture
+def measure_once(record):
+    """Times one long call of each function, with its peak memory. `check` gets their results.
+
+    It raises if they are wrong, so that nothing is recorded, and may return a note.
+    """
+
+    def run(contenders, device, check):
+        outcomes, peaks = {}, {}
+
+        def measured(name):
+            peaks[name] = peak_bytes(lambda: outcomes.update({name: contenders[name]()}), device)
+
+        calls = {name: functools.partial(measured, name) for name in contenders}
+        samples = timed_rounds(calls, rounds=1, warm_up=0)
+        record(samples, peaks, check(outcomes) or "")
+
+    return run
+
+
+def pytest_benchmark_update_machine_info(machine_info):
+    machine_info.clear()
+    machine_info.update(results.machine())
+
+
+def pytest_benchmark_update_json(output_json):
+    for row in output_json["benchmarks"]:
+        row["stats"].pop("data", None)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter):
+    if ROWS:
+        terminalreporter.section(
+            "speed-ups over the fastest baseline (above 1, cdkernels is faster)"
+        )
+        terminalreporter.write(f"{results.describe(results.machine())}\n\n")
+        terminalreporter.write(results.markdown(results.lines(ROWS), padded=True))

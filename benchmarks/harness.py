@@ -11,7 +11,8 @@ import cdkernels
 from cdkernels import _backends
 from cdkernels.inference.devices import convolves_natively
 
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+OURS = "cdkernels"
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
 
@@ -38,19 +39,23 @@ def on_reference(step):
 def on_cuda_cpp(step, device):
     """The CUDA C++ kernels as one more rival of the default, Triton, where they can run."""
     usable = device == "cuda" and _backends.why_unavailable("cuda") is None
-    return {"our CUDA C++": cdkernels.backend("cuda")(step)} if usable else {}
+    return {"cdkernels, CUDA C++": cdkernels.backend("cuda")(step)} if usable else {}
 
 
-def rivals(function, leaves, upstream=None, baseline=None):
-    """Ours, eager and compiled. Without a `baseline`, the rivals run our reference back end."""
+def rivals(function, leaves, upstream=None, baseline=None, **other_forms):
+    """Ours, and each form of the baseline eager and compiled. The default is our reference back end."""
     torch.compiler.reset()
-    baseline = baseline or function
-    compiled = torch.compile(baseline, dynamic=False)
-    return {
-        "ours": forward_backward(function, leaves, upstream),
-        "eager": on_reference(forward_backward(baseline, leaves, upstream)),
-        "compiled": on_reference(forward_backward(compiled, leaves, upstream)),
-    }
+    contenders = {OURS: forward_backward(function, leaves, upstream)}
+    for name, form in ({"": baseline or function} | other_forms).items():
+        for mode, call in (("eager", form), ("compiled", torch.compile(form, dynamic=False))):
+            label = f"{mode}, {name.replace('_', ' ')}" if name else mode
+            contenders[label] = on_reference(forward_backward(call, leaves, upstream))
+    return contenders
+
+
+def headline(place, *values, **options):
+    """A case that the plain command runs."""
+    return pytest.param(*values, marks=pytest.mark.headline(place), **options)
 
 
 def split_and_concatenate(layer, x, residual):
@@ -68,9 +73,11 @@ def copy_of(nbytes, device):
 
 
 def assert_same_results(contenders, tolerance=1e-4, against="eager"):
-    for got, want in zip(contenders["ours"](), contenders[against](), strict=True):
-        error = (got.float() - want.float()).norm() / want.float().norm().clamp(min=1e-20)
-        assert error <= tolerance
+    wanted = contenders[against]()
+    for name, contender in contenders.items():
+        for got, want in zip(contender(), wanted, strict=True):
+            error = (got.float() - want.float()).norm() / want.float().norm().clamp(min=1e-20)
+            assert error <= tolerance, name
 
 
 def busy_seconds(function, calls=5):

@@ -1,4 +1,4 @@
-"""Times the host's work on the GPU path, and prints the median seconds as JSON. See test_host_time.py.
+"""Times the host's work on the GPU path, and prints each round's seconds as JSON. See test_host_time.py.
 
 Triton binds, compiles and plans as it would for an H100, but its launches are recorded and not run.
 """
@@ -14,7 +14,7 @@ from support.gpu import recording_driver
 from support.layer_calls import BUILDERS
 
 import cdkernels
-from cdkernels._timing import median_seconds
+from cdkernels._timing import timed_rounds
 
 
 def resnet50_steps():
@@ -37,9 +37,9 @@ def resnet50_steps():
         return step
 
     return {
-        "ours": stepper(cdkernels.fuse(copy.deepcopy(plain))),
+        "cdkernels": stepper(cdkernels.fuse(copy.deepcopy(plain))),
         "eager": stepper(plain),
-        "save_memory": stepper(cdkernels.fuse(copy.deepcopy(plain), save_memory=True)),
+        "cdkernels, save_memory": stepper(cdkernels.fuse(copy.deepcopy(plain), save_memory=True)),
     }
 
 
@@ -49,5 +49,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     with cdkernels.backend("triton"):
         name = sys.argv[1]
-        calls = resnet50_steps() if name == "ResNet-50" else {"ours": BUILDERS[name]()}
-        print(json.dumps(median_seconds(calls, rounds=41, warm_up=2)))
+        calls = resnet50_steps() if name == "ResNet-50" else {"cdkernels": BUILDERS[name]()}
+        print(json.dumps(timed_rounds(calls, rounds=41)))

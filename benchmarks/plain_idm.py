@@ -34,13 +34,14 @@ def with_split_norms(module, ways):
     return module
 
 
-def mix(module, x):
+def mix(module, x, from_halves=True):
     """The maps keep their dtype throughout. `module` holds the three linear layers."""
     pooled = torch.cat([x.detach().mean((2, 3)), x.detach().amax((2, 3))], 1)
     first, second = module.adaptiveFC1(pooled.to(module.adaptiveFC1.weight.dtype)).chunk(2)
     lam = module.adaptiveFC3(module.adaptiveFC2(first + second)).float().softmax(1)
     (source, target), weights = x.chunk(2), lam.to(x.dtype)[..., None, None, None]
-    return torch.cat([x, weights[:, 0] * source + weights[:, 1] * target]), lam
+    mixed = weights[:, 0] * source + weights[:, 1] * target
+    return torch.cat([source, target, mixed] if from_halves else [x, mixed]), lam
 
 
 class Network(nn.Module):

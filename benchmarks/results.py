@@ -1,6 +1,5 @@
-"""The raw results of the benchmarks, as JSON, and their table."""
+"""Turns the rows of `--benchmark-json` into a table of speed-ups."""
 
-import json
 import os
 import platform
 import re
@@ -14,7 +13,6 @@ from cdkernels import _backends
 
 
 def machine():
-    """All that two results must share to stand in one file."""
     text = Path("/proc/cpuinfo").read_text()
     model, family, number = (
         (re.search(rf"^{field}\s*: (.*)", text, re.MULTILINE) or ["", "?"])[1]
@@ -36,15 +34,6 @@ def describe(facts):
     return "; ".join(f"{name}: {value}" for name, value in facts.items())
 
 
-def save(file, rows):
-    """Keeps the file's other rows if they are from the same machine and versions."""
-    earlier = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
-    kept = earlier["rows"] if earlier.get("machine") == machine() else {}
-    contents = {"machine": machine(), "rows": kept | rows}
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
-
-
 def duration(seconds):
     scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
     return f"{seconds * scale:.{0 if seconds * scale >= 99.5 else 1}f} {unit}"
@@ -54,31 +43,51 @@ def times(ratio):
     return f"{ratio:.{2 if ratio < 1.995 else 1 if ratio < 19.95 else 0}f}x"
 
 
-def _cells(name, row):
-    seconds, peaks = dict(row["seconds"]), row["peak_bytes"]
-    ours, floor = seconds.pop("ours"), seconds.pop("floor", None)
-    ratios = {rival: times(time / ours) for rival, time in seconds.items()}
-    mebibytes = {who: f"{size / 2**20:.0f}" for who, size in peaks.items()}
+def is_baseline(contender):
+    return not contender.startswith("cdkernels") and contender != "floor"
+
+
+def cases(rows):
+    """By (op, shape), and then by contender: its `extra_info` and its median `seconds`."""
+    grouped = {}
+    for row in rows:
+        info = row["extra_info"] | {"seconds": row["stats"]["median"]}
+        grouped.setdefault((info["op"], info["shape"]), {})[info["contender"]] = info
+    return grouped
+
+
+def fastest_baseline(case):
+    baselines = [info for name, info in case.items() if is_baseline(name)]
+    return min(baselines, key=lambda info: info["seconds"], default=None)
+
+
+def _line(op, shape, case):
+    ours, best = case["cdkernels"], fastest_baseline(case)
+    others = [info for info in case.values() if info is not ours and info is not best]
+    peaks = [info["peak_bytes"] for info in (ours, best) if info and info["peak_bytes"] is not None]
+    ratios = [f"{info['contender']} {times(info['seconds'] / ours['seconds'])}" for info in others]
     return {
-        "Benchmark": re.sub(r"\[cpu-?", "[", name).removesuffix("[]"),
-        "Time": duration(ours),
-        "vs eager": ratios.pop("eager", ""),
-        "vs compiled": ratios.pop("compiled", ""),
-        "Over floor": f"{ours / floor:.2f}" if floor else "",
-        "MiB": mebibytes.get("ours", ""),
-        "Eager's MiB": mebibytes.get("eager", ""),
-        "Also": "; ".join(
-            filter(None, [*(f"{r} vs {rival}" for rival, r in ratios.items()), row["note"]])
-        ),
+        "Op": op,
+        "Shape": shape,
+        "Time": duration(ours["seconds"]),
+        "Speed-up": times(best["seconds"] / ours["seconds"]) if best else "",
+        "Over": best["contender"] if best else "",
+        "Share of floor": f"{ours['floor_seconds'] / ours['seconds']:.0%}"
+        if ours["floor_seconds"]
+        else "",
+        "MiB": " vs ".join(f"{peak / 2**20:.0f}" for peak in peaks),
+        "Others' times, over ours": "; ".join(filter(None, [*ratios, ours["note"]])),
     }
 
 
-def markdown(lines):
-    """Each line maps columns to cells. A column that is empty throughout is left out."""
+def lines(rows):
+    return [_line(*key, case) for key, case in cases(rows).items()]
+
+
+def markdown(lines, padded=False):
+    """Each line maps columns to cells. Empty columns are left out, and on a terminal the last one."""
     columns = [column for column in lines[0] if any(line[column] for line in lines)]
+    columns = [column for column in columns if not (padded and column.startswith("Others"))]
     rows = [columns, ["---"] * len(columns), *([line[c] for c in columns] for line in lines)]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-
-def table(rows):
-    return markdown([_cells(name, row) for name, row in rows.items()])
+    widths = [max(map(len, cells)) * padded for cells in zip(*rows, strict=True)]
+    return "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in rows)

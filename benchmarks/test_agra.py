@@ -2,7 +2,16 @@ import copy
 
 import pytest
 import torch
-from harness import LAYOUTS, assert_same_results, copy_of, forward_backward, on_cuda_cpp, rivals
+from harness import (
+    LAYOUTS,
+    OURS,
+    assert_same_results,
+    copy_of,
+    forward_backward,
+    headline,
+    on_cuda_cpp,
+    rivals,
+)
 from torch.nn.functional import dropout, pad, pairwise_distance
 
 import cdkernels
@@ -19,7 +28,9 @@ def plain_stack(stack, x):
     return q @ stack.InterGCN.FC((p @ stack.IntraGCN_2.FC(hidden)).view(-1, 12, 64))
 
 
-@pytest.mark.parametrize("batch", [64, 1024])
+@pytest.mark.parametrize(
+    "batch", [headline(3, 64, id="64x12x64"), pytest.param(1024, id="1024x12x64")]
+)
 def test_graph_stack(compare, device, batch):
     stack = cdkernels.GraphStack().to(device).eval()
     x, upstream = torch.randn(2, batch, 12, 64, device=device)
@@ -31,7 +42,7 @@ def test_graph_stack(compare, device, batch):
     stack.train()
     # The floor is one matrix product with as many multiplications as the three layers' weights need.
     left, right = torch.randn(12 * batch, 192, device=device), torch.randn(192, 320, device=device)
-    contenders |= on_cuda_cpp(contenders["ours"], device) | {"floor": lambda: left @ right}
+    contenders |= on_cuda_cpp(contenders[OURS], device) | {"floor": lambda: left @ right}
     compare(contenders, device, rounds=15)
 
 
@@ -77,7 +88,7 @@ def test_cluster_bank(compare, device):
                 queue.clear()
         return [torch.stack([centres[nearest(row)] for row in x])]
 
-    contenders = {"ours": lambda: [bank.sample(bank(x))], "loop over rows": loop_over_rows}
-    for _ in range(8):
-        assert_same_results(contenders, against="loop over rows")
+    contenders = {OURS: lambda: [bank.sample(bank(x))], "loop over rows": loop_over_rows}
+    for _ in range(8):  # every call updates the centres, so each side is called once in a round
+        torch.testing.assert_close(*(call() for call in contenders.values()), rtol=1e-4, atol=1e-4)
     compare(contenders, device)

@@ -1,6 +1,8 @@
+import itertools
+
 import pytest
 import torch
-from harness import LAYOUTS, assert_same_results, copy_of, rivals, split_and_concatenate
+from harness import LAYOUTS, assert_same_results, copy_of, headline, rivals, split_and_concatenate
 
 from cdkernels import DSBN1d_idm, DSBN2d_idm
 
@@ -21,7 +23,11 @@ CASES = {
 
 @pytest.mark.parametrize(
     ("case", "layout"),
-    [(c, name) for c in CASES for name in LAYOUTS if (c, name) != ("neck", "nhwc")],
+    [
+        headline(5, *pair) if pair == ("512x16x8", "nhwc") else pair
+        for pair in itertools.product(CASES, LAYOUTS)
+        if pair != ("neck", "nhwc")
+    ],
 )
 def test_dsbn(compare, device, case, layout):
     shape, with_residual, group_size = CASES[case]

@@ -9,6 +9,7 @@ import plain_data
 import plain_idm
 import torch
 import torchvision
+from harness import OURS
 from support import dense_retrieval as dense
 from support import unpack_ward
 
@@ -18,6 +19,7 @@ from cdkernels.data.image_set import renumbered
 from cdkernels.data.loading.samplers import identity_batches
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.methods.idm import stages
+from cdkernels.trainers.shared import clustering
 
 BATCH, STEPS = 64, 37  # one pass over the 2,365 training images
 
@@ -107,7 +109,7 @@ def our_epoch(data, size, device, weights, out, monkeypatch):
     def timed_epoch(*arguments):
         timed(stages.Adaptation, "evaluate", "evaluation")
         timed(stages.Adaptation, "_cluster_target", "extraction")
-        timed(cdkernels, "pseudo_labels", "pseudo-labels")
+        timed(clustering, "pseudo_labels", "pseudo-labels")
         timed(Run, "_save", "saving")
         timed(Run, "draw", "plots")
         with watch.part("steps"):
@@ -124,7 +126,7 @@ def our_epoch(data, size, device, weights, out, monkeypatch):
     return watch, cdkernels.train("idm", recipe="paper", out=out / "run", **settings).scores["mAP"]
 
 
-def test_resnet18_epoch(report, device, tmp_path, monkeypatch):
+def test_resnet18_epoch(record, device, tmp_path, monkeypatch):
     data, size = read_domain(unpack_ward(tmp_path)), (128, 48) if device == "cpu" else (256, 128)
     weights = tmp_path / "start.pt"  # random starts differ by as much as an epoch gains
     torch.manual_seed(0)
@@ -134,5 +136,5 @@ def test_resnet18_epoch(report, device, tmp_path, monkeypatch):
     print(f"mAP: untrained {untrained:.3f}, ours {our_score:.3f}, eager {their_score:.3f}")
     assert min(our_score, their_score) > untrained + 0.03
     assert abs(our_score - their_score) < 0.05
-    seconds = {"ours": sum(ours.seconds.values()), "eager": sum(plain.seconds.values())}
-    report(seconds, f"{size[0]} x {size[1]}; ours: {ours.shares()}; eager: {plain.shares()}")
+    seconds = {OURS: [sum(ours.seconds.values())], "eager": [sum(plain.seconds.values())]}
+    record(seconds, note=f"{size[0]} x {size[1]}; ours: {ours.shares()}; eager: {plain.shares()}")

@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from harness import skip_unless_native
+from harness import OURS, headline, skip_unless_native
 from support.live_memory import activation_bytes
 from torch.utils.checkpoint import checkpoint
 
@@ -50,7 +50,7 @@ def stepper(model, images, dtype=torch.float32, forward=None):
     return step
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", [headline(7, "float32"), "bfloat16"])
 def test_fuse_resnet50(compare, device, dtype):
     dtype = getattr(torch, dtype)
     skip_unless_native(dtype, device)
@@ -59,13 +59,13 @@ def test_fuse_resnet50(compare, device, dtype):
     cdkernels.fuse(fused)
     seconds = time.perf_counter() - start
     arms = {
-        "ours": (fused, None),
+        OURS: (fused, None),
         "eager": (plain, None),
-        "save_memory": (cdkernels.fuse(copy.deepcopy(plain), save_memory=True), None),
+        "cdkernels, save_memory": (cdkernels.fuse(copy.deepcopy(plain), save_memory=True), None),
         "checkpointing": (plain, checkpointed(plain)),
     }
     steps = {name: stepper(model, images, dtype, call) for name, (model, call) in arms.items()}
-    torch.testing.assert_close(steps["ours"](), steps["eager"](), rtol=0.05, atol=0)
+    torch.testing.assert_close(steps[OURS](), steps["eager"](), rtol=0.05, atol=0)
     sizes = {name: activation_bytes(model, images, dtype, f) for name, (model, f) in arms.items()}
     shares = [
         f"{name} holds {held / sizes['eager'][0]:.3f} with a peak of {peak / sizes['eager'][1]:.3f}"
@@ -73,7 +73,7 @@ def test_fuse_resnet50(compare, device, dtype):
         if name != "eager"
     ]
     note = f"of eager's activations, {', '.join(shares)}; fuse took {seconds:.2f} s"
-    compare(steps, device, rounds=9, warm_up=0, note=note, lead_in=True)
+    compare(steps, device, rounds=3, warm_up=0, note=note, lead_in=True)
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -81,5 +81,5 @@ def test_fuse_other_models(compare, device, name):
     plain, images = build(name, device), batch(device, 8)
     fused = cdkernels.fuse(copy.deepcopy(plain))
     note = str(cdkernels.fusion_report(fused)).splitlines()[0]
-    steps = {"ours": stepper(fused, images), "eager": stepper(plain, images)}
+    steps = {OURS: stepper(fused, images), "eager": stepper(plain, images)}
     compare(steps, device, rounds=9, warm_up=0, note=note, lead_in=True)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import on_reference
+from harness import OURS, on_reference
 from torch.nn.functional import cross_entropy, linear
 
 import cdkernels
@@ -29,13 +29,12 @@ def test_exact_impact_scores(compare, device, weight_std):
         torch.zeros(2629, device=device),
         labels,
     )
-    results = []
     contenders = {
-        "ours": lambda: cdkernels.impact_scores(*inputs, 0),
+        OURS: lambda: cdkernels.impact_scores(*inputs, 0),
         "eager": on_reference(lambda: cdkernels.impact_scores(*inputs, 0)),
-        "Taylor": lambda: cdkernels.impact_scores(*inputs, 0, method="taylor"),
-        "brute force": lambda: results.append(brute_force(*inputs)),
+        "cdkernels, Taylor": lambda: cdkernels.impact_scores(*inputs, 0, method="taylor"),
+        "brute force": lambda: brute_force(*inputs),
     }
-    scores = contenders["ours"]()[0]
+    scores = contenders[OURS]()[0]
+    assert (scores - brute_force(*inputs)).abs().max() < 1e-3 * scores.abs().max()
     compare(contenders, device, rounds=1 if device == "cpu" else 5, warm_up=0)
-    assert (scores - results[0]).abs().max() < 1e-3 * scores.abs().max()

@@ -7,7 +7,7 @@ import plain_data
 import pytest
 import torch
 import torchvision
-from harness import LAYOUTS
+from harness import LAYOUTS, OURS
 from support import unpack_ward
 
 import cdkernels
@@ -54,7 +54,7 @@ def test_augment_images(compare, device, layout, files):
     }
     loader = plain_data.loader(plain_data.Files(files, SIZE, augment=True), device, **batching)
     contenders = {
-        "ours": ours,
+        OURS: ours,
         "torchvision": lambda: [x.to(device) for x in loader],
         "floor": bare_copy,
     }
@@ -90,7 +90,7 @@ def test_resnet50_extraction(compare, device, files, monkeypatch):
 
     error = float((ours() - theirs()).abs().max())
     assert error < 1e-4
-    contenders = {"ours": ours, "torchvision": theirs}
+    contenders = {OURS: ours, "torchvision": theirs}
     if convolves_natively(torch.bfloat16, device):
-        contenders["ours in bfloat16"] = lambda: ours(torch.bfloat16)
+        contenders["cdkernels, bfloat16"] = lambda: ours(torch.bfloat16)
     compare(contenders, device, rounds=3, warm_up=0, note=f"{len(files)} images, error {error:.0e}")

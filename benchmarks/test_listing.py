@@ -5,6 +5,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from harness import OURS
 from support import real_data
 
 from cdkernels.data import read_domain
@@ -21,8 +22,11 @@ def test_reading_msmt17s_names(measure_once, tmp_path):
             for file in text.split()[::2]:
                 (side / file).parent.mkdir(parents=True, exist_ok=True)
                 (side / file).touch()
-    domain = measure_once(lambda: read_domain(tmp_path), "cpu")
-    assert sum(map(len, domain.splits.values())) == 126441
+
+    def check(domains):
+        assert sum(map(len, domains[OURS].splits.values())) == 126441
+
+    measure_once({OURS: lambda: read_domain(tmp_path)}, "cpu", check)
 
 
 def write_people(root, files):
@@ -40,7 +44,7 @@ def test_listing_1200000_files(compare):
         large, small = (write_people(Path(folder, str(n)), n) for n in (1_200_000, 120_000))
         assert len(read_domain(small).splits["train"]) == 120_000
         contenders = {
-            "ours": lambda: read_domain(large),
-            "120,000 files": lambda: read_domain(small),
+            OURS: lambda: read_domain(large),
+            "cdkernels, 120,000 files": lambda: read_domain(small),
         }
         compare(contenders, rounds=3, warm_up=0)

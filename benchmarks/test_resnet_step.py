@@ -3,7 +3,7 @@ import copy
 import plain_idm
 import pytest
 import torch
-from harness import busy_seconds, skip_unless_native
+from harness import OURS, busy_seconds, skip_unless_native
 
 import cdkernels
 from cdkernels.models.catalogue import create
@@ -51,7 +51,7 @@ def test_resnet50_step(compare, device, pairs, dtype):
         return step
 
     torch.compiler.reset()
-    contenders = {"ours": stepper(ours, our_loss), "eager": stepper(plain, plain_idm.step_loss)}
+    contenders = {OURS: stepper(ours, our_loss), "eager": stepper(plain, plain_idm.step_loss)}
     if device == "cuda":  # on a CPU, compiling takes many minutes and CUDA graphs do not apply
         contenders["compiled"] = stepper(plain, plain_idm.step_loss, mode="default")
         contenders["reduce-overhead"] = stepper(plain, plain_idm.step_loss, mode="reduce-overhead")

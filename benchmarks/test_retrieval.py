@@ -1,9 +1,9 @@
-import importlib.util
 import zipfile
 
 import numpy as np
 import pytest
 import torch
+from harness import OURS, headline
 from support import dense_retrieval as dense
 from support import real_data
 from support.synthetic_features import identity_features
@@ -12,37 +12,33 @@ import cdkernels
 from cdkernels.retrieval.knn.search import most_similar
 
 
-def test_pseudo_labels_12936(compare, device):
+@pytest.mark.parametrize("shape", [headline(6, "12936x2048")])
+def test_pseudo_labels(measure_once, device, shape):
+    """At the size of Market-1501's training set. The floor is the product of the features alone."""
     x = identity_features(torch.randint(751, (12936,)), 2048).to(device)
-    labels = {}
+    cdkernels.pseudo_labels(x[:500])  # imports and first-use checks
 
-    def keeping(name, function, *args, **options):
-        return lambda: labels.update({name: function(*args, **options)})
+    def check(labels):
+        assert labels[OURS].max() > 500
+        assert torch.equal(labels[OURS], labels["dense steps"])
 
     contenders = {
-        "ours": keeping("ours", cdkernels.pseudo_labels, x),
-        "dense steps": keeping("dense", dense.pseudo_labels, x.cpu()),
-        "bare x @ x.T": lambda: x @ x.T,
+        OURS: lambda: cdkernels.pseudo_labels(x),
+        "dense steps": lambda: dense.pseudo_labels(x.cpu()),
+        "floor": lambda: (x @ x.T)[0, 0].item(),
     }
-    if importlib.util.find_spec("faiss"):
-        import faiss
-
-        contenders["our faiss engine"] = keeping(
-            "faiss", cdkernels.pseudo_labels, x, engine="faiss"
-        )
-        contenders["faiss's search alone"] = lambda: faiss.knn(*[x.cpu().numpy()] * 2, 31)
-    contenders["ours"]()
-    compare(contenders, device, rounds=1, warm_up=0)
-    assert labels["ours"].max() > 500
-    assert all(torch.equal(other, labels["ours"]) for other in labels.values())
+    measure_once(contenders, device, check)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(32621, 2048), (100_000, 256)])
 def test_pseudo_labels_at_scale(measure_once, device, rows, width):
     ids = torch.randint(rows // 30, (rows,))
     x = identity_features(ids, width).to(device)
-    labels = measure_once(lambda: cdkernels.pseudo_labels(x), device)
-    assert abs(labels.max() / ids.max() - 1) < 0.1
+
+    def check(labels):
+        assert abs(labels[OURS].max() / ids.max() - 1) < 0.1
+
+    measure_once({OURS: lambda: cdkernels.pseudo_labels(x)}, device, check)
 
 
 def test_ranking_a_matrix(compare):
@@ -53,7 +49,7 @@ def test_ranking_a_matrix(compare):
     got = cdkernels.evaluate_rank(distances[:200], ids[0][:200], ids[1], ids[2][:200], ids[3])
     assert got[1] == pytest.approx(want[1])
     contenders = {
-        "ours": lambda: cdkernels.evaluate_rank(distances, *ids),
+        OURS: lambda: cdkernels.evaluate_rank(distances, *ids),
         "NumPy's argsort alone": lambda: np.argsort(distances),
     }
     compare(contenders, rounds=3, warm_up=1)
@@ -69,18 +65,24 @@ def test_msmt17_evaluation(measure_once, device, rerank):
             ids.append(torch.tensor([int(identity) for _, identity in lines]))
             cameras.append([int(path.split("_")[2]) for path, _ in lines])
     query, gallery = identity_features(torch.cat(ids), 2048, 3).to(device).split([11659, 82161])
-    _, mean_ap = measure_once(
-        lambda: cdkernels.evaluate_retrieval(query, gallery, *ids, *cameras, rerank=rerank), device
-    )
-    assert 0.05 < mean_ap < 1
+
+    def evaluate():
+        return cdkernels.evaluate_retrieval(query, gallery, *ids, *cameras, rerank=rerank)[1]
+
+    def check(mean_ap):
+        assert 0.05 < mean_ap[OURS] < 1
+
+    measure_once({OURS: evaluate}, device, check)
 
 
 def test_msmt17_search(measure_once, device):
     ids = torch.randint(3060, (11659 + 82161,))
     queries, gallery = identity_features(ids, 2048, 3).split([11659, 82161])
-    rows, _ = measure_once(lambda: most_similar(queries, gallery, 10, torch.device(device)), device)
     some = torch.nn.functional.normalize(queries[:32].double())
     blocks = (torch.nn.functional.normalize(block.double()) for block in gallery.split(8192))
-    assert np.array_equal(
-        rows[:32], torch.cat([some @ block.T for block in blocks], 1).topk(10).indices
+    wanted = torch.cat([some @ block.T for block in blocks], 1).topk(10).indices
+    measure_once(
+        {OURS: lambda: most_similar(queries, gallery, 10, torch.device(device))[0]},
+        device,
+        lambda rows: np.testing.assert_array_equal(rows[OURS][:32], wanted),
     )

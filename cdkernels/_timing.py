@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+Call = Callable[[], object]
 
-def _seconds_per_call(function: Callable[[], object], calls: int) -> float:
+
+def _seconds_per_call(function: Call, calls: int) -> float:
     synchronize = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     synchronize()
     start = time.perf_counter()
@@ -18,25 +20,28 @@ def _seconds_per_call(function: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def median_seconds(
-    contenders: Mapping[str, Callable[[], object]],
-    rounds: int = 9,
+def timed_rounds(
+    contenders: Mapping[str, Call],
+    rounds: int,
     warm_up: int = 2,
-    lead_in: bool = False,
-) -> dict[str, float]:
-    """Each contender's median time per call. They take turns, so drift reaches all alike.
+    before: Callable[[Call], object] | None = None,
+) -> dict[str, list[float]]:
+    """Each contender's seconds per call, in each round. They take turns, so drift reaches all alike.
 
-    With `lead_in`, an untimed call starts each turn. A step that takes gigabytes then finds the pages that
-    it freed itself, as in a training loop, and not those that the contender before it left.
+    A turn repeats a short call for 50 ms. With `before`, it is one call, after `before(contender)`.
     """
     calls = {}
     for name, function in contenders.items():
         fastest = min((_seconds_per_call(function, 1) for _ in range(warm_up)), default=math.inf)
-        calls[name] = max(1, int(0.05 / fastest))
+        calls[name] = 1 if before else max(1, int(0.05 / fastest))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, function in contenders.items():
-            if lead_in:
-                function()
+            if before:
+                before(function)
             samples[name].append(_seconds_per_call(function, calls[name]))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return samples
+
+
+def median_seconds(contenders: Mapping[str, Call], rounds: int) -> dict[str, float]:
+    return {name: statistics.median(t) for name, t in timed_rounds(contenders, rounds).items()}

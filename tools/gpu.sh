@@ -28,11 +28,11 @@ step() {
 # Steps that were started in the background.
 finish() { for job in $(jobs -p); do wait "$job" || failed=1; done; }
 tests() { OMP_NUM_THREADS=1 "$python" -m pytest -q --dist worksteal -n "$workers" "$@"; }
-bench() { THP_MEM_ALLOC_ENABLE=1 "$python" -m pytest -q --benchmark-only -k "$device and not scale and not msmt17" "$@"; }
+bench() { THP_MEM_ALLOC_ENABLE=1 "$python" -m pytest -q --benchmark-only --sweeps -k "not scale and not msmt17" "$@"; }
 # Compiling takes longer than timing. Several processes fill Triton's and Inductor's caches first.
 warm_then_bench() {
-  [[ $device == cpu ]] || step "$part-warm-up" tests -n "$1" --warm-up-only -k "cuda and not scale and not msmt17" "${@:2}"
-  step "$part" bench --table "$out/results/$part.md" "${@:2}"
+  [[ $device == cpu ]] || step "$part-warm-up" tests -n "$1" --benchmark-disable --sweeps -k "not scale and not msmt17" "${@:2}"
+  step "$part" bench --benchmark-json "$out/results/$part.json" "${@:2}"
 }
 # Without torch's caching allocator, a stray access leaves the tensor's own allocation.
 sanitize() {
@@ -55,7 +55,7 @@ trainers)
   ;;
 bench-ops) warm_then_bench 8 benchmarks/test_{dsbn,idm,mining,dropout,impact,agra,clustering}.py ;;
 bench-step) warm_then_bench 2 benchmarks/test_{resnet_step,fuse}.py ;;
-bench-epoch) step "$part" bench --table "$out/results/$part.md" benchmarks/test_{input,epoch}.py ;;
+bench-epoch) step "$part" bench --benchmark-json "$out/results/$part.json" benchmarks/test_{input,epoch}.py ;;
 *) echo "unknown part: $part" && exit 2 ;;
 esac
 finish

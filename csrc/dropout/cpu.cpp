@@ -74,10 +74,10 @@ CDK_FLATTEN void multiply_rows(const GuidedDropout& p, int64_t begin, int64_t en
   for (int64_t row = begin; row < end; ++row) {
     const int64_t domain = p.domains ? p.domains[row] : p.domain;
     if (keeps[domain].probabilities.empty()) keeps[domain] = keep_of(p, domain);
-    const T* x = static_cast<const T*>(p.x) + row * channels * positions;
+    const T* x = p.x ? static_cast<const T*>(p.x) + row * channels * positions : nullptr;
     T* out = static_cast<T*>(p.out) + row * channels * positions;
     const auto multiply = [=](int64_t at, Vec by, auto lanes) {
-      write(out + at, load_ahead(x + at, lanes) * by, lanes, stream);
+      write(out + at, x ? load_ahead(x + at, lanes) * by : by, lanes, stream);
     };
     if (positions == 1) {
       for_each_multiplier(p, row, domain, keeps[domain], [=](int64_t c, Vec by) {

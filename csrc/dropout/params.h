@@ -14,7 +14,7 @@ constexpr float kCloseDraw = 4e-6f;
 // Forward and backward are this same product.
 struct GuidedDropout {
   MapShape shape;
-  const void* x;
+  const void* x;        // on a CPU it may be null, which stands for ones
   const float* scores;  // [domain_count, C]
   int64_t domain_count;
   const int64_t* domains;  // one per row, or null for `domain` in every row

@@ -19,6 +19,9 @@ from cdkernels.ops._tensors import (
 from cdkernels.ops.dropout import reference
 
 MODES, CONVENTIONS = ("deterministic", "stochastic"), ("paper", "code")
+# Up to this many, the multipliers are stored, and torch's own product and its backward apply them. An
+# autograd function in Python, and a second draw in backward, would take longer than all the rest.
+MOST_STORED_MULTIPLIERS = 1 << 16
 
 
 @fused_op
@@ -36,6 +39,22 @@ def guided_dropout(
     """Expects dense tensors."""
     out = torch.empty_like(x)
     launch(x, scores, domains, domain, seed, mask, temperature, rescale, out)
+    return out
+
+
+@fused_op
+def dropout_multipliers(
+    launch: Launch,
+    scores: Tensor,
+    domains: Tensor,
+    seed: Tensor | None,
+    mask: int,
+    temperature: float,
+    rescale: bool,
+) -> Tensor:
+    """What `guided_dropout` multiplies each row by, [N, C]. Only the CPU has it."""
+    out = scores.new_empty(domains.shape[0], scores.shape[1])
+    launch(scores, domains, seed, mask, temperature, rescale, out)
     return out
 
 
@@ -173,4 +192,7 @@ def domain_guided_dropout(
     elif mask == reference.DRAW:
         seed = draw_seed(x.device)
     ids, domain = (None, domains) if isinstance(domains, int) else (domains, 0)
+    is_small = x.ndim == 2 and x.dtype is torch.float32 and x.numel() <= MOST_STORED_MULTIPLIERS
+    if is_small and backend == "cpu" and ids is not None:
+        return x * dropout_multipliers(backend, scores, ids, seed, mask, temperature, rescale)
     return apply(_Drop, x, (backend, scores, ids, domain, seed, mask, temperature, rescale))
