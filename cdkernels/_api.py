@@ -152,6 +152,8 @@ def load(
     device: str | torch.device = "auto",
     domain: str = "target",
     precision: str = "float32",
+    height: int | None = None,
+    width: int | None = None,
 ) -> Model:
     """Opens a trained model. No code from the file is run.
 
@@ -160,6 +162,7 @@ def load(
         device: "auto" takes a GPU if there is one.
         domain: Whose batch norm to use, "target" or "source".
         precision: "bfloat16" or "float16" runs the network in 16 bits. Features stay float32.
+        height, width: The input size of a model that does not store its own. The default is its paper's.
 
     Returns:
         A `Model`.
@@ -179,7 +182,7 @@ def load(
     """
     from cdkernels.inference.model import open_model
 
-    return Model(open_model(Path(path), device, domain, precision))
+    return Model(open_model(Path(path), device, domain, precision, height, width))
 
 
 @dataclass(frozen=True)
@@ -250,4 +253,5 @@ def train(
             f"expected a path as `out` and True or False as `resume`, got {out!r} and {resume!r}"
         )
     given = settings if recipe is None else settings | {"recipe": recipe}
-    return Result(Path(out), *launch.train(method_named(method), Path(out), resume, given))
+    folder = Path(out).expanduser()
+    return Result(folder, *launch.train(method_named(method), folder, resume, given))

@@ -2,7 +2,9 @@
 
 import contextlib
 import csv
+import functools
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,26 +14,72 @@ import numpy as np
 
 from cdkernels._errors import InputError
 
+if sys.platform != "win32":
+    import fcntl
+
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("CDKERNELS_CACHE"):
-        return Path(chosen)
+        return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cdkernels")
 
 
+def mark_in_use(file: IO[bytes]) -> None:
+    """Keeps `make_room` from removing a file while it is open. Windows does that by itself."""
+    if sys.platform != "win32":
+        fcntl.flock(file, fcntl.LOCK_SH)
+    with contextlib.suppress(OSError):  # a cache may be read-only
+        os.utime(file.name)
+
+
+def make_room(files: Iterable[Path], most_bytes: float) -> None:
+    """Removes the least recently used files that are not in use, until the others fit."""
+    states = {file: file.stat() for file in files if os.access(file, os.R_OK)}
+    total = sum(state.st_size for state in states.values())
+    for path in sorted(states, key=lambda file: states[file].st_mtime):
+        if 0 <= most_bytes < total:
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                if sys.platform != "win32":
+                    fcntl.flock(stack.enter_context(path.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
+                total -= states[path].st_size
+    if total > most_bytes:
+        raise OSError("the cache would pass its limit, which CDKERNELS_CACHE_GIB sets")
+
+
 @contextlib.contextmanager
-def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is complete and on disk."""
-    partial = path.with_name(path.name + ".partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
+def atomic_files(paths: Sequence[Path], is_private: bool = False) -> Iterator[list[IO[bytes]]]:
+    """Files that take the places of `paths` only once all of them are complete and on disk.
+
+    Of several, the last is removed first and renamed last, so no crash leaves it beside newer ones.
+    """
+    partials = [path.with_name(path.name + ".partial") for path in paths]
+    opener = functools.partial(os.open, mode=0o600 if is_private else 0o666)
+    paths[0].parent.mkdir(parents=True, exist_ok=True)
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with contextlib.ExitStack() as stack:
+            for partial in partials:
+                partial.unlink(missing_ok=True)
+            files: list[IO[bytes]] = [
+                stack.enter_context(open(p, "xb", opener=opener)) for p in partials
+            ]
+            yield files
+            for file in files:
+                file.flush()
+                os.fsync(file.fileno())
+        if len(paths) > 1:
+            paths[-1].unlink(missing_ok=True)
+        for partial, path in zip(partials, paths, strict=True):
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        for partial in partials:
+            partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path, is_private: bool = False) -> Iterator[IO[bytes]]:
+    with atomic_files([path], is_private) as (file,):
+        yield file
 
 
 def write_text(path: Path, text: str) -> None:
@@ -72,8 +120,17 @@ def from_text_cell(cell: str) -> str:
     return cell.removeprefix("'") if _looks_like_a_formula(cell) else cell
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     # The writer quotes only those line breaks that its terminator has, so it gets both.
     lines: list[str] = []
     csv.writer(SimpleNamespace(write=lines.append)).writerows([header, *rows])
-    write_text(path, "".join(line.removesuffix("\r\n") + "\n" for line in lines))
+    return "".join(line.removesuffix("\r\n") + "\n" for line in lines)
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    write_text(path, csv_text(header, rows))
+
+
+def is_run_folder(folder: str | Path) -> bool:
+    settings = f"{folder}/settings.json"  # a listing asks this of every folder, and Path is slow
+    return os.path.isfile(settings) and b'"format_version"' in Path(settings).read_bytes()  # noqa: PTH113

@@ -1,12 +1,11 @@
 """Flags and output that several commands have."""
 
 import argparse
+import json
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from cdkernels._errors import InputError
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cdkernels.inference.model import LoadedModel
@@ -41,6 +40,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         default="target",
         help="whose batch norm to use (target)",
     )
+    for side in ("height", "width"):
+        parser.add_argument(
+            f"--{side}", type=int, help="of the input, where the model does not store it"
+        )
 
 
 def add_inference_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,15 +66,42 @@ def add_image_arguments(parser: argparse.ArgumentParser) -> None:
 def opened_model(arguments: argparse.Namespace) -> "LoadedModel":
     from cdkernels.inference.model import open_model
 
-    return open_model(arguments.run, arguments.device, arguments.domain, arguments.precision)
+    return open_model(
+        arguments.run,
+        arguments.device,
+        arguments.domain,
+        arguments.precision,
+        arguments.height,
+        arguments.width,
+    )
 
 
-def refuse_overwriting(out: Path, *inputs: Path) -> None:
-    """Refuses an output that would take the place of an input, or of a run's own files."""
-    for given in inputs:
-        path = (
-            given if given.exists() else Path(str(given).partition(":")[2] or given)
-        )  # LAYOUT:PATH
-        own = [path / name for name in ("checkpoint.pt", "settings.json", "metrics.jsonl")]
-        if out.resolve() in {file.resolve() for file in (path, *own, *path.glob("stages/*"))}:
-            raise InputError(f"{out} would overwrite an input")
+def results_table(results: dict[str, Any]) -> str:
+    domains = list(dict.fromkeys(domain for row in results.values() for domain in row))
+    rows = [["mAP / single-shot rank-1, %", *domains]]
+    for pipeline, row in results.items():
+        pairs = [(100 * row[name]["mAP"], 100 * row[name]["single_shot_rank1"]) for name in domains]
+        rows.append([pipeline, *(f"{mean_ap:.1f} / {rank1:.1f}" for mean_ap, rank1 in pairs)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+def _report(scores: dict[str, Any]) -> str:
+    if "pipelines" in scores:
+        return results_table(scores["pipelines"])
+    if "class_recall" not in scores:
+        return "  ".join(f"{name} {v:.1%}" for name, v in scores.items() if isinstance(v, float))
+    recalls = "  ".join(f"{name} {recall:.1%}" for name, recall in scores["class_recall"].items())
+    return (
+        f"accuracy {scores['accuracy']:.1%}\n"
+        f"mean recall of the classes present {scores['balanced_accuracy']:.1%}\n"
+        f"recall by class: {recalls}"
+    )
+
+
+def print_scores(scores: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(scores))
+    elif scores:
+        print(_report(scores))

@@ -7,7 +7,7 @@ import numpy as np
 
 from cdkernels._errors import InputError
 from cdkernels._files import as_text_cell, open_matrix, write_csv
-from cdkernels.cli._shared import refuse_overwriting
+from cdkernels.cli._outputs import refuse_overwriting
 from cdkernels.inference.devices import resolve_device
 from cdkernels.retrieval._inputs import as_matrix, check_counts
 from cdkernels.retrieval.index import neighbourhoods
@@ -55,7 +55,6 @@ def _embedded_images(arguments: argparse.Namespace, count: int) -> "NamedImages 
 
     if arguments.plot:
         picture_format(arguments.plot)
-    refuse_overwriting(arguments.out, Path(arguments.data))
     images = images_behind(arguments.features, count, arguments.data, arguments.split)
     if arguments.jaccard == "camera" and images.cameras is None:
         raise InputError(
@@ -78,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
     for eps in radii:
         check_radius("--eps", eps)
     check_counts(min_samples=arguments.min_samples)
-    refuse_overwriting(arguments.out, arguments.features)
+    refuse_overwriting([arguments.out, arguments.plot], [arguments.features, arguments.data])
     features = as_matrix("features", open_matrix(arguments.features))
     images = _embedded_images(arguments, len(features))
 

@@ -1,7 +1,8 @@
 import argparse
 from pathlib import Path
 
-from cdkernels.cli._shared import add_image_arguments, opened_model, refuse_overwriting
+from cdkernels.cli._outputs import refuse_overwriting
+from cdkernels.cli._shared import add_image_arguments, opened_model
 from cdkernels.inference import embeddings
 
 
@@ -14,8 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     files = embeddings.files_of(arguments.out)
-    for out in files:
-        refuse_overwriting(out, arguments.run, arguments.images)
+    refuse_overwriting(files, [arguments.run, arguments.images])
     model = opened_model(arguments)
     embedded = embeddings.apply_to(model, arguments.images, "features", arguments.split)
     embeddings.write(arguments.out, embedded, model, arguments.images, arguments.split)

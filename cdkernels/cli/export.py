@@ -1,7 +1,8 @@
 import argparse
 from pathlib import Path
 
-from cdkernels.cli._shared import add_model_arguments, refuse_overwriting
+from cdkernels.cli._outputs import refuse_overwriting
+from cdkernels.cli._shared import add_model_arguments
 from cdkernels.inference.export import check_format, export
 from cdkernels.inference.model import open_model
 
@@ -18,8 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     check_format(arguments.out)
-    refuse_overwriting(arguments.out, arguments.run)
-    model = open_model(arguments.run, "cpu", arguments.domain)
+    refuse_overwriting([arguments.out], [arguments.run])
+    model = open_model(
+        arguments.run, "cpu", arguments.domain, height=arguments.height, width=arguments.width
+    )
     error = export(model, arguments.out)
     print(f"{arguments.out}: differs from the checkpoint's output by at most {error:.1e}")
     print(f"Input: {model.loading.preparation}")

@@ -5,12 +5,13 @@ from pathlib import Path
 from cdkernels._console import progress, say, warn
 from cdkernels._errors import InputError
 from cdkernels._files import as_text_cell, write_csv
-from cdkernels.cli._shared import refuse_overwriting
+from cdkernels.cli._outputs import refuse_overwriting
 from cdkernels.data import read_domain, read_images
 from cdkernels.data.faces.detector import Detector, Face
 from cdkernels.data.image_set import Domain, ImageSet
 from cdkernels.data.readers.listing import is_image
 from cdkernels.data.readers.manifest import BOX, LANDMARKS
+from cdkernels.data.summary import remark_on
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _photographs(given: Path) -> Domain:
     if given.is_file() and is_image(given.name):
         return Domain(given, {"train": read_images(given)["images"]})
-    domain = read_domain(given)
+    try:
+        remark_on(domain := read_domain(given))
+    except InputError as error:  # faces can be found in any tree
+        parts = read_images(given)
+        say(f"going on without labels: {error}")
+        return Domain(given, {"train": parts["images"]})
     if any(part.are_arrays for part in domain.splits.values() if len(part)):
         raise InputError(f"{given}: a manifest names image files, and this holds its own pixels")
     return domain
@@ -41,8 +47,10 @@ def _path_cell(file: str, folder: Path) -> str:
 
 
 def _labels(domain: Domain, part: ImageSet, row: int) -> list[object]:
+    if domain.doubt:
+        return ["", ""]
     identity: object = "" if part.ids is None else part.ids[row]
-    if part.ids is not None and domain.id_names and part.ids[row] >= 0:
+    if part.ids is not None and domain.id_names and part.ids[row] != -1:
         identity = as_text_cell(domain.id_names[part.ids[row]])
     return [identity, "" if part.cameras is None else part.cameras[row]]
 
@@ -57,8 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
             f"`threshold`: expected a value between 0 and 1, got {arguments.threshold}"
         )
     out, left_out = arguments.out, arguments.out.with_suffix(".no-face.csv")
-    for file in (out, left_out):
-        refuse_overwriting(file, arguments.images)
+    refuse_overwriting([out, left_out], [arguments.images, arguments.detector])
     domain = _photographs(arguments.images)
     detector = Detector(arguments.detector, arguments.threshold)
 

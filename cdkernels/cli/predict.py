@@ -3,7 +3,8 @@ from pathlib import Path
 
 import cdkernels
 from cdkernels._files import as_text_cell, write_csv
-from cdkernels.cli._shared import add_image_arguments, opened_model, refuse_overwriting
+from cdkernels.cli._outputs import refuse_overwriting
+from cdkernels.cli._shared import add_image_arguments, opened_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    refuse_overwriting(arguments.out, arguments.run, arguments.images)
+    refuse_overwriting([arguments.out], [arguments.run, arguments.images])
     model = cdkernels.Model(opened_model(arguments))
     names, classes, probabilities = model.predict(arguments.images, split=arguments.split)
     columns = (

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from cdkernels._errors import InputError
 from cdkernels._files import as_text_cell, write_csv
-from cdkernels.cli._shared import add_image_arguments, opened_model, refuse_overwriting
-from cdkernels.inference.embeddings import features_of, files_of
-from cdkernels.inference.search import plot_matches, search
+from cdkernels.cli._outputs import refuse_overwriting
+from cdkernels.cli._shared import add_image_arguments, opened_model
+from cdkernels.inference.embeddings import features_of
+from cdkernels.inference.search import check_can_be_drawn, plot_matches, search
 from cdkernels.plots.figures import picture_format, try_drawing
 
 
@@ -29,16 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.top < 1:
         raise InputError(f"`top`: expected at least 1, got {arguments.top}")
-    sides = arguments.images, arguments.gallery
-    listings = [file for side in sides if side.is_file() for file in files_of(side)]
-    for out in filter(None, (arguments.out, arguments.plot)):
-        refuse_overwriting(out, arguments.run, *sides, *listings)
+    refuse_overwriting(
+        [arguments.out, arguments.plot], [arguments.run, arguments.images, arguments.gallery]
+    )
     if arguments.plot:
         picture_format(arguments.plot)
 
     model = opened_model(arguments)
     queries = features_of(model, arguments.images, arguments.split)
     gallery = features_of(model, arguments.gallery, arguments.gallery_split)
+    for side in (queries, gallery) if arguments.plot else ():
+        check_can_be_drawn(side)
     rows, similarities = search(model, queries, gallery, arguments.top)
 
     def lines() -> Iterator[tuple[str, int, str, str]]:

@@ -6,8 +6,7 @@ from typing import Any
 import cdkernels
 from cdkernels._console import is_first
 from cdkernels._errors import InputError
-from cdkernels.cli._scores import print_scores
-from cdkernels.cli._shared import add_json_flag, as_flags, flag
+from cdkernels.cli._shared import add_json_flag, as_flags, flag, print_scores
 from cdkernels.trainers.options import item_type, option_of, spelled, takes_several
 from cdkernels.trainers.registry import METHODS, method_named
 

@@ -7,20 +7,23 @@ from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain, ImageSet, as_files
 from cdkernels.data.readers.layouts import benchmark_in, check_exists, read_layout, split_layout
 from cdkernels.data.readers.listing import images_below, is_image
+from cdkernels.data.readers.patterns import is_pattern
 from cdkernels.data.readers.reid_sets import cameras_in_names
 
 
 def read_domain(given: str | Path, layout: str | None = None) -> Domain:
-    """A data set at PATH or LAYOUT:PATH. Where there is no test split, val takes its place."""
+    """A data set at PATH or LAYOUT:PATH. Beside queries, test is the gallery. val stands in for test."""
     named, path = split_layout(given)
     check_exists(path)
     domain = read_layout(named or layout, path)
     if not any(map(len, domain.splits.values())):
         raise InputError(f"{path}: holds no images in the layout {domain.layout}")
-    if "val" in domain.splits and "test" not in domain.splits:
-        splits = {"test" if name == "val" else name: part for name, part in domain.splits.items()}
-        return replace(domain, splits=splits)
-    return domain
+    splits = domain.splits
+    if "query" in splits and "gallery" not in splits:
+        splits = {"gallery" if name == "test" else name: part for name, part in splits.items()}
+    if "test" not in splits:
+        splits = {"test" if name == "val" else name: part for name, part in splits.items()}
+    return replace(domain, splits=splits)
 
 
 def _is_benchmark(path: Path) -> bool:
@@ -38,7 +41,7 @@ def read_images(given: str | Path, split: str | None = None) -> dict[str, ImageS
         return {"images": ImageSet(as_files([path]))}
     if split is not None:
         return {split: read_domain(given).split(split)}
-    if layout or _is_benchmark(path):
+    if layout or is_pattern(path) or _is_benchmark(path):
         return {name: part for name, part in read_domain(given).splits.items() if len(part)}
     if not (files := images_below(path)):
         raise InputError(f"{path}: holds no images")

@@ -1,5 +1,6 @@
 import hashlib
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -8,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from cdkernels._errors import InputError
-from cdkernels.data.labels import printable
-from cdkernels.data.pictures import upright_rgb
+from cdkernels.data.labels import case_clash, numbered, printable
+from cdkernels.data.pictures import open_picture, upright_rgb
 
 SPLITS = ("train", "query", "gallery", "test", "val")
 # AGRA's classes, in its order.
@@ -64,17 +65,24 @@ class ImageSet:
         return f"image {row}" if isinstance(stored, np.ndarray) else str(stored)
 
     def picture(self, row: int) -> Image.Image:
-        """One image, upright and in RGB."""
+        """One whole image, upright and in RGB."""
         stored = self.images[row]
         if isinstance(stored, np.ndarray):
-            return Image.fromarray(stored).convert("RGB")
-        try:
-            with Image.open(stored) as image:
-                return upright_rgb(image, str(stored))
-        except InputError:
-            raise
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise InputError(f"{stored}: cannot read the image ({error})") from error
+            return upright_rgb(Image.fromarray(stored), self.name(row))
+        return open_picture(str(stored))
+
+    def subject(self, row: int) -> Image.Image:
+        """The part of an image that its box holds, or all of it."""
+        picture = self.picture(row)
+        if self.boxes is None or np.isnan(box := self.boxes[row]).any():
+            return picture
+        left, top, right, bottom = box.round().clip(0, picture.size * 2).astype(int).tolist()
+        if min(right - left, bottom - top) < 2:
+            raise InputError(
+                f"{self.name(row)}: the box {box.tolist()} holds next to nothing of an image of size "
+                f"{picture.size}; expected left, top, right and bottom in pixels"
+            )
+        return picture.crop((left, top, right, bottom))
 
 
 @dataclass(frozen=True)
@@ -86,13 +94,21 @@ class Domain:
     id_names: tuple[str, ...] | None = None  # what each id stands for, where the ids were text
     given_name: str = ""
     layout: str = "arrays"  # how it was read
+    doubt: str | None = None  # why its labels cannot be trusted; work that needs none goes on
+    left_out: int = 0  # images that a pattern did not match
 
     @property
     def name(self) -> str:
-        own = self.path.resolve().name.removesuffix(".npz").removesuffix(".csv")
+        own = fixed_part(self.path).resolve().name.removesuffix(".npz").removesuffix(".csv")
         return self.given_name or printable(own)
 
+    def check_labels(self) -> None:
+        if self.doubt:
+            raise InputError(f"{self.path}: {self.doubt}")
+
     def split(self, name: str, *, labelled: bool = False) -> ImageSet:
+        if labelled:
+            self.check_labels()
         images = self.splits.get(name)
         if images is None or not len(images):
             found = ", ".join(k for k, v in self.splits.items() if len(v)) or "none"
@@ -103,7 +119,37 @@ class Domain:
 
     def has_labelled(self, *names: str) -> bool:
         parts = [self.splits.get(name) for name in names]
-        return all(part is not None and len(part) and part.ids is not None for part in parts)
+        return not self.doubt and all(
+            part is not None and len(part) and part.ids is not None for part in parts
+        )
+
+
+def fixed_part(path: Path) -> Path:
+    """The path itself, or the folder in which a pattern starts."""
+    return next(
+        place
+        for place in (path, *path.parents)
+        if place.exists() or not re.search(r"[*{]", str(place))
+    )
+
+
+def labelled_domain(
+    path: Path,
+    splits: dict[str, ImageSet],
+    ids: Mapping[str, Sequence[str]],
+    cameras: Mapping[str, Sequence[str]],
+) -> Domain:
+    """Numbers the ids and cameras that some splits have as text."""
+    (id_numbers, id_names), (camera_numbers, camera_names) = (
+        numbered(ids, "unknown"),
+        numbered(cameras),
+    )
+    parts = {
+        split: replace(part, ids=id_numbers.get(split), cameras=camera_numbers.get(split))
+        for split, part in splits.items()
+    }
+    clash = case_clash(id_names) or case_clash(camera_names)
+    return Domain(path, parts, id_names, doubt=clash and f"{clash}; give each one spelling")
 
 
 def as_files(paths: Iterable[str | Path | np.ndarray]) -> np.ndarray:
@@ -117,14 +163,17 @@ def from_files(rows: Sequence[tuple[str | Path, int, int]]) -> ImageSet:
 
 
 def concatenate(parts: Sequence[ImageSet]) -> ImageSet:
-    """The images, of any sizes, and the ids of several labelled sets."""
+    """The images, of any sizes, with the ids and boxes of several labelled sets."""
     images = np.fromiter((image for part in parts for image in part.images), object)
-    return ImageSet(images, np.concatenate([np.asarray(part.ids) for part in parts]))
+    boxes = np.concatenate(
+        [np.full((len(p), 4), np.nan) if p.boxes is None else p.boxes for p in parts]
+    )
+    return ImageSet(images, np.concatenate([np.asarray(part.ids) for part in parts]), boxes=boxes)
 
 
 def renumbered(images: ImageSet) -> tuple[ImageSet, int]:
-    """Numbers the ids from 0 in rising order, and counts them. Negative ids are junk: left out."""
+    """Numbers the ids from 0 in rising order, and counts them. Junk, of the id -1, is left out."""
     assert images.ids is not None
-    known = images.ids >= 0
+    known = images.ids != -1
     distinct, ids = np.unique(images.ids[known], return_inverse=True)
     return replace(images if known.all() else images.take(known), ids=ids), len(distinct)

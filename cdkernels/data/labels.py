@@ -6,14 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from cdkernels._console import warn
-
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainset", "trainingset"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "valset", "validationset"), "val"),
     **dict.fromkeys(("test", "testing", "testset", "publictest", "privatetest"), "test"),
     "query": "query",
-    "gallery": "gallery",
+    **dict.fromkeys(("gallery", "database"), "gallery"),
 }
 
 
@@ -33,28 +31,22 @@ def _one_form(text: str) -> str:
     )
 
 
-def _warn_of_case(names: Sequence[str], what: str) -> None:
+def case_clash(names: Sequence[str] | None) -> str | None:
     first: dict[str, str] = {}
-    pairs = [(other, n) for n in names if (other := first.setdefault(n.casefold(), n)) != n]
-    if pairs:
-        shown = ", ".join(f"{a!r} and {b!r}" for a, b in pairs[:5])
-        more = f" and {len(pairs) - 5} more pairs" if len(pairs) > 5 else ""
-        warn(
-            f"{what} {shown}{more} differ only by case; as identities or cameras they count as two"
-        )
+    pairs = ((first.setdefault(name.casefold(), name), name) for name in names or ())
+    return next((f"{a!r} and {b!r} differ only by case" for a, b in pairs if a != b), None)
 
 
 def numbered(
-    texts: Mapping[str, Sequence[str]], what: str
+    texts: Mapping[str, Sequence[str]], junk: str = "-1"
 ) -> tuple[dict[str, np.ndarray], tuple[str, ...] | None]:
     """Each split's ids as integers, and their names. Whole numbers stand for themselves.
 
-    Other text is numbered in sorted order, alike in every split, and "-1" stays junk. `what` starts a
-    warning about the names.
+    Other text is numbered in sorted order, alike in every split. "-1", and `junk` in any case, is -1.
     """
     forms = {text: _one_form(text) for text in set().union(*texts.values())}
+    forms |= {text: "-1" for text, form in forms.items() if form.casefold() == junk}
     names = sorted(set(forms.values()))
-    _warn_of_case(names, what)
     whole = {n: int(found[1]) for n in names if (found := re.fullmatch(r"(-?\d{1,18})(\.0+)?", n))}
     are_numbers = len(set(whole.values())) == len(names)
     names = [name for name in names if name != "-1"]

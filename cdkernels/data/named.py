@@ -11,7 +11,7 @@ from PIL import Image
 
 from cdkernels._errors import InputError
 from cdkernels.data import read_images
-from cdkernels.data.image_set import ImageSet, as_files
+from cdkernels.data.image_set import ImageSet, as_files, fixed_part
 from cdkernels.data.pictures import upright_rgb
 from cdkernels.data.readers.layouts import split_layout
 
@@ -28,17 +28,21 @@ class NamedImages:
         known = [part.cameras for part in self.parts if part.cameras is not None]
         return np.concatenate(known) if len(known) == len(self.parts) else None
 
+    def digests(self) -> list[str]:
+        """Enough of each image's digest to notice that it was replaced."""
+        return [digest[:4].hex() for part in self.parts for digest in part.image_digests()]
+
     def picture(self, row: int) -> Image.Image:
         for part in self.parts:
             if row < len(part):
-                return part.picture(row)
+                return part.subject(row)
             row -= len(part)
         raise IndexError(row)
 
 
 def _from_path(given: Path, split: str | None) -> NamedImages:
     """A file goes by its path within the folder, and an array's image by its split and row."""
-    parts, path = read_images(given, split), split_layout(given)[1]
+    parts, path = read_images(given, split), fixed_part(split_layout(given)[1])
     folder = f"{path if path.is_dir() else path.parent}/"
     names = [
         part.name(row).removeprefix(folder) if part.images.dtype == object else f"{name} {row}"

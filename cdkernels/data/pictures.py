@@ -1,22 +1,16 @@
 """Makes any picture upright, 8-bit RGB."""
 
-import functools
+import re
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
-from cdkernels._console import warn
 from cdkernels._errors import InputError
 
-# The brightest level of a 16-bit picture. Below the first it is nearly black, and below the second dim.
-TWELVE_BITS, FOURTEEN_BITS = 2**12, 2**14
-_CURE = "if white is below 65535 in these files, scale them to 8 or to all 16 bits"
-
-
-@functools.cache
-def _warn_of_dim_pictures(folder: Path) -> None:
-    warn(f"{folder}: some 16-bit images use only 14 bits or fewer, and so look dim; {_CURE}")
+FOURTEEN_BITS = 2**14
+# What each value of the EXIF orientation asks for.
+_TURNS = dict(zip((2, 4, 8, 3, 6, 5, 7), Image.Transpose, strict=True))
 
 
 def _as_8_bits(image: Image.Image, name: str, is_16_bits: bool) -> np.ndarray:
@@ -31,20 +25,40 @@ def _as_8_bits(image: Image.Image, name: str, is_16_bits: bool) -> np.ndarray:
             f"{name}: its grey levels run from {darkest:g} to {brightest:g}, which shows no range from "
             "black to white; save it with 8 or 16 bits"
         )
-    if 0 < brightest < TWELVE_BITS:
-        raise InputError(
-            f"{name}: a 16-bit image whose levels reach only {brightest}, so it would be black; {_CURE}"
-        )
     if 0 < brightest < FOURTEEN_BITS:
-        _warn_of_dim_pictures(Path(name).parent)
+        raise InputError(
+            f"{name}: a 16-bit image whose levels reach only {brightest}, so it would be dark; if white "
+            "is below 65535 in these files, scale them to 8 or to all 16 bits"
+        )
     return (levels >> 8).astype(np.uint8)
 
 
 def upright_rgb(image: Image.Image, name: str) -> Image.Image:
-    upright = ImageOps.exif_transpose(image)
-    if upright.mode == "RGB":
-        return upright
-    if upright.mode[0] in "IF":
-        is_16_bits = upright.mode.startswith("I;16") or (upright.mode, image.format) == ("I", "PPM")
-        upright = Image.fromarray(_as_8_bits(upright, name, is_16_bits))
-    return upright.convert("RGB")
+    """Transparent pixels become white, as a viewer shows them."""
+    is_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    image.load()  # a TIFF turns itself here, and drops its tag
+    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        image = image.transpose(turn)
+    if image.mode[0] in "IF":
+        image = Image.fromarray(_as_8_bits(image, name, is_16_bits))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def open_picture(file: str) -> Image.Image:
+    start = b""
+    try:
+        with Path(file).open("rb") as contents:
+            start = contents.peek(12)[:12]
+            return upright_rgb(Image.open(contents), file)
+    except InputError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds
+        is_heic = re.match(rb"(?s)....ftyp(hei|hev|mif1|msf1)", start)
+        cause = (
+            "it is in the HEIC format; convert it to JPEG, as heif-convert does"
+            if is_heic
+            else error
+        )
+        raise InputError(f"{file}: cannot read the image ({cause})") from error

@@ -22,7 +22,10 @@ def counts(domain: Domain) -> dict[str, Any]:
         }
         for name, part in domain.splits.items()
     }
-    return {"layout": domain.layout, "splits": splits}
+    left_out = (
+        {"left_out": domain.left_out} if domain.layout == "pattern" or domain.left_out else {}
+    )
+    return {"layout": domain.layout, "splits": splits, **left_out}
 
 
 def table(domain: Domain) -> str:
@@ -31,6 +34,8 @@ def table(domain: Domain) -> str:
         lines.append(
             f"  {name:8}{row['images']:10}{row['identities'] or '-':>12}{row['cameras'] or '-':>9}"
         )
+    if domain.left_out:
+        lines.append(f"  {domain.left_out} images do not match the pattern, and are left out")
     if domain.id_names and len(domain.id_names) <= 10:
         lines.append(f"  names: {', '.join(domain.id_names)}")
     return "\n".join(lines)
@@ -75,6 +80,8 @@ def why_unscorable(domain: Domain) -> str | None:
 
 
 def remark_on(domain: Domain) -> None:
+    if domain.doubt:
+        say(f"{domain.path} is read without labels, since {domain.doubt}")
     if not domain.has_labelled("query", "gallery"):
         return
     if reason := why_unscorable(domain):

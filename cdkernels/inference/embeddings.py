@@ -1,6 +1,7 @@
 """Named features: made from images, or written to files and read back to be searched."""
 
 import csv
+import functools
 import io
 import json
 import os
@@ -12,19 +13,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cdkernels._console import warn
 from cdkernels._errors import InputError
 from cdkernels._files import (
     as_text_cell,
-    atomic_file,
+    atomic_files,
+    csv_text,
     from_text_cell,
     open_matrix,
-    write_csv,
-    write_text,
 )
 from cdkernels.data.named import NamedImages, named_images
 from cdkernels.data.readers.layouts import split_layout, with_layout
 from cdkernels.inference.model import LoadedModel
+
+
+class ChangedError(InputError):
+    """The images behind a file of features are no longer those that were embedded."""
 
 
 @dataclass(frozen=True)
@@ -50,17 +53,16 @@ def files_of(path: Path) -> tuple[Path, Path, Path]:
 def write(
     path: Path, embedded: Embeddings, model: LoadedModel, images: Path, split: str | None
 ) -> None:
-    _, listing, origin = files_of(path)
-    with atomic_file(path) as file:
-        np.save(file, embedded.values)
-    write_csv(listing, ["row", "path"], enumerate(map(as_text_cell, embedded.names)))
     layout, place = split_layout(images)
-    facts = {
-        "images": str(with_layout(layout, place.resolve())),
-        "split": split,
-        "model": model.digest,
-    }
-    write_text(origin, json.dumps(facts, indent=2) + "\n")
+    assert embedded.images is not None
+    source = str(with_layout(layout, place.resolve()))
+    origin = _Origin(source, split, model.digest, embedded.images().digests())
+    names = csv_text(["row", "path"], enumerate(map(as_text_cell, embedded.names)))
+    _, listing, origin_file = files_of(path)
+    with atomic_files([path, origin_file, listing]) as (values, notes, rows):
+        np.save(values, embedded.values)
+        notes.write(json.dumps(origin._asdict()).encode() + b"\n")
+        rows.write(names.encode(errors="surrogateescape"))
 
 
 def _read_names(listing: Path, count: int) -> list[str]:
@@ -84,6 +86,7 @@ class _Origin(NamedTuple):
     images: str
     split: str | None
     model: str
+    digests: list[str] | None = None  # of each image; version 0.2 wrote none
 
 
 def _read_origin(origin: Path) -> _Origin | None:
@@ -95,6 +98,20 @@ def _read_origin(origin: Path) -> _Origin | None:
         raise InputError(f"{origin}: not as embed wrote it ({error!r})") from error
 
 
+def _check_unchanged(images: NamedImages, origin: _Origin | None) -> NamedImages:
+    if origin is not None and origin.digests is not None:
+        for name, now, then in zip(images.names, images.digests(), origin.digests, strict=False):
+            if now != then:
+                raise ChangedError(f"{name} in {images.origin} has changed since it was embedded")
+    return images
+
+
+def images_of(path: Path) -> NamedImages | None:
+    """The images that `embed` noted as the origin of a file of features."""
+    origin = _read_origin(files_of(path)[2])
+    return origin and named_images(origin.images, origin.split)
+
+
 def _read(path: Path, model: LoadedModel) -> Embeddings:
     _, listing, origin_file = files_of(path)
     values = open_matrix(path)
@@ -102,14 +119,30 @@ def _read(path: Path, model: LoadedModel) -> Embeddings:
     if (origin := _read_origin(origin_file)) is None:
         return Embeddings(names, values)
     if origin.model != model.digest:
-        warn(f"{path} was embedded by another model or for another domain, so matches may be wrong")
-    return Embeddings(names, values, lambda: named_images(origin.images, origin.split))
+        raise InputError(
+            f"{path} was embedded by another model, for another domain or at another size, so its "
+            "similarities would mean nothing; embed those images again"
+        )
+
+    @functools.cache
+    def images() -> NamedImages:
+        if (found := named_images(origin.images, origin.split)).names != names:
+            raise ChangedError(f"{found.origin} has changed since it was embedded")
+        return _check_unchanged(found, origin)
+
+    return Embeddings(names, values, images)
+
+
+def _is_same_path(first: str, second: str) -> bool:
+    """Either may be relative to a folder that the other names."""
+    ends = (reversed(PurePath(path).parts) for path in (first, second))
+    return all(a == b for a, b in zip(*ends, strict=False))
 
 
 def images_behind(path: Path, count: int, data: str, split: str | None) -> NamedImages:
     """The images of a file of features, row for row. What `embed` wrote beside it must agree."""
     _, listing, origin_file = files_of(path)
-    if split is None and (origin := _read_origin(origin_file)):
+    if (origin := _read_origin(origin_file)) and split is None:
         split = origin.split
     images = named_images(data, split)
     if len(images.names) != count:
@@ -119,9 +152,11 @@ def images_behind(path: Path, count: int, data: str, split: str | None) -> Named
         )
     noted = _read_names(listing, count) if listing.exists() else images.names
     for row, (name, other) in enumerate(zip(noted, images.names, strict=True)):
-        if PurePath(name).name != PurePath(other).name:
-            raise InputError(f"row {row} of {path} is {name}, but {data} has {other} there")
-    return images
+        if not _is_same_path(name, other):
+            raise InputError(
+                f"row {row} of {path} is {name}, but {data} has {other} there; embed it, so that the order is the same"
+            )
+    return _check_unchanged(images, origin)
 
 
 def features_of(model: LoadedModel, given: Any, split: str | None = None) -> Embeddings:

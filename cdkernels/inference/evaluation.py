@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cdkernels import _distributed
 from cdkernels._console import say
 from cdkernels._errors import InputError
-from cdkernels.data.faces.classes import as_its_source_numbered, check_order, relabelled
+from cdkernels.data.faces.classes import relabelled
 from cdkernels.data.image_set import Domain
 from cdkernels.data.loading.loader import ImageLoader, LoaderOptions
 from cdkernels.data.summary import why_unscorable, without_junk
@@ -69,9 +69,9 @@ class RetrievalTest:
             if queries.cameras is not None and gallery.cameras is not None:
                 order = order[~(same & (gallery.cameras == queries.cameras[row]))[order]]
             nearest = [
-                Cell(gallery.picture(k), "royalblue" if same[k] else "orange") for k in order[:10]
+                Cell(gallery.subject(k), "royalblue" if same[k] else "orange") for k in order[:10]
             ]
-            lines.append([Cell(queries.picture(row), "black"), *nearest])
+            lines.append([Cell(queries.subject(row), "black"), *nearest])
         title = "Query, then its nearest gallery images (blue: same identity; orange: another)"
         draw_sheet(path, title, lines)
 
@@ -115,10 +115,8 @@ def _evaluate_classifier(model: LoadedModel, data: Domain, plot: Path | None) ->
     """Scores the test split, or every image of a set that has no splits."""
     classes = model.classes
     assert classes is not None
-    check_order(data, classes)
-    data = as_its_source_numbered(data, classes, model.source)
     split = "train" if list(data.splits) == ["train"] else "test"
-    images = relabelled(data, split, classes)
+    images = relabelled(data, split, classes, model.source)
     if split == "train":
         say(f"{data.path} has no test split, so all its {len(images)} images are scored")
     model.remark_on(data.path, [images])

@@ -4,10 +4,12 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cdkernels._console import say
 from cdkernels._errors import InputError
 from cdkernels.data.faces.geometry import remark_on_missing_landmarks
 from cdkernels.data.image_set import ImageSet
@@ -21,6 +23,7 @@ from cdkernels.inference.networks import NETWORKS, as_our_checkpoint, for_domain
 from cdkernels.models.weights import load_weights
 from cdkernels.models.weights.files import weights_in
 from cdkernels.nn.fusion import install_all
+from cdkernels.retrieval._inputs import check_counts
 
 DOMAINS, PRECISIONS = ("target", "source"), ("float32", "bfloat16", "float16")
 
@@ -68,20 +71,41 @@ def _digest(weights: dict[str, Tensor], domain: str) -> str:
     return digest.hexdigest()[:32]
 
 
+def _other_size(settings: dict[str, Any], **sides: int | None) -> dict[str, int]:
+    """The sides that were given, and differ from the model's own."""
+    given = {name: side for name, side in sides.items() if side is not None}
+    check_counts(least=1, **given)
+    if any(side < 16 for side in given.values()):
+        raise InputError(f"`height` and `width`: expected at least 16, got {min(given.values())}")
+    return {name: side for name, side in given.items() if side != settings.get(name)}
+
+
 def open_model(
     path: Path,
     device: str | torch.device = "auto",
     domain: str = "target",
     precision: str | torch.dtype = "float32",
+    height: int | None = None,
+    width: int | None = None,
 ) -> LoadedModel:
     if domain not in DOMAINS:
         raise InputError(f"`domain`: expected {' or '.join(DOMAINS)}, got {domain!r}")
     if (precision := str(precision).removeprefix("torch.").lower()) not in PRECISIONS:
         raise InputError(f"`precision`: expected one of {', '.join(PRECISIONS)}, got {precision!r}")
     place, checkpoint = resolve_device(device), load_checkpoint(path)
-    if "format_version" not in checkpoint:
+    if is_foreign := "format_version" not in checkpoint:
         checkpoint = as_our_checkpoint(path, weights_in(checkpoint))
     settings, architecture = checkpoint["settings"], checkpoint["architecture"]
+    other_size = _other_size(settings, height=height, width=width)
+    if other_size and not is_foreign:
+        raise InputError(
+            f"`height` and `width`: {path} was trained at {settings['height']} x {settings['width']}, and keeps that size"
+        )
+    settings = settings | other_size
+    if is_foreign:
+        say(
+            f"{path} does not store its input size; using {settings['height']} x {settings['width']} (`height`, `width`)"
+        )
     try:
         preparation = preparation_of(settings)
         with torch.random.fork_rng(devices=[]):
@@ -95,7 +119,7 @@ def open_model(
     return LoadedModel(
         install_all(for_domain(network, architecture, domain).eval().to(place)),
         LoaderOptions(preparation, place, batch_size=settings.get("test_batch_size", 256)),
-        _digest(weights, domain),
+        _digest(weights, f"{domain}{other_size or ''}"),
         getattr(torch, precision),
         architecture.get("classes"),
         settings.get("source", ""),

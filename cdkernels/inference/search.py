@@ -7,7 +7,7 @@ import numpy as np
 from cdkernels._console import progress, say
 from cdkernels._errors import InputError
 from cdkernels.data.named import NamedImages
-from cdkernels.inference.embeddings import Embeddings
+from cdkernels.inference.embeddings import ChangedError, Embeddings
 from cdkernels.inference.model import LoadedModel
 from cdkernels.plots.sheets import Cell, draw_sheet
 from cdkernels.retrieval.knn.search import most_similar
@@ -25,9 +25,17 @@ def search(
 def _images_of(side: Embeddings) -> NamedImages:
     if side.images is None:
         raise InputError("the features do not say where their images are; embed them again")
-    if (images := side.images()).names != side.names:
-        raise InputError(f"{images.origin} has changed since it was embedded")
-    return images
+    return side.images()
+
+
+def check_can_be_drawn(side: Embeddings) -> None:
+    """Refuses images that were replaced. Absent ones cost only the picture, which fails later."""
+    try:
+        _images_of(side)
+    except ChangedError:
+        raise
+    except InputError:
+        return
 
 
 def plot_matches(

@@ -1,7 +1,5 @@
 """IDM's classification, bridge and diversity losses. No dense one-hot target is built."""
 
-import warnings
-
 import torch
 from torch import Tensor, nn
 
@@ -54,6 +52,11 @@ class CrossEntropyLabelSmooth(nn.Module):
         return _smoothed_losses(inputs, targets[:, None], self.num_classes, self.epsilon).mean()
 
 
+def _may_be_data_parallel(x: Tensor) -> bool:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return x.is_cuda and torch.cuda.device_count() > 1 and not is_distributed
+
+
 class BridgeProbLoss(nn.Module):
     """IDM's smoothed cross-entropy of the source and target rows, and of the mixed rows.
 
@@ -63,10 +66,10 @@ class BridgeProbLoss(nn.Module):
     Args:
         num_classes, epsilon: As in `CrossEntropyLabelSmooth`.
         groups: The number of DataParallel replicas, each of which adds its own [source; target; mixed].
-            None is 1, with a warning if several GPUs are visible outside `torch.distributed`.
+            None is 1, unless the logits are on one of several GPUs outside `torch.distributed`.
 
     Raises:
-        ValueError: The rows do not divide into groups and thirds.
+        ValueError: The rows do not divide into groups and thirds, or `groups` is needed.
 
     Example:
         >>> import torch, cdkernels
@@ -75,22 +78,22 @@ class BridgeProbLoss(nn.Module):
         (tensor(0.6931), tensor(0.6931))
     """
 
+    _knows_groups = True  # for pickles of version 0.2
+
     def __init__(self, num_classes: int, epsilon: float = 0.1, groups: int | None = None) -> None:
         super().__init__()
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if groups is None and not distributed and torch.cuda.device_count() > 1:
-            warnings.warn(
-                "several GPUs are visible, and BridgeProbLoss assumes one [source; target; mixed] "
-                "batch. Pass groups=1, or under DataParallel the number of devices.",
-                stacklevel=2,
-            )
         if groups is not None and groups < 1:
             raise ValueError(f"groups: expected at least 1, got {groups}")
         self.num_classes = num_classes
         self.epsilon = epsilon
-        self.groups = groups or 1
+        self.groups, self._knows_groups = groups or 1, groups is not None
 
     def forward(self, inputs: Tensor, targets: Tensor, lam: Tensor) -> tuple[Tensor, Tensor]:
+        if not self._knows_groups and _may_be_data_parallel(inputs):
+            raise ValueError(
+                "groups: several GPUs are visible, so the rows may be in DataParallel's order. Give the "
+                "number of its devices as groups, or groups=1 for one [source; target; mixed] batch"
+            )
         check_shape("inputs", inputs, "3B", "classes")
         if inputs.shape[0] % (3 * self.groups):
             raise ValueError(

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from cdkernels._internals import KeepsWideBuffers
 from cdkernels.ops._fused import refuse_double_backward
-from cdkernels.ops._tensors import accumulation_dtype, moved, without_autocast
+from cdkernels.ops._tensors import accumulation_dtype, check_shape, moved, without_autocast
 from cdkernels.ops.centres import checked_targets, moved_centres
 
 _SHORTEST = 1e-12  # `normalize` divides a shorter row by this
@@ -75,6 +75,7 @@ class ClusterMemory(KeepsWideBuffers):
             form runs under `torch.compile(fullgraph=True)`.
 
     Raises:
+        ValueError: `features` is given another shape than [num_samples, num_features].
         IndexError: A target is no cluster, as an outlier's -1 is. On a GPU the loss is NaN instead.
 
     Example:
@@ -109,7 +110,13 @@ class ClusterMemory(KeepsWideBuffers):
         self.temp, self.momentum, self.use_hard, self.defer = temp, momentum, use_hard, defer
         self.register_buffer("features", torch.zeros(num_samples, num_features))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "features":
+            check_shape("features", value, self.num_samples, self.num_features)
+        super().__setattr__(name, value)
+
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        check_shape("features", self.features, self.num_samples, self.num_features)
         if torch.compiler.is_compiling() and not self.defer:
             return torch.compiler.disable(self._loss)(inputs, targets)
         return self._loss(inputs, targets)

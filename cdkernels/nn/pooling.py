@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +15,7 @@ class GeneralizedMeanPooling(nn.Module):
 
     Args:
         p: The first value of the exponent, which is learned. 1 is the mean; a large one nears the max.
+        output_size: The height and width of the output, as in `nn.AdaptiveAvgPool2d`.
         eps: The least value of an entry. Smaller ones get no gradient.
 
     Example:
@@ -21,14 +24,30 @@ class GeneralizedMeanPooling(nn.Module):
         torch.Size([2, 8, 1, 1])
     """
 
-    def __init__(self, p: float = 3.0, eps: float = 1e-6) -> None:
+    output_size: Any = 1  # for pickles of version 0.2
+
+    def __init__(
+        self,
+        p: float = 3.0,
+        output_size: int | tuple[int | None, int | None] = 1,
+        *,
+        eps: float = 1e-6,
+    ) -> None:
         super().__init__()
         if not (p > 0 and eps > 0):
             raise ValueError(f"expected a positive p and eps, got {p} and {eps}")
-        self.p, self.eps = nn.Parameter(torch.full((1,), float(p))), eps
+        if isinstance(output_size, float):
+            raise TypeError(
+                f"output_size: expected whole numbers, got {output_size}; give eps by name"
+            )
+        self.p, self.output_size, self.eps = (
+            nn.Parameter(torch.full((1,), float(p))),
+            output_size,
+            eps,
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         check_shape("x", x, "B", "C", "H", "W")
         # One logarithm serves the power and both of its gradients; `pow` would take three.
         powers = (widened(x).clamp(min=self.eps).log() * self.p).exp()
-        return powers.mean((2, 3), keepdim=True).pow(1 / self.p)
+        return nn.functional.adaptive_avg_pool2d(powers, self.output_size).pow(1 / self.p)

@@ -18,9 +18,13 @@ Network = TypeVar("Network", bound=nn.Module)
 _OWN_PARTS = re.compile(r"(idm\d|classifier|fc8|dropout)\.")
 
 
+def _is_run(weights: str) -> bool:
+    return weights not in ("none", "imagenet") and Path(weights).is_dir()
+
+
 def first_levels(weights: str, arch: str) -> dict[str, Any]:
     """The settings that give the first weights the input that they were trained on."""
-    if not Path(weights).is_dir():
+    if not _is_run(weights):
         return levels_of_weights(weights, arch)
     stored = load_checkpoint(Path(weights)).get("settings", {})
     return {name: stored[name] for name in ("normalization", "mean", "std") if name in stored}
@@ -28,7 +32,7 @@ def first_levels(weights: str, arch: str) -> dict[str, Any]:
 
 def first_network(build: Callable[[Weights], Network], weights: str, arch: str) -> Network:
     """`build` takes a trunk's weights. From an earlier run, every part that both have is loaded."""
-    if not Path(weights).is_dir():
+    if not _is_run(weights):
         return build(trunk_weights(weights, arch))
     network, earlier = build(None), open_model(Path(weights), "cpu").network.state_dict()
     own = network.state_dict()

@@ -64,7 +64,7 @@ def _merged(
         earlier = method.settings.checked(stored.settings)
     except InputError as error:
         raise InputError(f"{out / SETTINGS}: {error}") from error
-    return method.settings.from_recipe(**earlier | given)
+    return method.settings.resumed(earlier, given)
 
 
 def _read_data(settings: Settings, stored: Description | None) -> Data:
@@ -72,7 +72,13 @@ def _read_data(settings: Settings, stored: Description | None) -> Data:
 
     def read(path: Path, record: dict[str, Any]) -> Domain:
         layout = upgraded_layout(record.get("layout"))
-        return announce(replace(read_domain(path, layout), given_name=record.get("name", "")))
+        try:
+            domain = read_domain(path)
+        except InputError:
+            domain = read_domain(path, layout)
+        if layout not in (None, domain.layout):
+            domain = read_domain(path, layout)
+        return announce(replace(domain, given_name=record.get("name", "")))
 
     data = {}
     for name, paths in settings.data_paths().items():

@@ -132,6 +132,13 @@ class Run:
 
         return _distributed.on_rank_zero(read)
 
+    def first_weights(self) -> str:
+        """A run that has a checkpoint takes every weight from there, and no longer needs these."""
+        return "none" if self.stored_architecture() else self.settings.weights
+
+    def has_checkpoint(self, stage_name: str) -> bool:
+        return _distributed.on_rank_zero((self.folder / f"stages/{stage_name}.pt").exists)
+
     def reseed(self, name: str, epoch: int = -1) -> np.random.Generator:
         """Seeds torch on the host and on the run's device, and returns a NumPy generator."""
         rng = np.random.default_rng([self.settings.seed, zlib.crc32(name.encode()), epoch + 1])

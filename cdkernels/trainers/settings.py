@@ -159,12 +159,18 @@ class Settings:
     @classmethod
     def from_recipe(cls, **given: Any) -> Self:
         given = cls.checked(given)
+        if given.get("weights", "").startswith("~"):
+            given["weights"] = str(Path(given["weights"]).expanduser())
         values = cls.recipes[given.get("recipe", cls.recipe)] | given
         if "normalization" not in given:
             own = first_levels(values.get("weights", cls.weights), values.get("arch", cls.arch))
             if own or given.keys() & {"mean", "std"}:
                 values |= {"normalization": "standard"} | own | given
         return cls(**values)
+
+    @classmethod
+    def resumed(cls, stored: dict[str, Any], given: dict[str, Any]) -> Self:
+        return cls.from_recipe(**stored | given)
 
     def __post_init__(self) -> None:
         for entry in fields(self):

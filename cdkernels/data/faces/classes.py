@@ -8,8 +8,9 @@ import numpy as np
 
 from cdkernels._console import say
 from cdkernels._errors import InputError
-from cdkernels.data.faces.numberings import ORDERS, order_in_name, warn_of_unknown_order
+from cdkernels.data.faces.numberings import ORDERS, order_in_name
 from cdkernels.data.image_set import EXPRESSIONS, Domain, ImageSet
+from cdkernels.data.summary import without_junk
 
 MOST_CLASSES, HIGHEST_CLASS_NUMBER = 10_000, 1000
 
@@ -31,6 +32,7 @@ def class_names(source: Domain, count: int) -> list[str]:
     """The network's classes, from the source alone. Named expressions take AGRA's order."""
     if count > MOST_CLASSES:
         raise InputError(f"`class_num`: expected at most {MOST_CLASSES}, got {count}")
+    source.check_labels()
     if source.id_names is None:
         present = np.unique(np.asarray(source.split("train", labelled=True).ids))
         are_names = present[-1] >= max(HIGHEST_CLASS_NUMBER, count)  # such as dates
@@ -50,39 +52,49 @@ def class_names(source: Domain, count: int) -> list[str]:
     return names
 
 
-def check_order(domain: Domain, classes: Sequence[str]) -> None:
-    if tuple(classes) == EXPRESSIONS or len(classes) in (7, 8):
-        warn_of_unknown_order(domain)
+def _in_the_networks_terms(
+    domain: Domain, names: list[str], classes: Sequence[str], source: str
+) -> list[str]:
+    """Numbers match numbers, and names match names. Between the two, only a stated order translates.
+
+    `source` is the network's training data. Version 0.1 kept the numbers of a folder such as fer2013.
+    """
+    has_expressions = [bool(set(map(_plain, side)) & set(EXPRESSIONS)) for side in (names, classes)]
+    are_numbers = [all(map(str.isdigit, side)) for side in (names, classes)]
+    if has_expressions[0] and are_numbers[1]:
+        own = None if Path(source).suffix else order_in_name(Path(source))
+        if order := own or (domain.layout if domain.layout in ORDERS else None):
+            return [
+                str(ORDERS[order].index(name)) if name in ORDERS[order] else name for name in names
+            ]
+    elif not (are_numbers[0] and has_expressions[1]):
+        return names
+    whose = "its" if are_numbers[0] else "the network's"
+    orders = "; ".join(
+        f"{order}: ({', '.join(n or '-' for n in own)})" for order, own in ORDERS.items()
+    )
+    raise InputError(
+        f"{domain.path}: {whose} classes are bare numbers, and nothing "
+        f"says which expression each is. Write their order before the path, one of {orders}"
+    )
 
 
-def as_its_source_numbered(data: Domain, classes: Sequence[str], source: str) -> Domain:
-    """Version 0.1 took any numbered folders as they were, so its networks' classes may be FER2013's."""
-    are_numbers = all(map(str.isdigit, classes))
-    order = order_in_name(Path(source)) if are_numbers and not Path(source).suffix else None
-    if order is None or data.id_names is None:
-        return data
-    numbers = {name: str(number) for number, name in enumerate(ORDERS[order])}
-    return replace(data, id_names=tuple(numbers.get(_plain(name), name) for name in data.id_names))
-
-
-def relabelled(domain: Domain, split: str, classes: Sequence[str]) -> ImageSet:
+def relabelled(domain: Domain, split: str, classes: Sequence[str], source: str = "") -> ImageSet:
     """A split whose ids index `classes`. Those that the network lacks follow them."""
     images = domain.split(split, labelled=True)
+    images = without_junk(images) if domain.id_names else images
     present, rows = np.unique(np.asarray(images.ids), return_inverse=True)
-    if present[0] < 0:
+    if len(present) and present[0] < 0:
         raise InputError(
             f"{domain.path}: {images.name(int(rows.argmin()))} has the class {present[0]}"
         )
     known = {_plain(name): index for index, name in enumerate(classes)}
-    if tuple(classes) == EXPRESSIONS or (domain.id_names and list(classes) == list("0123456")):
-        known |= {name: k for k, word in enumerate(EXPRESSIONS) for name in (word, str(k))}
     names = [_plain(domain.id_names[k]) if domain.id_names else str(k) for k in present]
-    if unknown := [name for name in names if name not in known]:
-        difference = (
-            f"{domain.path}: the network's classes ({', '.join(classes)}) lack {', '.join(unknown)}"
-        )
-        if unknown == names:
-            raise InputError(difference)
-        say(f"{difference}; those images count as wrong")
+    names = _in_the_networks_terms(domain, names, classes, source)
+    difference = f"{domain.path}: the network's classes ({', '.join(classes)}) lack"
+    if (unknown := [name for name in names if name not in known]) == names:
+        raise InputError(f"{difference} {', '.join(unknown) or 'all of its images'}")
+    if unknown:
+        say(f"{difference} {', '.join(unknown)}; those images count as wrong")
         known |= {name: len(classes) + k for k, name in enumerate(unknown)}
     return replace(images, ids=np.array([known[name] for name in names])[rows])

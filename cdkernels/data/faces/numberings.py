@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cdkernels._console import warn
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import EXPRESSIONS, Domain
+from cdkernels.data.labels import SPLIT_WORDS, plain_word
 
 # The name of each number from 0 on. RAF-DB has no class 0.
 ORDERS: dict[str, tuple[str | None, ...]] = {
@@ -16,28 +16,24 @@ ORDERS: dict[str, tuple[str | None, ...]] = {
     "raf-db": (None, *EXPRESSIONS),
     "fer2013": ("angry", "disgust", "fear", "happy", "sad", "surprise", "neutral"),
     "affectnet": ("neutral", "happy", "sad", "surprise", "fear", "disgust", "angry", "contempt"),
+    "ferplus": ("neutral", "happy", "surprise", "sad", "angry", "disgust", "fear", "contempt"),
     "alphabetical": tuple(sorted(EXPRESSIONS)),
 }
-_SET_NAMES = {
-    "raf-db": r"raf(?:[-_ ]?db|(?![a-z]))",
-    "fer2013": r"fer[-_ ]?(?:20)?13",
-    "affectnet": r"affect[-_ ]?net",
-}
+_SET_NAMES = {"rafdb": "raf-db", "raf": "raf-db", "fer13": "fer2013"}
+_SET_NAMES |= {name: name for name in ("fer2013", "affectnet", "ferplus")}
 
 
 def order_in_name(path: Path) -> str | None:
-    """The one set that the path's last part names, or that the part before it starts with."""
-    for part, start in ((path.name, "(?<![a-z])"), (path.parent.name, "^")):
-        if found := [k for k, name in _SET_NAMES.items() if re.search(start + name, part.lower())]:
-            return found[0] if len(found) == 1 else None
-    return None
+    """The set for which the folder is named exactly. A split or a plain data folder takes its parent's."""
+    is_part = plain_word(path.name) in (*SPLIT_WORDS, "data", "dataset", "images")
+    return _SET_NAMES.get(plain_word(path.parent.name if is_part else path.name))
 
 
 def _numbers(domain: Domain) -> set[int]:
     """The classes, if they are bare numbers."""
     columns = [part.ids for part in domain.splits.values() if part.ids is not None]
     return (
-        set(np.unique(np.concatenate(columns)).tolist())
+        set(np.unique(np.concatenate(columns)).tolist()) - {-1}
         if columns and not domain.id_names
         else set()
     )
@@ -65,7 +61,7 @@ def evident_order(domain: Domain) -> str | None:
 def named(domain: Domain, order: str) -> Domain:
     """The same set with its class numbers read in that order. Named classes stay as they are."""
     if not (numbers := _numbers(domain)):
-        return domain
+        return replace(domain, layout=order)
     if not _fits(numbers, order):
         raise InputError(
             f"{domain.path}: has the classes {min(numbers)} to {max(numbers)}, which are not {order}'s"
@@ -73,22 +69,7 @@ def named(domain: Domain, order: str) -> Domain:
     names = [name for k, name in enumerate(ORDERS[order]) if name in EXPRESSIONS or k in numbers]
     first = int(ORDERS[order][0] is None)
     splits = {
-        split: part if part.ids is None else replace(part, ids=part.ids - first)
+        split: part if part.ids is None else replace(part, ids=part.ids - first * (part.ids >= 0))
         for split, part in domain.splits.items()
     }
     return replace(domain, splits=splits, id_names=tuple(map(str, names)), layout=order)
-
-
-def warn_of_unknown_order(domain: Domain, least_classes: int = 1) -> None:
-    """For a set that may be of expressions."""
-    numbers, hinted = _numbers(domain), order_in_name(domain.path.absolute())
-    is_in_doubt = domain.layout == "folders" or hinted is not None
-    if is_in_doubt and len(numbers) >= least_classes and numbers <= set(range(8)):
-        others = ", ".join(
-            f"{order}:" for order in ORDERS if order != "agra" and _fits(numbers, order)
-        )
-        warn(
-            f"{domain.path}: its class numbers are read in AGRA's order ({', '.join(EXPRESSIONS)}, from "
-            f"0), and nothing shows that this is theirs. Write agra:{domain.path} if it is"
-            + (f", or else one of {others} before the path" if others else "")
-        )

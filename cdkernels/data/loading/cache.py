@@ -7,6 +7,7 @@ only once it is whole and on disk, and is checked whenever it is opened.
 
 import hashlib
 import math
+import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,12 +18,13 @@ import PIL
 
 from cdkernels._console import progress
 from cdkernels._errors import InputError
-from cdkernels._files import atomic_file
+from cdkernels._files import atomic_file, make_room, mark_in_use
 from cdkernels.data.loading.decoding import Decoder
 
 # Raise it when a change to our decoding or to the file's layout would give other bytes.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 ROWS_PER_BLOCK, CRC_BYTES = 512, 4
+MOST_GIB = 32  # in one folder, unless CDKERNELS_CACHE_GIB says otherwise
 
 Decoded = tuple[np.ndarray, np.ndarray]  # pixels [N, H, W, 3], and the pictures' sizes [N, 2]
 
@@ -54,15 +56,14 @@ def in_memory(decoder: Decoder) -> Decoded:
 
 def _key(decoder: Decoder) -> str:
     images, framing = decoder.images, decoder.framing
-    recipe = f"{CACHE_VERSION} {PIL.__version__} {framing}".encode()
-    has_boxes = framing.margins and images.boxes is not None
-    boxes = np.asarray(images.boxes, np.float64).tobytes() if has_boxes else b""
+    recipe = f"{CACHE_VERSION} {PIL.__version__} {framing} {Path.home()}".encode()
+    boxes = b"" if images.boxes is None else np.asarray(images.boxes, np.float64).tobytes()
     return hashlib.sha256(b"".join([recipe, boxes, *images.image_digests()])).hexdigest()[:32]
 
 
 def _write(path: Path, decoder: Decoder) -> None:
     """By plain writes: through a map, a full disk would be a bus error."""
-    with atomic_file(path) as file:
+    with atomic_file(path, is_private=True) as file:
         checksum = 0
         for _, block in _blocks(decoder):
             file.write(block.data)
@@ -78,7 +79,9 @@ def _open(path: Path, decoder: Decoder) -> Decoded | None:
     pixels_end = pixel_bytes(decoder)
     if not path.exists() or path.stat().st_size != pixels_end + decoder.sizes.nbytes + CRC_BYTES:
         return None
-    contents = np.asarray(np.memmap(path, np.uint8, mode="r"))
+    with path.open("rb") as file:
+        mark_in_use(file)  # the map keeps the file open, and so the mark
+        contents = np.asarray(np.memmap(file, np.uint8, mode="r"))
     if zlib.crc32(contents[:-CRC_BYTES].data) != int.from_bytes(
         contents[-CRC_BYTES:].data, "little"
     ):
@@ -95,6 +98,8 @@ def in_folder(decoder: Decoder, folder: Path) -> Decoded:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the images may be private
     with filelock.FileLock(path.with_suffix(".lock")):
         if not (decoded := _open(path, decoder)):
+            limit = float(os.environ.get("CDKERNELS_CACHE_GIB", MOST_GIB)) * 2**30
+            make_room(folder.glob("?" * 32 + ".pixels"), limit - pixel_bytes(decoder))
             _write(path, decoder)
             decoded = _open(path, decoder)
     if decoded is None:

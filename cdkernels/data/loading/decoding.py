@@ -18,12 +18,12 @@ class Framing:
     height: int
     width: int
     resample: str = "bilinear"
-    # 0 takes the whole picture. 1 takes a face's box with its margins, and 2 with twice the margins.
+    # 0 takes a picture's bare box. 1 takes a face's box with its margins, and 2 with twice the margins.
     margins: int = 0
 
     def decode(self, images: ImageSet, row: int) -> tuple[np.ndarray, tuple[int, int]]:
         """The pixels, and the whole picture's width and height."""
-        picture = images.picture(row)
+        picture = images.picture(row) if self.margins else images.subject(row)
         size = picture.size
         if self.margins:
             box = whole_boxes(None if images.boxes is None else images.boxes[row], np.array(size))

@@ -25,11 +25,11 @@ _on_gpus: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 def _decode_all(decoder: Decoder, place: str) -> cache.Decoded | None:
     is_small_array = decoder.images.are_arrays and cache.pixel_bytes(decoder) < SMALL_ARRAYS
-    if place == "off":
+    if place.lower() in ("off", "none"):
         return None
     if place == "memory" or (place == "auto" and is_small_array):
         return cache.in_memory(decoder)
-    folder = cache_folder() if place == "auto" else Path(place)
+    folder = cache_folder() if place == "auto" else Path(place).expanduser()
     try:
         return cache.in_folder(decoder, folder)
     except OSError as error:

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cdkernels._errors import InputError
-from cdkernels.data.image_set import SPLITS, Domain, ImageSet
-from cdkernels.data.labels import numbered
+from cdkernels.data.image_set import SPLITS, Domain, ImageSet, labelled_domain
 
 MOST_GIB = 64  # unpacked; an archive is held in memory
 
@@ -87,16 +86,13 @@ def read_archive(path: Path) -> Domain:
             f"{path}: expected an array train_images, query_images, gallery_images or test_images, "
             f"found {', '.join(arrays) or 'none'}"
         )
-    ids, names = numbered(_column(path, arrays, "pids", "labels"), f"{path}: the ids")
-    cameras, _ = numbered(_column(path, arrays, "camids"), f"{path}: the cameras")
     splits = {
         split: ImageSet(
             _pixels(path, key, arrays[key]),
-            ids.get(split),
-            cameras.get(split),
-            _per_face(path, arrays, split, "boxes", 4),
-            _per_face(path, arrays, split, "landmarks", 5, 2),
+            boxes=_per_face(path, arrays, split, "boxes", 4),
+            landmarks=_per_face(path, arrays, split, "landmarks", 5, 2),
         )
         for split, key in keys.items()
     }
-    return Domain(path, splits, names)
+    ids, cameras = _column(path, arrays, "pids", "labels"), _column(path, arrays, "camids")
+    return labelled_domain(path, splits, ids, cameras)

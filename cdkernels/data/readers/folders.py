@@ -1,10 +1,11 @@
 """Reads a folder per identity or class, or a flat folder, alone or under train/, query/ and so on."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from cdkernels._errors import InputError
-from cdkernels.data.image_set import SPLITS, Domain, ImageSet, as_files
-from cdkernels.data.labels import SPLIT_WORDS, numbered, plain_word
+from cdkernels.data.image_set import SPLITS, Domain, ImageSet, as_files, labelled_domain
+from cdkernels.data.labels import SPLIT_WORDS, plain_word
 from cdkernels.data.readers.listing import contents, holds_images, images_below
 
 _SPLITS = SPLIT_WORDS | {"trainall": "train", "probe": "query", "queries": "query"}
@@ -16,6 +17,8 @@ def split_folders(root: Path) -> dict[str, list[str]]:
     """The names of each split's folders, or nothing if the root is not divided into splits."""
     names = contents(root)[1]
     words = {name: plain_word(name) for name in names if plain_word(name) in _SPLITS}
+    if "query" not in map(_SPLITS.get, words.values()):
+        words = {name: word for name, word in words.items() if word != "database"}
     # valid/ beside invalid/ is a class. The plain names of splits never are.
     others = (root / name for name in names if name not in words)
     if not words or (not set(words.values()) & set(SPLITS) and any(map(holds_images, others))):
@@ -25,8 +28,6 @@ def split_folders(root: Path) -> dict[str, list[str]]:
         is_repeated = "trainall" in words.values() and word in ("train", "val")
         if not is_repeated:
             parts.setdefault(_SPLITS[word], []).append(name)
-    if "query" in parts and "test" in parts and "gallery" not in parts:
-        parts["gallery"] = parts.pop("test")
     return parts
 
 
@@ -49,17 +50,12 @@ def without_wrappers(root: Path) -> Path:
 
 
 def _files_and_ids(folder: Path) -> tuple[list[str], list[str]]:
-    """A flat folder has no ids."""
+    """The loose images come first. They have no ids."""
     loose, names = contents(folder)
     files, ids = [f"{folder}/{name}" for name in loose], []
     for name in names:
         files += (own := images_below(f"{folder}/{name}"))
         ids += [name] * len(own)
-    if loose and ids:
-        raise InputError(
-            f"{folder}: expected either images or a folder per identity or class, found both "
-            f"{loose[0]} and {ids[0]}/"
-        )
     return files, ids
 
 
@@ -78,15 +74,17 @@ def _check_all_are_splits(root: Path, parts: dict[str, list[str]]) -> None:
 def read_folders(root: Path) -> Domain:
     if parts := split_folders(root):
         _check_all_are_splits(root, parts)
-    files: dict[str, list[str]] = {}
-    texts: dict[str, list[str]] = {}
+    splits, texts, doubt = {}, {}, None
     for split, names in (parts or {"train": [""]}).items():
         listed = [_files_and_ids(root / name) for name in names]
-        files[split] = [file for own, _ in listed for file in own]
-        if all(ids for _, ids in listed):
+        splits[split] = ImageSet(as_files(file for files, _ in listed for file in files))
+        if all(len(ids) == len(files) for files, ids in listed):
             texts[split] = [text for _, ids in listed for text in ids]
-    if not any(files.values()):
+        elif mixed := next(
+            ((files[0], ids[0]) for files, ids in listed if 0 < len(ids) < len(files)), None
+        ):
+            doubt = f"expected either images or a folder per identity or class, found both {Path(mixed[0]).name} and {mixed[1]}/"
+    if not any(map(len, splits.values())):
         raise InputError(f"{root}: holds no images")
-    ids, id_names = numbered(texts, f"{root}: the folders")
-    splits = {split: ImageSet(as_files(own), ids.get(split)) for split, own in files.items()}
-    return Domain(root, splits, id_names)
+    domain = labelled_domain(root, splits, {split: ids for split, ids in texts.items() if ids}, {})
+    return replace(domain, doubt=doubt or domain.doubt)

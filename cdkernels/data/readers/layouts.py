@@ -1,7 +1,7 @@
 """Recognises how a data set is laid out, and reads it.
 
-Where the evidence is clear, the set is read. Where two layouts fit, it is refused, or read in the
-plainest way with a warning if that may be what was meant. `LAYOUT:PATH` overrules the evidence.
+Where the evidence is clear, the set is read. Otherwise it is refused, or gets a `doubt` that stops
+any use of its labels. `LAYOUT:PATH` overrules the evidence.
 """
 
 from collections.abc import Callable
@@ -10,16 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from cdkernels._console import warn
 from cdkernels._errors import InputError, suggestion
 from cdkernels.data.faces import numberings
-from cdkernels.data.image_set import Domain
+from cdkernels.data.image_set import Domain, fixed_part
 from cdkernels.data.readers import face_sets, folders, reid_sets
 from cdkernels.data.readers.archive import read_archive
 from cdkernels.data.readers.dgd_lists import read_formatted
 from cdkernels.data.readers.fer2013 import has_pixels_column, read_fer2013
 from cdkernels.data.readers.listing import contents, holds_images
 from cdkernels.data.readers.manifest import read_manifest
+from cdkernels.data.readers.patterns import is_pattern, read_pattern
 
 
 class Layout(NamedTuple):
@@ -59,7 +59,7 @@ LAYOUTS: dict[str, Layout] = {
 }
 NAMES = [*LAYOUTS, *numberings.ORDERS]
 
-# The folders that benchmarks unpack into. They win over any others beside them.
+# The folders that benchmarks unpack into. Stray images beside them do not count.
 _UNPACKED = (
     "Market-1501-v15.09.15",
     "DukeMTMC-reID",
@@ -77,7 +77,7 @@ def split_layout(given: str | Path) -> tuple[str | None, Path]:
     name, colon, rest = str(given).partition(":")
     if colon and name.lower() in NAMES and not Path(given).exists():
         return name.lower(), Path(rest).expanduser()
-    return None, Path(given)
+    return None, Path(given) if Path(given).exists() else Path(given).expanduser()
 
 
 def with_layout(layout: str | None, path: Path) -> Path:
@@ -85,7 +85,7 @@ def with_layout(layout: str | None, path: Path) -> Path:
 
 
 def check_exists(path: Path) -> None:
-    if not path.exists():
+    if not fixed_part(path).exists():
         name, colon, _ = str(path).partition(":")
         hint = suggestion(name, NAMES, "the layout {}") if colon else ""
         raise InputError(f"{path}: no such file or folder{hint}")
@@ -130,11 +130,7 @@ def own_folder(path: Path) -> Path:
         return path
     sets = _sets_below(path)
     known = [path / name for name in _UNPACKED if (path / name).is_dir() and _evident(path / name)]
-    if known:
-        if others := [str(f.relative_to(path)) for f in sets if f != known[0]]:
-            warn(
-                f"{path}: reading {known[0].name}, not {', '.join(others)}; give one set's own folder"
-            )
+    if len(known) == 1 and sets in ([], known):
         return known[0]
     if sets and (len(sets) > 1 or not _lies_alone(sets[0], path)):
         names = ", ".join(str(folder.relative_to(path)) for folder in sets[:8])
@@ -161,21 +157,21 @@ def _read_as(name: str, path: Path) -> Domain:
     return replace(LAYOUTS[name].read(path), layout=name)
 
 
-def _recognised(root: Path) -> Domain:
+def _recognised(path: Path) -> Domain:
+    if is_pattern(path):
+        return read_pattern(path)
+    root = own_folder(path)
     if name := _evident(root):
         return _read_as(name, root)
-    domain = _read_as("folders", root)
-    if reid_sets.names_tell_identities(domain):
-        return replace(reid_sets.labelled_by_names(domain), layout="market-names")
-    return domain
+    return reid_sets.by_names_if_evident(_read_as("folders", root))
 
 
 def read_layout(layout: str | None, path: Path) -> Domain:
     """None takes the layout that the evidence shows."""
     if layout in numberings.ORDERS:
-        return numberings.named(_recognised(own_folder(path)), str(layout))
-    if layout is None:
-        domain = _recognised(own_folder(path))
+        return numberings.named(_recognised(path), str(layout))
+    if layout in (None, "pattern"):
+        domain = _recognised(path)
         order = numberings.evident_order(domain)
         return numberings.named(domain, order) if order else domain
     if layout not in LAYOUTS:

@@ -3,11 +3,11 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from cdkernels._errors import InputError
-from cdkernels._files import read_text
+from cdkernels._files import is_run_folder, read_text
 
 DEEPEST = 100
 
@@ -22,11 +22,11 @@ def is_image(name: str) -> bool:
 
 
 def contents(folder: str | Path) -> tuple[list[str], list[str]]:
-    """The sorted names of a folder's images and of its folders, without hidden and system ones."""
+    """The sorted names of a folder's images and of its folders, without hidden ones and runs."""
     with os.scandir(folder) as scan:
         entries = [e for e in scan if e.name[0] != "." and e.name not in ("__MACOSX", "@eaDir")]
     images = sorted(e.name for e in entries if _IMAGE.search(e.name) and not e.is_dir())
-    return images, sorted(e.name for e in entries if e.is_dir())
+    return images, sorted(e.name for e in entries if e.is_dir() and not is_run_folder(e.path))
 
 
 def _walk(top: str | Path) -> Iterator[tuple[str, list[str]]]:
@@ -75,3 +75,8 @@ def listed_file(place: str, folder: str | Path, name: str) -> str:
         if (other := Path(folder, unicodedata.normalize(form, name).replace("\\", "/"))).is_file():
             return str(other)
     raise InputError(f"{place}: there is no file {file}")
+
+
+def examples(files: Sequence[str]) -> str:
+    """The end of a message, with three of the files."""
+    return f" (such as {', '.join(files[:: -(-len(files) // 3)])})" if len(files) else ""

@@ -11,6 +11,7 @@ from cdkernels._console import warn
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain, ImageSet, as_files, from_files
 from cdkernels.data.labels import numbered
+from cdkernels.data.readers.evidence import against_folders, with_cures
 from cdkernels.data.readers.listing import contents, images_below, list_lines, listed_file
 
 MSMT_LISTS = {"train": "train", "val": "train", "query": "query", "gallery": "gallery"}
@@ -30,9 +31,7 @@ def _match(file: str) -> re.Match[str] | None:
 def _ids_and_cameras(files: Iterable[str]) -> np.ndarray:
     numbers: list[int] = []
     for file in files:
-        if not (found := _match(file)):
-            raise InputError(f"{file}: expected a name such as 0002_c1s1_0451.jpg")
-        numbers += int(found[1]), int(found[2])
+        numbers += map(int, _match(file).groups())  # type: ignore[union-attr]
     return np.array(numbers, np.int64).reshape(-1, 2).T
 
 
@@ -42,6 +41,12 @@ def cameras_in_names(files: list[str]) -> np.ndarray | None:
 
 def labelled_by_names(domain: Domain) -> Domain:
     """Junk (id -1) is dropped, distractors (id 0) stay, and cameras are numbered from 0."""
+    files = [file for part in domain.splits.values() for file in part.images]
+    if odd := next((file for file in files if not _match(file)), None):
+        reason = (
+            f"expected names such as 0002_c1s1_0451.jpg, and {Path(odd).name} is of another kind"
+        )
+        return replace(domain, doubt=with_cures(reason, domain.path, files))
     parts = {}
     for split, part in domain.splits.items():
         ids, cameras = _ids_and_cameras(part.images)
@@ -54,32 +59,24 @@ def labelled_by_names(domain: Domain) -> Domain:
     return Domain(domain.path, splits)
 
 
-def names_tell_identities(domain: Domain) -> bool:
-    """Whether every file has a benchmark's kind of name, and its folder stands for the same identity."""
+def by_names_if_evident(domain: Domain) -> Domain:
+    """Takes ids and cameras from a benchmark's kind of names, unless the folders contradict them."""
     files = [file for part in domain.splits.values() for file in part.images]
     if 2 * sum(bool(_match(file)) for file in files[:: len(files) // 99 + 1]) < min(len(files), 99):
-        return False
-    cure = f"write folders:{domain.path} if that is meant"
-    if odd := next((file for file in files if not _match(file)), None):
-        warn(
-            f"ids and cameras are not read from the files' names, since {odd} has another kind; {cure}"
-        )
-        return False
-    labelled = [part for part in domain.splits.values() if part.ids is not None]
+        return replace(domain, doubt=domain.doubt or against_folders(domain))
+    cure = f"write folders:{domain.path} to read one folder per identity"
+    if (named := labelled_by_names(domain)).doubt:
+        return replace(domain, doubt=f"{named.doubt}. Or {cure}")
     pairs = {
         pair
-        for part in labelled
-        for pair in zip(
-            np.asarray(part.ids).tolist(), _ids_and_cameras(part.images)[0].tolist(), strict=True
-        )
+        for part in domain.splits.values()
+        if part.ids is not None
+        for pair in zip(part.ids.tolist(), _ids_and_cameras(part.images)[0].tolist(), strict=True)
     }
-    if len(pairs) == len(dict(pairs)) == len({named for _, named in pairs}):
-        return True
-    warn(
-        f"{domain.path}: each folder is read as an identity, but the files' names give other ids; "
-        f"{cure}, or else market-names:{domain.path}"
-    )
-    return False
+    if len(pairs) == len(dict(pairs)) == len({identity for _, identity in pairs}):
+        return replace(named, layout="market-names")
+    reason = "the files' names give other ids than their folders"
+    return replace(domain, doubt=f"{reason}; {cure}, or the layout market-names:{domain.path}")
 
 
 def _read_named_files(root: Path, **folders: str) -> Domain:
@@ -137,7 +134,5 @@ def read_unreal(root: Path) -> Domain:
         ids.append(fields[1])
         cameras.append(fields[2])
     names, codes = np.unique(ids, return_inverse=True)  # in string order, even if they are digits
-    images = ImageSet(
-        as_files(files), codes, numbered({"train": cameras}, f"{root}: the cameras")[0]["train"]
-    )
+    images = ImageSet(as_files(files), codes, numbered({"train": cameras})[0]["train"])
     return Domain(root, {"train": images}, tuple(names.tolist()))

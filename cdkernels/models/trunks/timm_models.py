@@ -1,5 +1,6 @@
 """Builds a model of timm as a trunk, and finds out what its layers give."""
 
+import re
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from torch import nn
 
 from cdkernels._errors import InputError, suggestion
 from cdkernels.models.backbones import Weights
-from cdkernels.models.weights import load_weights
+from cdkernels.models.weights import load_weights, prefixes_of, the_one_trunk, under
 from cdkernels.nn.dsbn import FusedBatchNorm2d
 
 PROBE_ROWS = 2
@@ -80,13 +81,32 @@ def _build(name: str, size: tuple[int, int], weights: Weights, fit_size: bool) -
     trunk: Any = timm.create_model(name, **options)
     if weights is None:
         return trunk
-    classifier = tuple(np.atleast_1d(trunk.pretrained_cfg.get("classifier") or "head."))
-    kept = {key: value for key, value in weights.items() if not key.startswith(classifier)}
-    if "img_size" in options:
+    wanted, original = trunk.state_dict(), timm.create_model(name).state_dict()
+    candidates = {
+        prefix: under(prefix, weights) for prefix in prefixes_of(next(iter(wanted)), weights)
+    }
+    candidates = {
+        p: own for p, own in candidates.items() if 2 * len(own.keys() & wanted.keys()) > len(wanted)
+    }
+    found = the_one_trunk(candidates, "`weights`") if candidates else dict(weights)
+    # What timm's whole model has beyond the trunk is its head. Other code bases have heads of their own.
+    parts = {key.partition(".")[0] for key in wanted}
+    kept = {
+        key: value
+        for key, value in found.items()
+        if key in wanted or not (key in original or key.partition(".")[0] not in parts)
+    }
+    resized = [key for key in kept if key in wanted and np.shape(kept[key]) != wanted[key].shape]
+    if "img_size" in options and all(np.shape(kept[key]) == original[key].shape for key in resized):
         # timm's loading resamples the position embeddings, but lets any missing key pass.
-        source = {"state_dict": dict(weights), "custom_load": False}
+        source = {"state_dict": dict(kept), "custom_load": False}
         fitted = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=source, **options)
-        kept |= {key: value for key, value in fitted.state_dict().items() if key in kept}
+        kept |= {key: value for key, value in fitted.state_dict().items() if key in resized}
+    elif positions := [key for key in resized if re.search("pos_embed|position", key)]:
+        raise InputError(
+            f"`weights`: {positions[0]} is for another input size than {name}'s own, and the file does not "
+            "give the shape of its position grid; set `height` and `width` to the size that it was trained at"
+        )
     load_weights(trunk, kept, "`weights`")
     return trunk
 

@@ -1,9 +1,11 @@
 """Reads weight files and checkpoints without running code from them."""
 
+import argparse
 import re
 import tarfile
 import warnings
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,16 @@ from cdkernels._errors import InputError
 CHECKPOINT = "checkpoint.pt"
 
 
-def _numpy_scalars() -> list[Any]:
-    """What a pickled NumPy number needs, under NumPy 1's name and 2's. Object dtypes stay refused."""
-    scalar = np.float64().__reduce__()[0]
-    names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
-    return [*names, np.dtype, *(type(np.dtype(code)) for code in "?bBhilqefd")]
+def _plain_values() -> list[Any]:
+    """What pickled flags and NumPy values need, under NumPy 1's names and 2's. Object dtypes stay refused."""
+    makers = {"scalar": np.float64().__reduce__()[0], "_reconstruct": np.empty(0).__reduce__()[0]}
+    names = [
+        (maker, f"numpy.{core}.multiarray.{name}")
+        for name, maker in makers.items()
+        for core in ("core", "_core")
+    ]
+    dtypes = [type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"]
+    return [*names, *dtypes, np.dtype, np.ndarray, argparse.Namespace]
 
 
 def _check_sums(path: Path) -> None:
@@ -57,7 +64,7 @@ def read_weight_file(path: Path) -> dict[str, Any]:
 
             return load_file(path)
         # Python 2 stored a NumPy number as a string of raw bytes, which only Latin-1 keeps whole.
-        with torch.serialization.safe_globals(_numpy_scalars()), warnings.catch_warnings():
+        with torch.serialization.safe_globals(_plain_values()), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "pickle_load_args only works")  # `encoding` does
             contents = torch.load(path, map_location="cpu", weights_only=True, encoding="latin1")
     except Exception as error:  # a damaged pickle can raise anything
@@ -75,10 +82,22 @@ def read_weight_file(path: Path) -> dict[str, Any]:
     return contents
 
 
+def _flattened(entries: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in entries.items():
+        name = prefix + re.sub(r"^(module\.|_orig_mod\.)+", "", str(key))
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{name}.")
+        else:
+            is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "fiub"
+            yield name, torch.tensor(value) if is_numbers else value
+
+
 def weights_in(contents: dict[str, Any]) -> dict[str, Tensor]:
-    """A checkpoint's state dict, bare or under a usual key, without the prefixes of wrappers."""
+    """A checkpoint's state dict, bare or under a usual key, without the prefixes of wrappers.
+
+    State dicts under other keys get those keys as their prefixes.
+    """
     holders = (contents.get(key) for key in ("state_dict", "model", "model_state_dict", "net"))
-    state = next((holder for holder in holders if isinstance(holder, dict)), contents)
-    return {
-        re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)): value for key, value in state.items()
-    }
+    return dict(
+        _flattened(next((holder for holder in holders if isinstance(holder, dict)), contents))
+    )

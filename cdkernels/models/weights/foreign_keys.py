@@ -7,13 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from cdkernels._errors import InputError
+from cdkernels.models.weights import prefixes_of, the_one_trunk, under
 
 Weights = dict[str, Tensor]
 _LAYERS = ("layer1", "layer2", "layer3", "layer4")
-# What follows the trunk in torchvision, torchreid, fast-reid, IDM and their relatives.
-_HEADS = re.compile(
-    r"(fc|classifier\w*|feat|feat_bn|bottleneck|heads|gap|idm\d)\.|pixel_(mean|std)$"
-)
 
 
 def _numbered_parts(weights: Weights) -> list[str]:
@@ -39,18 +36,32 @@ def with_named_stages(weights: Weights) -> Weights:
 
 
 def resnet_trunk(weights: Weights, file: Path) -> Weights:
-    """A ResNet's own weights under torchvision's keys. Of a DSBN it keeps the target's."""
-    if len(parts := _numbered_parts(weights)) == 6:
-        names = ("conv1", "bn1", *_LAYERS)
-        weights = _renamed(weights, {p: f"{name}." for p, name in zip(parts, names, strict=True)})
-    weights = _renamed(weights, dict.fromkeys(("backbone.", "base.", "model.", "conv."), ""))
-    if any(key.startswith("NL_") for key in weights):
+    """A ResNet's own weights, found under any prefix, with torchvision's keys. Of a DSBN it keeps the target's."""
+    if any(re.search(r"(^|\.)NL_", key) for key in weights):
         raise InputError(f"{file}: its ResNet has non-local blocks (NL_*), which ours lack")
-    return {
+    weights = {
         key.replace(".BN_T.", "."): value
         for key, value in weights.items()
-        if not (_HEADS.match(key) or ".BN_S." in key or ".BN_mix." in key)
+        if ".BN_S." not in key and ".BN_mix." not in key
     }
+    candidates = {}
+    for prefix in prefixes_of("layer4.0.conv1.weight", weights):
+        candidates[prefix] = _renamed(under(prefix, weights), {"conv.": ""})
+    for prefix in [
+        p for last in "67" for p in prefixes_of(f"{last}.0.downsample.0.weight", weights)
+    ]:
+        trunk = under(prefix, weights)  # an nn.Sequential, which numbers its parts
+        numbers = sorted({key[:2] for key in trunk if re.match(r"[0-7]\.", key)})
+        if len(numbers) == 6:
+            names = (f"{name}." for name in ("conv1", "bn1", *_LAYERS))
+            candidates[prefix] = _renamed(trunk, dict(zip(numbers, names, strict=True)))
+    candidates = {
+        prefix: {
+            key: value for key, value in trunk.items() if re.match(r"(conv1|bn1|layer\d)\.", key)
+        }
+        for prefix, trunk in candidates.items()
+    }
+    return the_one_trunk(candidates, file) if candidates else weights
 
 
 def infer_reid_architecture(weights: dict[str, Tensor]) -> dict[str, Any] | None:

@@ -43,7 +43,7 @@ def trunk_weights(weights: str, arch: str) -> dict[str, Tensor] | None:
 
 def _levels_in(file: Path) -> dict[str, Any]:
     """fast-reid stores them, for levels up to 255. Otherwise they are ImageNet's."""
-    state = weights_in(read_weight_file(file)) if file.is_file() else {}
+    state = weights_in(read_weight_file(file)) if file.is_file() and str(file) != "imagenet" else {}
     stored = {name: state.get(f"pixel_{name}") for name in ("mean", "std")}
     return {k: () if v is None else tuple((v.flatten() / 255).tolist()) for k, v in stored.items()}
 

@@ -1,12 +1,13 @@
 """Batch norm layers over one, two or three domains, with a fused residual add and ReLU."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from cdkernels._internals import child_of, is_called_plainly, norm_state
+from cdkernels._internals import child_of, every_child, is_called_plainly, norm_state
 from cdkernels.ops.dsbn import count_groups, normalize_and_track, normalize_domains
 from cdkernels.ops.dsbn.reference import track
 
@@ -174,6 +175,23 @@ class _FusedBatchNorm(_NormLayer):
         self._set_options(relu, group_size)
 
 
+def _refuse_to_lose_a_relu(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+    """torch calls this whenever a module gets a child. Converters make a bare norm of a trained one."""
+    old = (
+        dict(every_child(parent)).get(name)
+        if re.search("Sync|Frozen", type(new).__name__)
+        else None
+    )
+    if isinstance(old, _FusedBatchNorm) and old.relu:
+        raise TypeError(
+            f"{name}: a {type(new).__name__} in place of a {type(old).__name__} with relu=True would lose "
+            "its ReLU. Build the model with torch's BatchNorm and ReLU, convert it, and call cdkernels.fuse"
+        )
+
+
+nn.modules.module.register_module_module_registration_hook(_refuse_to_lose_a_relu)
+
+
 class FusedBatchNorm1d(_FusedBatchNorm, nn.BatchNorm1d):
     """`FusedBatchNorm2d` for x of [N, C] or [N, C, L].
 
@@ -192,7 +210,7 @@ class FusedBatchNorm2d(_FusedBatchNorm, nn.BatchNorm2d):
     """`nn.BatchNorm2d`, with its arguments and state-dict keys, and a fused add and ReLU.
 
     Tools that replace every BatchNorm, such as `SyncBatchNorm.convert_sync_batchnorm` and timm's
-    `freeze_batch_norm_2d`, know nothing of `relu` and silently drop it. With them, keep torch's layers
+    `freeze_batch_norm_2d`, would drop the ReLU, so with `relu` they raise. With them, keep torch's layers
     and call `fuse`.
 
     Called `(x, residual=None)` with x of [N, C, H, W], it returns

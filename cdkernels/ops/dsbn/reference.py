@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +11,25 @@ from cdkernels.ops._tensors import accumulation_dtype, memory_format
 
 
 def _batch_norm(x: Tensor, *arguments: Any) -> Tensor:
-    """torch's batch norm, kept from a fault of its CPU backward (torch 2.14).
+    """torch's batch norm, kept from its CPU path for channels-last input, [N, C] included.
 
-    That misreads a channels-last input or gradient whose dimension of size 1 has an unusual stride.
-    In three dimensions there is no channels-last path.
+    That path sums in the input's dtype, so a large mean ruins the variance. Its backward also misreads
+    a dimension of size 1 that has an unusual stride (torch 2.14).
     """
-    if x.dim() < 4 or not x.is_cpu or not torch.is_grad_enabled() or 1 not in x.shape:
+    is_training = arguments[4]
+    if (
+        not x.is_cpu
+        or x.numel() == 0
+        or not (is_training or (torch.is_grad_enabled() and 1 in x.shape[1:]))
+    ):
         return batch_norm(x, *arguments)
-    out = batch_norm(x.flatten(2), *arguments).view_as(x)
-    return out if is_transformed() else out.contiguous(memory_format=memory_format(x))
+    by_channel = x.transpose(0, 1)
+    if math.prod(x.shape[2:]) == 1:
+        out = batch_norm(by_channel.reshape(1, x.shape[1], -1).contiguous(), *arguments)
+        out = out.view(by_channel.shape).transpose(0, 1)
+    else:
+        out = batch_norm(x.flatten(2).contiguous(), *arguments).view(x.shape)
+    return out.contiguous() if is_transformed() else out.contiguous(memory_format=memory_format(x))
 
 
 def normalize_domains(

@@ -5,6 +5,7 @@ A run is identified by its settings and its data. Both are in settings.json and 
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -152,7 +153,7 @@ def _check_checkpoint(path: Path, kind: type[Settings], stored: Description) -> 
     # After a format-1 run is upgraded, its earlier stages still name the data's first place.
     may_have_moved = kind.data_settings() if stored.data else set()
     settings = upgraded_settings(stored.method, saved["settings"], saved["format_version"])
-    free = _free_settings(kind, stored, settings) | may_have_moved
+    free = _free_settings(kind, stored, settings) | may_have_moved | {"weights"}
     if change := _first_change(kind, settings, stored.settings, free):
         raise InputError(
             f"{path} was trained with {change} as {SETTINGS} says: it belongs to another run, or "
@@ -172,6 +173,9 @@ def _check_resumable(
     free = _free_settings(kind, stored, stored.settings) | (
         kind.data_settings() if stored.data else set()
     )
+    weights = str(stored.settings.get("weights"))
+    if not re.fullmatch("none|imagenet|timm/.*", weights) and not Path(weights).exists():
+        free |= {"weights"}  # the file has moved
     if change := _first_change(kind, stored.settings, now.settings, free):
         raise InputError(f"{folder} was trained with {change}")
     for setting, split in _changed_splits(stored.data, now.data or {}) if stored.data else ():

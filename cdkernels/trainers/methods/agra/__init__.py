@@ -4,11 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from cdkernels._console import say
-from cdkernels.data.faces.classes import (
-    check_order,
-    class_names,
-    relabelled,
-)
+from cdkernels.data.faces.classes import class_names, relabelled
 from cdkernels.data.faces.geometry import remark_on_missing_landmarks
 from cdkernels.data.image_set import Domain
 from cdkernels.data.loading.loader import ImageLoader
@@ -72,11 +68,9 @@ def _first_network(architecture: dict[str, Any], weights: str) -> AgraNetwork:
 def train(settings: AgraSettings, data: Data, run: Run) -> Scores:
     (source,), (target,) = data["source"], data["target"]
     classes = class_names(source, settings.class_num)
-    for domain in (source, target):
-        check_order(domain, classes)
     description = _description(settings, classes)
     run.reseed("network")
-    network = _first_network(description, settings.weights)
+    network = _first_network(description, run.first_weights())
     if settings.weights == "none" and settings.arch != "small":
         say("starting from random weights; the authors start from a trained trunk (`weights`)")
     if settings.group_rows:
@@ -97,12 +91,8 @@ def train(settings: AgraSettings, data: Data, run: Run) -> Scores:
     )
     if settings.arm != "source-only":
         target_loader = ImageLoader(target.split("train"), settings.loading)
-    loaders = (
-        source_loader,
-        target_loader,
-        test_loader(source),
-        (target_test := test_loader(target)),
-    )
+    target_test = test_loader(target)
+    loaders = source_loader, target_loader, test_loader(source), target_test
     if target_test is None:
         say(f"{target.path} has no labelled test split, so it cannot be scored")
 

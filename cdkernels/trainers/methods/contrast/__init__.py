@@ -25,7 +25,7 @@ def train(settings: ContrastSettings, data: Data, run: Run) -> Scores:
     architecture = {"create": {"arch": settings.arch, **sizes}, "pooling": settings.pooling}
     run.reseed("network")
     network = first_network(
-        partial(contrast_network, architecture), settings.weights, settings.arch
+        partial(contrast_network, architecture), run.first_weights(), settings.arch
     )
     loader = ImageLoader(target.split("train"), settings.loading)
     test = retrieval_test_of(target, settings)

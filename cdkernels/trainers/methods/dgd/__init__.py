@@ -29,7 +29,8 @@ def _write_summaries(run: Run, pipelines: Pipelines, results: Results) -> None:
 
 
 def train(settings: DgdSettings, data: Data, run: Run) -> Scores:
-    new_network(settings, 1)  # wrong weights should fail before the images are read
+    # Wrong weights should fail before the images are read.
+    new_network(settings, 1, run.first_weights())
     joint = JointSet(data["domain"], settings)
 
     run.open()

@@ -3,13 +3,17 @@
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cdkernels import _distributed
+from cdkernels.inference.checkpoints import load_checkpoint
 from cdkernels.inference.extraction import extract
 from cdkernels.models.dgd import DgdNetwork, new_classifier
+from cdkernels.models.weights.files import CHECKPOINT
 from cdkernels.nn.dropout import DomainGuidedDropout
 from cdkernels.nn.impact import ImpactAccumulator
 from cdkernels.plots.impact import plot_score_correlation, plot_sorted_scores
@@ -25,22 +29,27 @@ def network_arguments(settings: DgdSettings, classes: int) -> dict[str, Any]:
     return {"arch": settings.arch, **sizes, "unit_features": settings.unit_features}
 
 
-def new_network(settings: DgdSettings, classes: int) -> DgdNetwork:
+def new_network(settings: DgdSettings, classes: int, origin: str) -> DgdNetwork:
     arguments = network_arguments(settings, classes)
     return first_network(
-        lambda weights: DgdNetwork(**arguments, weights=weights), settings.weights, settings.arch
+        lambda weights: DgdNetwork(**arguments, weights=weights), origin, settings.arch
     )
+
+
+def _stage_of_checkpoint(folder: Path) -> str:
+    return load_checkpoint(folder)["history"][-1]["stage"] if (folder / CHECKPOINT).exists() else ""
 
 
 class Pipelines:
     def __init__(self, data: JointSet, run: Run, settings: DgdSettings) -> None:
         self.data, self.run, self.settings = data, run, settings
         self.chosen = [name for name in PIPELINES if {name, "all"} & set(settings.pipeline)]
-        # The run's own checkpoint and pictures are those of its best model for all domains.
+        # The run's own checkpoint and pictures are those of its best model for all domains. Once it has
+        # such a model it keeps it, since features may have been made with it.
         trained = {name.removeprefix("ft-") for name in self.chosen}
-        self.main = next(
-            p for p in ("jstl+dgd", "jstl+dropout", "jstl", "individually") if p in trained
-        )
+        best = next(p for p in ("jstl+dgd", "jstl+dropout", "jstl", "individually") if p in trained)
+        kept = _distributed.on_rank_zero(_stage_of_checkpoint, run.folder)
+        self.main = kept if kept.startswith("jstl") and kept in trained else best
         self.results: dict[str, dict[str, dict[str, float]]] = {}  # [pipeline][domain][measure]
         self.last_stage: dict[str, Classification] = {}
         self.joint = functools.cache(self._joint)
@@ -85,8 +94,9 @@ class Pipelines:
         s, classes = self.settings, sum(member.classes for member in members)
         create = network_arguments(s, classes)
         earlier = None if start is None else self.joint(start)
+        origin = "none" if self.run.has_checkpoint(name) else s.weights
         self.run.reseed(f"{name}/network")
-        network = new_network(s, classes) if earlier is None else copy.deepcopy(earlier)
+        network = new_network(s, classes, origin) if earlier is None else copy.deepcopy(earlier)
         if kind.startswith("ft-"):
             network.fc8 = new_classifier(classes)
         network.dropout = guided or nn.Dropout(0.5)

@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from cdkernels._errors import InputError
 from cdkernels.models.backbones import BACKBONES
@@ -77,6 +77,12 @@ class DgdSettings(Settings):
     convention: str = option("code", "how masks are scaled", choices=("code", "paper"))
     unit_features: bool = option(True, "scale retrieval features to length 1")
     masked_features: bool = option(False, "score with the masked feature, as the paper describes")
+
+    @classmethod
+    def resumed(cls, stored: dict[str, Any], given: dict[str, Any]) -> Self:
+        """Pipelines are added to those that the run has, so that it keeps their results."""
+        pipelines = dict.fromkeys((*stored.get("pipeline", ()), *given.get("pipeline", ())))
+        return super().resumed(stored, given | {"pipeline": tuple(pipelines)})
 
     @property
     def group_rows(self) -> int | None:

@@ -42,11 +42,10 @@ def train(settings: IdmSettings, data: Data, run: Run) -> Scores:
     arguments["fit_size"] = run.stored_architecture().get("create", {}).get("fit_size", True)
     run.reseed("network")
     network = first_network(
-        lambda weights: create(**arguments, weights=weights), settings.weights, settings.arch
+        lambda weights: create(**arguments, weights=weights), run.first_weights(), settings.arch
     )
-    if (
-        arguments["idm"] and not settings.layer
-    ):  # a wrong stage should fail before the images are read
+    # A wrong stage should fail before the images are read.
+    if arguments["idm"] and not settings.layer:
         network.check_stage(settings.stage)
     source_loader = ImageLoader(source_images, settings.loading)
     target_loader = ImageLoader(target_images, settings.loading)

@@ -1,0 +1,59 @@
+"""Reads a path pattern, such as `site/cam{camera}/{id}/*.jpg`."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from cdkernels._errors import InputError
+from cdkernels.data.image_set import Domain, ImageSet, as_files, fixed_part, labelled_domain
+from cdkernels.data.labels import SPLIT_WORDS, plain_word
+from cdkernels.data.readers.listing import examples, images_below
+
+FIELDS = ("{id}", "{camera}", "{split}")
+
+
+def is_pattern(path: Path) -> bool:
+    return fixed_part(path) != path
+
+
+def _expression(pattern: str) -> re.Pattern[str]:
+    """A field or a star matches as little of one name as it can. A repeated field matches alike."""
+    pieces, seen = [], set()
+    for piece in re.split(r"(\{\w*\}|\*)", pattern):
+        if piece in FIELDS:
+            pieces.append(f"(?P={piece[1:-1]})" if piece in seen else f"(?P<{piece[1:-1]}>[^/]+?)")
+            seen.add(piece)
+        elif re.fullmatch(r"\{\w*\}", piece):
+            raise InputError(f"{pattern}: expected fields among {', '.join(FIELDS)}, got {piece}")
+        else:
+            pieces.append("[^/]*?" if piece == "*" else re.escape(piece))
+    return re.compile("".join(pieces))
+
+
+def read_pattern(pattern: Path) -> Domain:
+    root = fixed_part(pattern)
+    expression, files = _expression(pattern.relative_to(root).as_posix()), images_below(root)
+    matches: dict[str, list[re.Match[str]]] = {}
+    for file in files:
+        found = expression.fullmatch(file, len(f"{root}/"))
+        if found and (
+            split := SPLIT_WORDS.get(plain_word(found.groupdict().get("split", "train")))
+        ):
+            matches.setdefault(split, []).append(found)
+    if not matches:
+        raise InputError(f"{pattern}: matches none of the {len(files)} images{examples(files)}")
+    ids, cameras = (
+        {
+            split: [found[field] for found in own]
+            for split, own in matches.items()
+            if field in expression.groupindex
+        }
+        for field in ("id", "camera")
+    )
+    splits = {
+        split: ImageSet(as_files(found.string for found in own)) for split, own in matches.items()
+    }
+    left_out = len(files) - sum(map(len, matches.values()))
+    return replace(
+        labelled_domain(pattern, splits, ids, cameras), layout="pattern", left_out=left_out
+    )

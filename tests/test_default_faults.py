@@ -1,0 +1,265 @@
+"""Inputs that default settings could get wrong. Each test asserts the right value or a clear refusal."""
+
+import contextlib
+import csv
+import io
+import json
+import os
+import resource
+import signal
+import stat
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import cdkernels
+from cdkernels.cli import main
+
+BRIEF = {"epochs": 1, "iters": 2, "tensorboard": False, "workers": 1}
+
+
+@pytest.fixture(autouse=True)
+def own_cache_and_seed(tmp_path, monkeypatch):
+    monkeypatch.setenv("CDKERNELS_CACHE", str(tmp_path / "default-cache"))
+    torch.manual_seed(0)
+
+
+def call(*words):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = main([str(word) for word in words])
+    return status, out.getvalue(), err.getvalue()
+
+
+def picture(file, person, shot=0):
+    """Pictures of one person are alike, and unlike any other's."""
+    look = np.random.default_rng(person).integers(30, 226, (4, 4, 3)).repeat(4, 0).repeat(4, 1)
+    noise = np.random.default_rng([person, shot]).integers(-9, 10, look.shape)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray((look + noise).astype(np.uint8)).save(file)
+    return file
+
+
+def people(folder, count=4, shots=10):
+    for person in range(count):
+        for shot in range(shots):
+            picture(folder / f"person{person}" / f"{shot}.png", person, shot)
+    return folder
+
+
+def scored_people(folder):
+    for person in range(4):
+        for shot, split in enumerate(["train"] * 9 + ["query", "gallery"]):
+            picture(folder / split / f"person{person}" / f"{shot}.png", person, shot)
+    return folder
+
+
+def rows_of(file):
+    return list(csv.DictReader(file.read_text().splitlines()))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    root = tmp_path_factory.mktemp("trained")
+    data = people(root / "people")
+    cdkernels.train("dgd", domain=data, out=root / "run", pipeline="jstl", cache="memory", **BRIEF)
+    return root / "run"
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """A write past that size fails, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+# Files of features
+
+
+def test_cluster_does_not_give_a_row_the_path_of_another_folders_image(run, tmp_path):
+    """Only the files' last names are compared, and each camera numbers its frames from 0."""
+    cameras = ["cam1", "cam2", "cam10"]  # a folder lists cam10 before cam2
+    lines = ["path,camera"]
+    for person, camera in enumerate(cameras):
+        for shot in range(8):
+            picture(tmp_path / "crops" / camera / f"{shot}.png", person, shot)
+            lines.append(f"{camera}/{shot}.png,{camera}")
+    (manifest := tmp_path / "crops" / "cameras.csv").write_text("\n".join(lines))
+    features, out = tmp_path / "f.npy", tmp_path / "labels.csv"
+    assert call("embed", run, tmp_path / "crops", "--out", features)[0] == 0
+
+    status, _, err = call("cluster", features, "--data", manifest, "--k1", 6, "--out", out)
+    if status:
+        assert "cam10" in err or "order" in err
+    else:
+        embedded = {row["row"]: row["path"] for row in rows_of(tmp_path / "f.names.csv")}
+        assert {row["row"]: row["path"] for row in rows_of(out)} == embedded
+
+
+def test_an_embed_that_fails_halfway_leaves_no_new_features_under_old_names(run, tmp_path):
+    """The features are replaced before the names. Here the disk fills between the two."""
+    deep = "/".join(["d" * 200] * 8)  # so that the names take more room than the features
+    for person in range(4):
+        picture(tmp_path / "monday" / f"person{person}.png", person)
+        picture(tmp_path / "tuesday" / deep / f"{9 - person}-person{person}.png", person)
+    gallery, out = tmp_path / "gallery.npy", tmp_path / "matches.csv"
+    assert call("embed", run, tmp_path / "monday", "--out", gallery)[0] == 0
+    with files_limited_to(gallery.stat().st_size + 500):
+        assert call("embed", run, tmp_path / "tuesday", "--out", gallery)[0] == 1
+
+    query = tmp_path / "monday" / "person0.png"
+    status, _, err = call("search", run, query, "--gallery", gallery, "--top", 1, "--out", out)
+    if status:
+        assert "gallery" in err
+    else:
+        assert rows_of(out)[0]["match"].endswith("person0.png")
+
+
+def test_search_does_not_draw_a_replaced_image_with_the_old_ones_similarity(run, tmp_path):
+    """Only the names are compared, so the picture shows a stranger as a match of 1.000."""
+    for person in range(4):
+        picture(tmp_path / "crops" / f"{person}.png", person)
+    query, gallery = picture(tmp_path / "wanted.png", 0), tmp_path / "gallery.npy"
+    assert call("embed", run, tmp_path / "crops", "--out", gallery)[0] == 0
+    picture(tmp_path / "crops" / "0.png", person=77)
+
+    files = "--out", tmp_path / "matches.csv", "--plot", tmp_path / "matches.png"
+    _, _, err = call("search", run, query, "--gallery", gallery, *files)
+    assert "changed" in err
+
+
+def test_search_does_not_draw_over_an_image_of_its_gallery(run, tmp_path):
+    """An output that is the query is refused. One that is among the gallery's images is not."""
+    files = [picture(tmp_path / "crops" / f"{person}.png", person) for person in range(4)]
+    before = files[2].read_bytes()
+    outputs = "--out", tmp_path / "matches.csv", "--plot", files[2]
+    call("search", run, files[0], "--gallery", tmp_path / "crops", *outputs)
+    assert files[2].read_bytes() == before
+
+
+# Run folders and the cache
+
+
+def test_a_run_folder_within_the_data_is_not_read_as_an_identity(tmp_path):
+    """As with `--domain . --out run`. The run's own plots make `resume` see other images."""
+    data = people(tmp_path / "people")
+    try:
+        cdkernels.train("dgd", domain=data, out=data / "run", pipeline="jstl", **BRIEF)
+    except cdkernels.InputError as error:
+        assert "`out`" in str(error) or "inside" in str(error) or "within" in str(error)
+    else:
+        assert cdkernels.train("dgd", out=data / "run", resume=True).history
+
+
+def test_a_run_resumes_after_its_first_weights_have_moved(tmp_path):
+    """The checkpoint has every weight. Yet the old path is opened, and the new one is refused."""
+    data = people(tmp_path / "people", shots=12)
+    brief = BRIEF | {"target": data, "batch_size": 8, "k1": 8}
+    cdkernels.train("cluster-contrast", out=tmp_path / "first", **brief)
+    cdkernels.train("cluster-contrast", out=tmp_path / "run", weights=tmp_path / "first", **brief)
+    moved = (tmp_path / "first").rename(tmp_path / "archived")
+
+    resume = {"out": tmp_path / "run", "resume": True, "epochs": 2}
+    try:
+        result = cdkernels.train("cluster-contrast", **resume)
+    except cdkernels.InputError:
+        result = cdkernels.train("cluster-contrast", weights=moved, **resume)
+    assert len(result.history) == 2
+
+
+def test_weights_imagenet_is_not_taken_for_a_folder_of_that_name(tmp_path, monkeypatch):
+    """The paper recipe's default. Beside a copy of ImageNet, it looks for imagenet/checkpoint.pt."""
+    import timm
+    import torchvision
+
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: torchvision.models.resnet18())
+    data = people(tmp_path / "people", shots=12)
+    (tmp_path / "imagenet" / "train").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    settings = {"arch": "resnet18", "weights": "imagenet", "batch_size": 8, "k1": 8}
+    assert cdkernels.train("cluster-contrast", target=data, out="run", **settings, **BRIEF).history
+
+
+def test_adding_a_baseline_pipeline_keeps_the_runs_model_and_results(tmp_path):
+    """The joint model gives way to one domain's own, and its scores leave results.json."""
+    data = scored_people(tmp_path / "people")
+    cdkernels.train("dgd", domain=data, out=tmp_path / "run", pipeline="jstl", **BRIEF)
+    before = cdkernels.load(tmp_path / "run").embed(data)[1]
+
+    cdkernels.train("dgd", out=tmp_path / "run", resume=True, pipeline="individually")
+    results = json.loads((tmp_path / "run" / "results.json").read_text())
+    is_same_model = np.allclose(cdkernels.load(tmp_path / "run").embed(data)[1], before, atol=1e-5)
+    assert (set(results), is_same_model) == ({"jstl", "individually"}, True)
+
+
+def test_decoded_images_are_private_in_a_cache_folder_that_exists(tmp_path):
+    """Only a folder that the run makes is private. In a shared one, anyone can read every image."""
+    data = people(tmp_path / "people")
+    data.chmod(0o700)
+    (scratch := tmp_path / "scratch").mkdir()
+    scratch.chmod(0o1777)
+    mask = os.umask(0o022)
+    try:
+        cdkernels.train(
+            "dgd", domain=data, out=tmp_path / "run", pipeline="jstl", cache=scratch, **BRIEF
+        )
+    finally:
+        os.umask(mask)
+    files = list(scratch.glob("*.pixels"))
+    assert [stat.filemode(f.stat().st_mode) for f in files if f.stat().st_mode & 0o044] == []
+
+
+def test_cache_none_does_not_write_the_images_to_a_folder_named_none(tmp_path, monkeypatch):
+    """`--weights none` means no weights. `--cache none` stores every image in ./none."""
+    data = people(tmp_path / "people")
+    monkeypatch.chdir(tmp_path)
+    brief = "--pipeline", "jstl", "--epochs", 1, "--iters", 2, "--no-tensorboard"
+    status, _, err = call(
+        "train", "dgd", "--domain", data, "--out", "run", "--cache", "none", *brief
+    )
+    assert not (tmp_path / "none").exists()
+    assert status == 0 or "off" in err
+
+
+# Manifests
+
+
+def test_a_class_column_does_not_take_the_place_of_an_identity_column(tmp_path):
+    """Six vehicles are read as the two identities car and van, and would be scored as such."""
+    lines = ["path,vehicle_id,class"]
+    for row in range(12):
+        picture(tmp_path / f"{row}.png", row // 2, row)
+        lines.append(f"{row}.png,{row // 2},{'car' if row < 6 else 'van'}")
+    (manifest := tmp_path / "vehicles.csv").write_text("\n".join(lines))
+
+    status, out, err = call("inspect", manifest, "--json")
+    if status or "warning" in err:
+        assert "class" in err and "vehicle" in err
+    else:
+        assert json.loads(out)["splits"]["train"]["identities"] == 6
+
+
+def test_negative_ids_other_than_junk_are_trained_on(tmp_path):
+    """Only -1 is junk, and `inspect` counts six identities. Training drops three without a word."""
+    hashes = [-1839201, 77120, -90417, 5512093, -4410, 310877]
+    lines = ["path,id"]
+    for row in range(48):
+        picture(tmp_path / f"{row}.png", row % 6, row)
+        lines.append(f"{row}.png,{hashes[row % 6]}")
+    (manifest := tmp_path / "people.csv").write_text("\n".join(lines))
+
+    brief = "--pipeline", "jstl", "--epochs", 1, "--iters", 2, "--no-tensorboard"
+    status, _, err = call("train", "dgd", "--domain", manifest, "--out", tmp_path / "run", *brief)
+    if status or "warning" in err:
+        assert "negative" in err or "junk" in err
+    else:
+        weights = torch.load(tmp_path / "run" / "checkpoint.pt")["state_dict"]
+        assert len(weights["fc8.weight"]) == 6
