@@ -21,7 +21,8 @@ class Model:
     """A trained network for one domain, with its preprocessing. `load` makes one.
 
     Wherever a method takes images, they are a path as on the command line (an image, a folder or a data
-    set), or a list of paths or of PIL images. A model works in its own process alone.
+    set), uint8 RGB pixels as an array or a tensor, [H, W, 3] or [N, H, W, 3], or a list of paths, PIL
+    images or such pixels. A model works in its own process alone.
 
     Example:
         >>> import tempfile, numpy as np, cdkernels
@@ -65,7 +66,7 @@ class Model:
     def predict(
         self, images: Any, *, split: str | None = None
     ) -> tuple[list[str], list[str], np.ndarray]:
-        """Classifies some faces.
+        """Classifies some images.
 
         Args:
             images, split: As in `embed`.
@@ -89,13 +90,15 @@ class Model:
     ) -> dict[str, Any]:
         """Scores the model on a data set's test part.
 
+        Where a set of identities has no queries, each image is a query against all the others.
+
         Args:
             data: PATH or LAYOUT:PATH.
             rerank: As in `evaluate_retrieval`: False, True or "camera".
             plot: A picture to draw, of the nearest images or of the confusions.
 
         Returns:
-            Fractions by name: mAP and CMC, or accuracy and recall.
+            Fractions by name: mAP, CMC and mINP, or accuracy and recall.
 
         Raises:
             InputError: The data has no labelled test part, or no query has a match.
@@ -158,11 +161,13 @@ def load(
     """Opens a trained model. No code from the file is run.
 
     Args:
-        path: A run folder, a checkpoint in it, or a checkpoint of a method's authors.
+        path: A run folder, a checkpoint in it, a checkpoint of a method's authors, or timm/NAME
+            for a pretrained model as it is.
         device: "auto" takes a GPU if there is one.
         domain: Whose batch norm to use, "target" or "source".
         precision: "bfloat16" or "float16" runs the network in 16 bits. Features stay float32.
-        height, width: The input size of a model that does not store its own. The default is its paper's.
+        height, width: The input size of a model that does not store its own. The default is its
+            paper's, or timm's.
 
     Returns:
         A `Model`.
@@ -223,9 +228,9 @@ def train(
     process group exists, all its processes must call this together, and they share the work.
 
     Args:
-        method: "idm", "dgd", "agra" or "cluster-contrast".
+        method: "idm", "dgd", "agra", "cluster-contrast" or "supervised".
         out: The run folder.
-        recipe: "small" or "paper". None is "small", or a resumed run's own.
+        recipe: "auto", "small" or "paper". None is "auto", or a resumed run's own.
         resume: Continue the run in `out`, with its stored settings.
         **settings: The flags of `cdkernels train METHOD --help`, with underscores.
 

@@ -68,7 +68,10 @@ def heartbeat() -> Iterator[None]:
     def beat() -> None:
         while not finished.wait(LONGEST_SILENCE / 8):
             if time.monotonic() - _last_line >= LONGEST_SILENCE:
-                counts = ", ".join(f"{bar.desc} {bar.n}/{bar.total}" for bar in list(_open_bars))
+                counts = ", ".join(
+                    f"{bar.desc} {bar.n}/{bar.total}" + (f", {bar.postfix}" if bar.postfix else "")
+                    for bar in list(_open_bars)
+                )
                 say(
                     f"{counts or 'working'}  ({tqdm.format_interval(time.monotonic() - start)} so far)"
                 )

@@ -68,7 +68,7 @@ def test_a_missing_library_warns_once_and_uses_the_reference(monkeypatch):
         for dtype in (torch.float32, torch.float32, torch.bfloat16):
             assert len(cdkernels.IDM(4)(torch.ones(2, 4, 2, 2, dtype=dtype))[0]) == 3
     assert len(caught) == 1
-    assert "no C++ compiler was found. Install" in str(caught[0].message)
+    assert "no C++ compiler was found. On Linux, macOS or WSL 2, install" in str(caught[0].message)
     with pytest.raises(RuntimeError, match="unavailable"), cdkernels.backend("cpu"):
         pass
 

@@ -75,7 +75,7 @@ def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch):
     assert (
         status,
         f"torch {torch.__version__}" in out,
-        "cpu (portable): ok: augment, centres, crop, " in out,
+        "cpu (portable): ok: augment, centres, conv, crop, " in out,
     ) == (
         0,
         True,

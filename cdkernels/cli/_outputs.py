@@ -2,11 +2,18 @@
 
 import contextlib
 import glob
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from cdkernels._errors import InputError
 from cdkernels._files import is_run_folder
+
+if TYPE_CHECKING:
+    from cdkernels.data.named import NamedImages
 
 # A result NAME.SUFFIX has companions NAME.ENDING.
 COMPANIONS = {".names.csv": ".npy", ".origin.json": ".npy", ".no-face.csv": ".csv"}
@@ -71,3 +78,33 @@ def refuse_overwriting(outputs: Sequence[Path | None], inputs: Sequence[Path | s
             raise InputError(
                 f"{out} would overwrite an input of other commands: it belongs to {owner}"
             )
+
+
+def check_is_new_folder(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(
+            f"{folder} is not an empty folder, and clusters must not mix with what is there"
+        )
+
+
+def link_into_folders(folder: Path, labels: np.ndarray, images: "NamedImages") -> None:
+    """A folder for each label, which appears whole or not at all. Rows keep the names apart.
+
+    A box or an array has no file of its own, and is saved as one.
+    """
+    whole, folder = images.joined(), folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        for row, label in enumerate(labels.tolist()):
+            (own := Path(scratch, "clusters", str(label))).mkdir(parents=True, exist_ok=True)
+            stored, has_box = (
+                whole.images[row],
+                whole.boxes is not None and not np.isnan(whole.boxes[row]).any(),
+            )
+            if has_box or isinstance(stored, np.ndarray):
+                whole.subject(row).save(own / f"row{row}.png")
+            else:
+                (own / f"row{row}-{Path(stored).name[-60:]}").symlink_to(Path(stored).resolve())
+        if folder.exists():
+            folder.rmdir()
+        Path(scratch, "clusters").rename(folder)

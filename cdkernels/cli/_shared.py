@@ -26,13 +26,17 @@ def as_flags(message: str, settings: Collection[str] | None = None) -> str:
     return re.sub(r"`(\w+)(=False)?`", respelled, message)
 
 
+def number_or_auto(text: str) -> float | str:
+    return "auto" if text.lower() == "auto" else float(text)
+
+
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "run", type=Path, help="a run folder, or a checkpoint of ours or the authors'"
+        "run", type=Path, help="a run folder, a checkpoint of ours or the authors', or timm/NAME"
     )
     parser.add_argument(
         "--domain",

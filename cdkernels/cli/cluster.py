@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from cdkernels._console import say
 from cdkernels._errors import InputError
 from cdkernels._files import as_text_cell, open_matrix, write_csv
-from cdkernels.cli._outputs import refuse_overwriting
+from cdkernels.cli._outputs import check_is_new_folder, link_into_folders, refuse_overwriting
+from cdkernels.cli._shared import number_or_auto
 from cdkernels.inference.devices import resolve_device
 from cdkernels.retrieval._inputs import as_matrix, check_counts
+from cdkernels.retrieval.automatic import centred, cluster_counts, suited_neighbours, widest_radius
 from cdkernels.retrieval.index import neighbourhoods
 from cdkernels.retrieval.jaccard import check_radius
 from cdkernels.retrieval.knn.neighbours import ENGINES
@@ -25,29 +28,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, help="a CSV file; -1 marks an outlier")
     parser.add_argument(
         "--eps",
-        type=float,
+        type=number_or_auto,
         nargs="+",
         action="extend",
-        help="one or more radii, a column each (0.6)",
+        help="one or more radii, a column each; auto chooses one from the features (auto)",
     )
-    parser.add_argument("--k1", type=int, default=30)
+    parser.add_argument("--k1", type=int, help="(30; fewer for a small set with --eps auto)")
     parser.add_argument("--k2", type=int, default=6)
     parser.add_argument("--min-samples", type=int, default=4)
     parser.add_argument(
-        "--jaccard", choices=VARIANTS, default="idm", help="camera needs --data (idm)"
+        "--jaccard",
+        choices=VARIANTS,
+        help="(camera where --data gives cameras; else spcl with --eps auto, and idm with a number)",
+    )
+    parser.add_argument(
+        "--centre",
+        action=argparse.BooleanOptionalAction,
+        help="subtract each camera's mean feature first (with --eps auto)",
+    )
+    parser.add_argument(
+        "--guess-cameras",
+        type=int,
+        help="groups of similar backgrounds that stand in for cameras (as in training, with --eps auto)",
     )
     parser.add_argument("--engine", choices=ENGINES, default="native")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--data", help="the images that were embedded, for their names and cameras")
     parser.add_argument("--split", help="the part of --data; by default the one that embed noted")
     parser.add_argument("--plot", type=Path, help="draw the first radius's clusters; needs --data")
+    parser.add_argument(
+        "--folders",
+        type=Path,
+        help="link the images into a new folder, with one in it for each cluster",
+    )
 
 
 def _embedded_images(arguments: argparse.Namespace, count: int) -> "NamedImages | None":
-    if arguments.data is None:
-        if arguments.plot or arguments.split or arguments.jaccard == "camera":
+    if arguments.data is None and not arguments.folders:
+        if (
+            arguments.plot
+            or arguments.split
+            or arguments.jaccard == "camera"
+            or arguments.guess_cameras
+        ):
             raise InputError(
-                "--plot, --split and --jaccard camera need --data, the embedded images"
+                "--plot, --split, --guess-cameras and --jaccard camera need --data, the embedded images"
             )
         return None
     from cdkernels.inference.embeddings import images_behind
@@ -55,16 +80,34 @@ def _embedded_images(arguments: argparse.Namespace, count: int) -> "NamedImages 
 
     if arguments.plot:
         picture_format(arguments.plot)
-    images = images_behind(arguments.features, count, arguments.data, arguments.split)
-    if arguments.jaccard == "camera" and images.cameras is None:
+    return images_behind(arguments.features, count, arguments.data, arguments.split)
+
+
+def _cameras(
+    arguments: argparse.Namespace, images: "NamedImages | None", is_auto: bool
+) -> tuple[np.ndarray | None, str]:
+    """The cameras to cluster by, and where they come from."""
+    if images is None:
+        return None, "no cameras"
+    from cdkernels.data.survey import cameras_to_guess, guessed_cameras, has_cameras
+
+    whole, guessed = images.joined(), arguments.guess_cameras
+    if guessed is None and is_auto and not arguments.jaccard:
+        guessed = cameras_to_guess(whole)
+    if guessed:
+        check_counts(guess_cameras=guessed)
+        return guessed_cameras(whole, guessed), f"{guessed} cameras guessed from the backgrounds"
+    if arguments.jaccard == "camera" and whole.cameras is None:
         raise InputError(
-            f"--jaccard camera needs each image's camera, and {arguments.data} gives none"
+            f"--jaccard camera needs each image's camera, and {images.origin} gives none"
         )
-    return images
+    if has_cameras(whole.cameras) or arguments.jaccard == "camera":
+        return whole.cameras, "the data's cameras"
+    return None, "no cameras"
 
 
 def _write_labels(
-    path: Path, labels: dict[float, np.ndarray], images: "NamedImages | None"
+    path: Path, labels: dict[float | str, np.ndarray], images: "NamedImages | None"
 ) -> None:
     columns = {"label" if len(labels) == 1 else f"label_eps{eps}": v for eps, v in labels.items()}
     names = {} if images is None else {"path": list(map(as_text_cell, images.names))}
@@ -73,27 +116,55 @@ def _write_labels(
 
 
 def run(arguments: argparse.Namespace) -> None:
-    radii = list(dict.fromkeys(arguments.eps or [0.6]))
-    for eps in radii:
+    radii = list(dict.fromkeys(arguments.eps or ["auto"]))
+    fixed, is_auto = [eps for eps in radii if eps != "auto"], "auto" in radii
+    for eps in fixed:
         check_radius("--eps", eps)
     check_counts(min_samples=arguments.min_samples)
     refuse_overwriting([arguments.out, arguments.plot], [arguments.features, arguments.data])
+    if arguments.folders:
+        check_is_new_folder(arguments.folders)
     features = as_matrix("features", open_matrix(arguments.features))
     images = _embedded_images(arguments, len(features))
+    cameras, their_origin = _cameras(arguments, images, is_auto)
 
     rows = as_unit_rows(features.to(resolve_device(arguments.device)))
-    cameras = None if images is None else images.cameras
-    definition = for_clustering(arguments.jaccard, len(rows), arguments.k1, arguments.k2, cameras)
+    if is_centred := is_auto if arguments.centre is None else arguments.centre:
+        rows = centred(rows, cameras)
+    variant = arguments.jaccard or (
+        "camera" if cameras is not None else "spcl" if is_auto else "idm"
+    )
+    k1 = (
+        arguments.k1
+        if arguments.k1 is not None
+        else suited_neighbours(len(rows))
+        if is_auto
+        else 30
+    )
+    say(f"--jaccard {variant} --k1 {k1} --{'' if is_centred else 'no-'}centre, with {their_origin}")
+    definition = for_clustering(variant, len(rows), k1, arguments.k2, cameras)
     found = neighbourhoods(rows, definition, arguments.engine, progress=sys.stderr.isatty())
-    results = dict(zip(radii, found.clusters(radii, arguments.min_samples), strict=True))
-
-    _write_labels(arguments.out, results, images)
-    for eps, labels in results.items():
-        sizes = np.bincount(labels[labels >= 0])
-        print(
-            f"eps {eps}: {len(sizes)} clusters, {(labels < 0).sum()} outliers, "
-            f"largest cluster {sizes.max(initial=0)}"
+    clustered = (
+        dict(
+            zip(
+                fixed,
+                zip(fixed, found.clusters(fixed, arguments.min_samples), strict=True),
+                strict=True,
+            )
         )
+        if fixed
+        else {}
+    )
+    if is_auto:
+        clustered["auto"] = widest_radius(found, arguments.min_samples)
+    results = {name: clustered[name][1] for name in radii}
+
+    if arguments.folders and images is not None:
+        link_into_folders(arguments.folders, results[radii[0]], images)
+    _write_labels(arguments.out, results, images)
+    for eps, labels in map(clustered.__getitem__, radii):
+        count, outliers, largest = cluster_counts(labels).values()
+        print(f"eps {eps}: {count} clusters, {outliers} outliers, largest cluster {largest}")
     if arguments.plot and images is not None:
         from cdkernels.plots.clusters import plot_clusters
         from cdkernels.plots.figures import try_drawing

@@ -6,9 +6,10 @@ from typing import Any
 import cdkernels
 from cdkernels._console import is_first
 from cdkernels._errors import InputError
-from cdkernels.cli._shared import add_json_flag, as_flags, flag, print_scores
+from cdkernels.cli._shared import add_json_flag, as_flags, flag, number_or_auto, print_scores
 from cdkernels.trainers.options import item_type, option_of, spelled, takes_several
 from cdkernels.trainers.registry import METHODS, method_named
+from cdkernels.trainers.settings import Settings
 
 YES, NO = ("yes", "true", "t", "y", "1"), ("no", "false", "f", "n", "0")
 
@@ -19,12 +20,14 @@ def yes_or_no(text: str) -> bool:
     return text.lower() in YES
 
 
-def _help(entry: Field, recipes: dict[str, dict[str, Any]]) -> str:
+def _help(entry: Field, settings: type[Settings]) -> str:
     """The setting's meaning, and its value in each recipe."""
     meaning = as_flags(option_of(entry).meaning)
     if entry.default in ("", ()) or entry.name == "recipe":
         return meaning
-    defaults = {recipe: values.get(entry.name, entry.default) for recipe, values in recipes.items()}
+    defaults = {name: own.get(entry.name, entry.default) for name, own in settings.recipes.items()}
+    if entry.name in settings.from_data:
+        defaults["auto"] = "from the data"
     if len(distinct := set(defaults.values())) == 1:
         return f"{meaning} ({distinct.pop()})"
     return f"{meaning} ({', '.join(f'{recipe}: {value}' for recipe, value in defaults.items())})"
@@ -41,6 +44,8 @@ def _add_setting(parser: argparse.ArgumentParser, entry: Field, meaning: str) ->
     parsing: dict[str, Any] = {"type": item_type(entry)}
     if item_type(entry) is str:
         parsing = {"type": lambda text: spelled(entry, text), "choices": details.choices or None}
+    elif details.known:
+        parsing = {"type": number_or_auto}
     if takes_several(entry):
         parsing |= {"action": "extend", "nargs": "+"}
     parser.add_argument(name, *details.aliases, dest=entry.name, help=meaning, **parsing)
@@ -59,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add_json_flag(method)
         settings = method_named(name).settings
         for entry in fields(settings):
-            _add_setting(method, entry, _help(entry, settings.recipes))
+            _add_setting(method, entry, _help(entry, settings))
 
 
 def _given(arguments: argparse.Namespace, entry: Field) -> Any:

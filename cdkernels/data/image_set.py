@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -163,12 +164,17 @@ def from_files(rows: Sequence[tuple[str | Path, int, int]]) -> ImageSet:
 
 
 def concatenate(parts: Sequence[ImageSet]) -> ImageSet:
-    """The images, of any sizes, with the ids and boxes of several labelled sets."""
-    images = np.fromiter((image for part in parts for image in part.images), object)
-    boxes = np.concatenate(
-        [np.full((len(p), 4), np.nan) if p.boxes is None else p.boxes for p in parts]
+    """The images, of any sizes, with their boxes, and with ids and cameras if every set has them."""
+
+    def joined(columns: list[Any]) -> np.ndarray | None:
+        return None if any(column is None for column in columns) else np.concatenate(columns)
+
+    return ImageSet(
+        as_files(image for part in parts for image in part.images),
+        joined([part.ids for part in parts]),
+        joined([part.cameras for part in parts]),
+        joined([np.full((len(p), 4), np.nan) if p.boxes is None else p.boxes for p in parts]),
     )
-    return ImageSet(images, np.concatenate([np.asarray(part.ids) for part in parts]), boxes=boxes)
 
 
 def renumbered(images: ImageSet) -> tuple[ImageSet, int]:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from cdkernels._errors import InputError
 from cdkernels.data import read_images
-from cdkernels.data.image_set import ImageSet, as_files, fixed_part
+from cdkernels.data.image_set import ImageSet, as_files, concatenate, fixed_part
 from cdkernels.data.pictures import upright_rgb
 from cdkernels.data.readers.layouts import split_layout
 
@@ -22,11 +23,8 @@ class NamedImages:
     names: list[str]
     parts: list[ImageSet]
 
-    @property
-    def cameras(self) -> np.ndarray | None:
-        """None unless every image has one."""
-        known = [part.cameras for part in self.parts if part.cameras is not None]
-        return np.concatenate(known) if len(known) == len(self.parts) else None
+    def joined(self) -> ImageSet:
+        return concatenate(self.parts)
 
     def digests(self) -> list[str]:
         """Enough of each image's digest to notice that it was replaced."""
@@ -52,6 +50,21 @@ def _from_path(given: Path, split: str | None) -> NamedImages:
     return NamedImages(str(path), names, list(parts.values()))
 
 
+def _as_pixels(given: np.ndarray | Tensor, name: str) -> np.ndarray:
+    """Only uint8 RGB says what its numbers mean."""
+    if (
+        str(given.dtype).removeprefix("torch.") != "uint8"
+        or given.ndim not in (3, 4)
+        or given.shape[-1] != 3
+        or 0 in given.shape
+    ):
+        raise InputError(
+            f"{name}: expected uint8 RGB pixels as [H, W, 3] or [N, H, W, 3], got {given.dtype} "
+            f"{list(given.shape)}"
+        )
+    return given.cpu().numpy() if isinstance(given, Tensor) else given
+
+
 def _from_list(items: Sequence[Any]) -> NamedImages:
     names: list[str] = []
     stored: list[np.ndarray | str] = []
@@ -59,12 +72,15 @@ def _from_list(items: Sequence[Any]) -> NamedImages:
         if isinstance(item, Image.Image):
             names.append(f"image {index}")
             stored.append(np.asarray(upright_rgb(item, names[-1])))
+        elif isinstance(item, np.ndarray | Tensor) and item.ndim != 4:
+            names.append(f"image {index}")
+            stored.append(_as_pixels(item, names[-1]))
         elif isinstance(item, str | os.PathLike):
             names.append(os.fspath(item))
             stored.append(names[-1])
         else:
             raise InputError(
-                f"image {index}: expected a path or a PIL image, got a {type(item).__name__}"
+                f"image {index}: expected a path, a PIL image or its pixels, got a {type(item).__name__}"
             )
     if not names:
         raise InputError("expected at least one image, got an empty list")
@@ -72,10 +88,13 @@ def _from_list(items: Sequence[Any]) -> NamedImages:
 
 
 def named_images(images: Any, split: str | None = None) -> NamedImages:
-    """From a path as on the command line, or from a list of paths or of PIL images."""
+    """From a path as on the command line, from pixels, or from a list of paths, PIL images or pixels."""
     if isinstance(images, str | os.PathLike):
         return _from_path(Path(images), split)
     if split is not None:
         raise InputError("`split` picks a part of a data set, and these images are a list")
+    if isinstance(images, np.ndarray | Tensor):
+        pixels = _as_pixels(images, "images")
+        images = list(pixels.reshape(-1, *pixels.shape[-3:]))
     is_list = isinstance(images, list | tuple)
     return _from_list(images if is_list else [images])

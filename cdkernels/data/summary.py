@@ -47,7 +47,7 @@ def without_junk(images: ImageSet) -> ImageSet:
     return images if is_known.all() else images.take(is_known)
 
 
-def _has_match(query: ImageSet, gallery: ImageSet) -> np.ndarray:
+def has_match(query: ImageSet, gallery: ImageSet) -> np.ndarray:
     """For each query, whether the gallery has its id from another camera."""
     ids, gallery_ids = np.asarray(query.ids), np.asarray(gallery.ids)
     if query.cameras is None or gallery.cameras is None:
@@ -72,7 +72,7 @@ def why_unscorable(domain: Domain) -> str | None:
     query, gallery = _test_parts(domain)
     if (query.cameras is None) != (gallery.cameras is None):
         return "has cameras for only one of its query and gallery"
-    if _has_match(query, gallery).any():
+    if has_match(query, gallery).any():
         return None
     if np.isin(np.asarray(query.ids), np.asarray(gallery.ids)).any():
         return "shows each query's identity from one camera alone, and such a match does not count"
@@ -86,7 +86,7 @@ def remark_on(domain: Domain) -> None:
         return
     if reason := why_unscorable(domain):
         warn(f"{domain.path} {reason}, so it cannot be scored")
-    elif unmatched := int((~_has_match(*_test_parts(domain))).sum()):
+    elif unmatched := int((~has_match(*_test_parts(domain))).sum()):
         say(
             f"{domain.path}: {unmatched} queries have no match from another camera, and are not scored"
         )

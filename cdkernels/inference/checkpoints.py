@@ -12,7 +12,7 @@ from cdkernels._errors import InputError
 from cdkernels._files import atomic_file
 from cdkernels.models.weights.files import read_weight_file
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 _ENTRIES = {"method": str, "settings": dict, "architecture": dict, "state_dict": dict}

@@ -139,11 +139,13 @@ def _is_same_path(first: str, second: str) -> bool:
     return all(a == b for a, b in zip(*ends, strict=False))
 
 
-def images_behind(path: Path, count: int, data: str, split: str | None) -> NamedImages:
+def images_behind(path: Path, count: int, data: str | None, split: str | None) -> NamedImages:
     """The images of a file of features, row for row. What `embed` wrote beside it must agree."""
     _, listing, origin_file = files_of(path)
     if (origin := _read_origin(origin_file)) and split is None:
         split = origin.split
+    if not (data := data or (origin.images if origin else None)):
+        raise InputError(f"nothing says which images {path} was made from; name them with `data`")
     images = named_images(data, split)
     if len(images.names) != count:
         raise InputError(
@@ -154,7 +156,8 @@ def images_behind(path: Path, count: int, data: str, split: str | None) -> Named
     for row, (name, other) in enumerate(zip(noted, images.names, strict=True)):
         if not _is_same_path(name, other):
             raise InputError(
-                f"row {row} of {path} is {name}, but {data} has {other} there; embed it, so that the order is the same"
+                f"row {row} of {path} is {name}, but {data} has {other} there; embed it, so that "
+                "the order is the same"
             )
     return _check_unchanged(images, origin)
 
@@ -169,6 +172,7 @@ def features_of(model: LoadedModel, given: Any, split: str | None = None) -> Emb
         isinstance(given, tuple | list)
         and len(given) == 2
         and isinstance(given[1], np.ndarray | torch.Tensor)
+        and not str(given[1].dtype).endswith("uint8")  # those are pixels
     ):
         names, values = given
         if values.ndim != 2 or len(names) != len(values):

@@ -1,7 +1,7 @@
 """Scores a model: mAP and CMC for retrieval, accuracy and recall for classification."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,47 +16,72 @@ from cdkernels._errors import InputError
 from cdkernels.data.faces.classes import relabelled
 from cdkernels.data.image_set import Domain
 from cdkernels.data.loading.loader import ImageLoader, LoaderOptions
-from cdkernels.data.summary import why_unscorable, without_junk
+from cdkernels.data.summary import has_match, why_unscorable, without_junk
 from cdkernels.inference.extraction import extract
 from cdkernels.inference.model import LoadedModel
 from cdkernels.models.dgd import DgdNetwork
 from cdkernels.plots.figures import plot_confusion, try_drawing
 from cdkernels.plots.sheets import Cell, draw_sheet
-from cdkernels.retrieval.ranking import evaluate_retrieval
+from cdkernels.retrieval.ranking import retrieval_scores
 from cdkernels.retrieval.single_shot import single_shot_cmc
 
 Scores = dict[str, Any]
 
 
+def _own_split(domain: Domain) -> str:
+    """The split to score, where a set has no queries."""
+    split = next((name for name in ("test", "gallery") if name in domain.splits), "train")
+    if split == "train":
+        say(
+            f"{domain.path} has no test split, so all its {len(domain.split(split))} images are scored"
+        )
+    return split
+
+
+def _first_output(network: nn.Module, images: Tensor) -> Tensor:
+    return outputs[0] if isinstance(outputs := network(images), tuple) else outputs
+
+
 class RetrievalTest:
-    """A domain's queries and gallery."""
+    """A domain's queries and gallery. Without queries, each image is one against all the others."""
 
     def __init__(self, domain: Domain, options: LoaderOptions) -> None:
-        query, gallery = (domain.split(name, labelled=True) for name in ("query", "gallery"))
-        if reason := why_unscorable(domain):
-            raise InputError(f"{domain.path} {reason}")
-        self.query, self.gallery = (
-            ImageLoader(without_junk(part), options, augment=False) for part in (query, gallery)
-        )
+        if "query" in domain.splits:
+            parts = [domain.split(name, labelled=True) for name in ("query", "gallery")]
+            if reason := why_unscorable(domain):
+                raise InputError(f"{domain.path} {reason}")
+        else:
+            parts = [domain.split(_own_split(domain), labelled=True)]
+        loaders = [ImageLoader(without_junk(part), options, augment=False) for part in parts]
+        self.query, self.gallery = loaders[0], loaders[-1]
+        self.cameras = self.query.images.cameras, self.gallery.images.cameras
+        self.knows_cameras = self.cameras[0] is not None
+        if self.query is not self.gallery:
+            return
+        if not (self.knows_cameras and has_match(self.query.images, self.query.images).any()):
+            # With a camera to itself, an image is all that its query leaves out.
+            self.cameras, self.knows_cameras = (np.arange(len(self.query.ids)),) * 2, False
+        if len(np.unique(self.query.ids)) == len(self.query.ids):
+            raise InputError(
+                f"{domain.path}: no identity has two images, so there is no match to find"
+            )
 
-    def features(self, network: nn.Module, **options: Any) -> tuple[Tensor, Tensor]:
-        """`options` are those of `extract`."""
-        return extract(self.query, network, **options), extract(self.gallery, network, **options)
+    def features(
+        self, network: nn.Module, call: Callable[..., Tensor] = _first_output, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        """`call` and `options` are those of `extract`."""
+        query = extract(self.query, network, call, **options)
+        if self.gallery is self.query:
+            return query, query
+        return query, extract(self.gallery, network, call, **options)
 
     def score(self, query: Tensor, gallery: Tensor, rerank: bool | str = False) -> dict[str, float]:
-        cmc, mean_ap = evaluate_retrieval(
-            query,
-            gallery,
-            self.query.ids,
-            self.gallery.ids,
-            self.query.images.cameras,
-            self.gallery.images.cameras,
-            rerank=rerank,
-            progress=sys.stderr.isatty(),
-            group=_distributed.group(),
+        ids, is_shown = (self.query.ids, self.gallery.ids), sys.stderr.isatty()
+        cmc, mean_ap, mean_inp = retrieval_scores(
+            query, gallery, ids, self.cameras, 10, rerank, is_shown, _distributed.group()
         )
         ranks = {f"rank{k}": float(cmc[min(k, len(cmc)) - 1]) for k in (1, 5, 10)}
-        return {"mAP": float(mean_ap), **ranks}
+        return {"mAP": mean_ap, **ranks, "mINP": mean_inp}
 
     def plot(self, path: Path, query_features: Tensor, gallery_features: Tensor) -> None:
         """Eight queries beside their ten nearest gallery images, without those that scoring ignores."""
@@ -66,8 +91,8 @@ class RetrievalTest:
         lines = []
         for row, order in zip(rows, orders, strict=True):
             same = self.gallery.ids == self.query.ids[row]
-            if queries.cameras is not None and gallery.cameras is not None:
-                order = order[~(same & (gallery.cameras == queries.cameras[row]))[order]]
+            if self.cameras[0] is not None:
+                order = order[~(same & (self.cameras[1] == self.cameras[0][row]))[order]]
             nearest = [
                 Cell(gallery.subject(k), "royalblue" if same[k] else "orange") for k in order[:10]
             ]
@@ -115,10 +140,7 @@ def _evaluate_classifier(model: LoadedModel, data: Domain, plot: Path | None) ->
     """Scores the test split, or every image of a set that has no splits."""
     classes = model.classes
     assert classes is not None
-    split = "train" if list(data.splits) == ["train"] else "test"
-    images = relabelled(data, split, classes, model.source)
-    if split == "train":
-        say(f"{data.path} has no test split, so all its {len(images)} images are scored")
+    images = relabelled(data, _own_split(data), classes, model.source)
     model.remark_on(data.path, [images])
     outcome = np.asarray(images.ids), model.apply(images, "logits").argmax(1).numpy(), classes
     if plot:
@@ -127,18 +149,18 @@ def _evaluate_classifier(model: LoadedModel, data: Domain, plot: Path | None) ->
 
 
 def evaluate(model: LoadedModel, data: Domain, rerank: bool | str, plot: Path | None) -> Scores:
-    if model.classes is not None:
+    if model.takes_landmarks or (model.classes is not None and "query" not in data.splits):
         if rerank:
             raise InputError(
                 "`rerank` is for re-identification models, and this one is a classifier"
             )
         return _evaluate_classifier(model, data, plot)
     test = RetrievalTest(data, model.loading)
-    if rerank == "camera" and test.query.images.cameras is None:
+    if rerank == "camera" and not test.knows_cameras:
         raise InputError(f"re-ranking by camera needs each image's camera; {data.path} gives none")
     features = test.features(model.network, dtype=model.dtype)
     if plot:
         try_drawing(plot, test.plot, *features)
-    if isinstance(model.network, DgdNetwork):
+    if isinstance(model.network, DgdNetwork) and test.query is not test.gallery:
         return with_single_shot_scores(test, *features, rerank)
     return test.score(*features, rerank)

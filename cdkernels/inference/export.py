@@ -42,10 +42,20 @@ def _program(model: LoadedModel) -> torch.export.ExportedProgram:
 
 
 def _notes(model: LoadedModel) -> dict[str, str]:
-    classes = model.classes
-    return {"input": str(model.loading.preparation)} | (
-        {"classes": json.dumps(classes)} if classes else {}
-    )
+    """How to prepare the input, as a sentence and as JSON values. `mean` and `std` are for levels in 0..1."""
+    preparation = model.loading.preparation
+    framing, levels = preparation.framing(augment=False), preparation.levels
+    values = {
+        "height": preparation.height,
+        "width": preparation.width,
+        "resized_height": framing.height,  # before a central crop
+        "resized_width": framing.width,
+        "resampling": framing.resample,
+        "normalization": levels.kind,
+        "mean": levels.per_channel["mean"],
+        "std": levels.per_channel["std"],
+    } | ({"classes": model.classes} if model.classes else {})
+    return {"input": str(preparation)} | {name: json.dumps(value) for name, value in values.items()}
 
 
 def _onnx(model: LoadedModel) -> Exported:

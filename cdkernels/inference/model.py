@@ -1,4 +1,4 @@
-"""Opens a checkpoint, ours or the authors', as a model that is ready to use."""
+"""Opens a checkpoint, ours or the authors', or a pretrained model of timm, as a model that is ready to use."""
 
 import hashlib
 from collections.abc import Sequence
@@ -19,7 +19,12 @@ from cdkernels.data.loading.recipes import preparation_of
 from cdkernels.inference.checkpoints import load_checkpoint
 from cdkernels.inference.devices import resolve_device, warn_of_slow_precision
 from cdkernels.inference.extraction import extract
-from cdkernels.inference.networks import NETWORKS, as_our_checkpoint, for_domain
+from cdkernels.inference.networks import (
+    NETWORKS,
+    as_our_checkpoint,
+    for_domain,
+    pretrained_checkpoint,
+)
 from cdkernels.models.weights import load_weights
 from cdkernels.models.weights.files import weights_in
 from cdkernels.nn.fusion import install_all
@@ -92,19 +97,24 @@ def open_model(
         raise InputError(f"`domain`: expected {' or '.join(DOMAINS)}, got {domain!r}")
     if (precision := str(precision).removeprefix("torch.").lower()) not in PRECISIONS:
         raise InputError(f"`precision`: expected one of {', '.join(PRECISIONS)}, got {precision!r}")
-    place, checkpoint = resolve_device(device), load_checkpoint(path)
-    if is_foreign := "format_version" not in checkpoint:
+    place, is_foreign = resolve_device(device), True
+    if path.as_posix().startswith("timm/") and not path.exists():
+        checkpoint = pretrained_checkpoint(
+            path.as_posix(), _other_size({}, height=height, width=width)
+        )
+    elif is_foreign := "format_version" not in (checkpoint := load_checkpoint(path)):
         checkpoint = as_our_checkpoint(path, weights_in(checkpoint))
     settings, architecture = checkpoint["settings"], checkpoint["architecture"]
     other_size = _other_size(settings, height=height, width=width)
     if other_size and not is_foreign:
         raise InputError(
-            f"`height` and `width`: {path} was trained at {settings['height']} x {settings['width']}, and keeps that size"
+            f"`height` and `width`: {path} was trained at {settings['height']} x "
+            f"{settings['width']}, and keeps that size"
         )
     settings = settings | other_size
     if is_foreign:
         say(
-            f"{path} does not store its input size; using {settings['height']} x {settings['width']} (`height`, `width`)"
+            f"{path}: using an input of {settings['height']} x {settings['width']} (`height`, `width`)"
         )
     try:
         preparation = preparation_of(settings)
@@ -119,8 +129,8 @@ def open_model(
     return LoadedModel(
         install_all(for_domain(network, architecture, domain).eval().to(place)),
         LoaderOptions(preparation, place, batch_size=settings.get("test_batch_size", 256)),
-        _digest(weights, f"{domain}{other_size or ''}"),
+        _digest(weights, f"{domain}{other_size or checkpoint.get('size', '')}"),
         getattr(torch, precision),
         architecture.get("classes"),
-        settings.get("source", ""),
+        settings.get("source") or settings.get("data", ""),
     )

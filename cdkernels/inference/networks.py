@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from cdkernels._errors import InputError
 from cdkernels.models.agra import AgraNetwork, OneDomain
 from cdkernels.models.agra.foreign_keys import infer_agra_architecture
-from cdkernels.models.catalogue import contrast_network, idm_network
+from cdkernels.models.catalogue import contrast_network, idm_network, supervised_network
 from cdkernels.models.dgd import dgd_network
 from cdkernels.models.weights.foreign_keys import infer_reid_architecture, with_named_stages
+from cdkernels.models.weights.pretrained import timm_configuration, trunk_weights
 from cdkernels.nn.dsbn.convert import convert_bn_idm
 
 Architecture = dict[str, Any]  # plain values from which a network is rebuilt
@@ -22,6 +23,7 @@ Architecture = dict[str, Any]  # plain values from which a network is rebuilt
 NETWORKS: dict[str, Callable[[Architecture], nn.Module]] = {
     "idm": idm_network,
     "cluster-contrast": contrast_network,
+    "supervised": supervised_network,
     "dgd": dgd_network,
     "agra": lambda architecture: AgraNetwork(**architecture["create"]),
 }
@@ -57,6 +59,24 @@ def as_our_checkpoint(path: Path, weights: dict[str, Tensor]) -> dict[str, Any]:
     }
 
 
+def pretrained_checkpoint(arch: str, size: dict[str, int]) -> dict[str, Any]:
+    """Describes timm/NAME as a checkpoint of ours would. Its features are its pooled output."""
+    own = timm_configuration(arch)
+    size = dict(zip(("height", "width"), own.input_size[1:], strict=True)) | size
+    settings = size | {"normalization": "standard", "mean": own.mean, "std": own.std}
+    settings["preprocessing"] = "warp" if own.interpolation == "bilinear" else "pad-crop"
+    architecture = {"create": {"arch": arch, **size}, "pooling": "average"}
+    with torch.random.fork_rng(devices=[]):
+        network = contrast_network(architecture, trunk_weights("imagenet", arch))
+    return {
+        "method": "cluster-contrast",
+        "settings": settings,
+        "architecture": architecture,
+        "state_dict": network.state_dict(),
+        "size": size,
+    }
+
+
 def for_domain(network: nn.Module, architecture: Architecture, domain: str) -> nn.Module:
     """The form that serves "source" or "target". An AGRA network that never adapted has one form."""
     if isinstance(network, AgraNetwork):
@@ -68,9 +88,12 @@ def for_domain(network: nn.Module, architecture: Architecture, domain: str) -> n
 def inference_weights(network: nn.Module) -> dict[str, Tensor]:
     """The state dict without what only training used. A ResNet's keys become torchvision's."""
     state = (network.network if isinstance(network, OneDomain) else network).state_dict()
+    for_training: tuple[str, ...] = "idm", "fc8.", "dropout."
+    if not getattr(network, "gives_logits", False):
+        for_training += ("classifier.",)
     stem = "conv." if "conv.conv1.weight" in state else ""
     return {
         key.removeprefix(stem): value
         for key, value in state.items()
-        if not key.startswith(("idm", "classifier.", "fc8.", "dropout."))
+        if not key.startswith(for_training)
     }

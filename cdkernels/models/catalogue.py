@@ -26,6 +26,7 @@ def create(
     layer: str = "",
     channel_dim: int = 0,
     fit_size: bool = True,
+    last_stride: int = 1,
     weights: Mapping[str, Tensor] | None = None,
 ) -> ReidNetwork:
     """A network with one batch norm for all domains; see `ReidNetwork.split_domains`.
@@ -38,7 +39,9 @@ def create(
         raise InputError(f"`layer` is for timm/ networks; {arch} takes `stage`")
     is_small = arch == "small"
     pool = small.small_embedding(height, width) if is_small else nn.AdaptiveAvgPool2d(1)
-    trunk = build_trunk(arch, (height, width), weights, {"small": small.small_trunk}, fit_size)
+    trunk = build_trunk(
+        arch, (height, width), weights, {"small": small.small_trunk}, fit_size, last_stride
+    )
     head: dict[str, Any] = {
         "num_classes": num_classes,
         "num_features": num_features,
@@ -75,5 +78,12 @@ def contrast_network(architecture: dict[str, Any], weights: Weights = None) -> R
     network = create(**architecture["create"], num_classes=None, idm=False, weights=weights)
     if architecture["pooling"] == "gem" and architecture["create"]["arch"] in RESNETS:
         network.gap = GeneralizedMeanPooling()
+    network.feat_bn.bias.requires_grad_(False)
+    return network
+
+
+def supervised_network(architecture: dict[str, Any], weights: Weights = None) -> ReidNetwork:
+    network = create(**architecture["create"], idm=False, weights=weights)
+    network.domains, network.gives_logits = 1, "classes" in architecture
     network.feat_bn.bias.requires_grad_(False)
     return network

@@ -53,9 +53,11 @@ def _inception_trunk() -> Trunk:
 OWN_TRUNKS = {"small": small.small_trunk, "inception": _inception_trunk}
 
 
-def _flat_trunk(arch: str, size: tuple[int, int], weights: Weights) -> tuple[nn.Module, int]:
+def _flat_trunk(
+    arch: str, size: tuple[int, int], weights: Weights, last_stride: int
+) -> tuple[nn.Module, int]:
     """A module from images to [N, width], and that width."""
-    stages, widths, probe = build_trunk(arch, size, weights, OWN_TRUNKS)
+    stages, widths, probe = build_trunk(arch, size, weights, OWN_TRUNKS, last_stride=last_stride)
     if probe is not None:
         return stages["trunk"], widths[-1]
     if arch == "small":
@@ -79,10 +81,11 @@ class DgdNetwork(nn.Module):
         width: int,
         unit_features: bool,
         weights: Weights = None,
+        last_stride: int = 1,
     ) -> None:
         super().__init__()
         self.unit_features = unit_features
-        self.trunk, channels = _flat_trunk(arch, (height, width), weights)
+        self.trunk, channels = _flat_trunk(arch, (height, width), weights, last_stride)
         self.gather = GatherRows()
         self.fc7 = nn.Linear(channels, EMBEDDING, bias=arch == "inception")
         self.fc7_bn = FusedBatchNorm1d(EMBEDDING)

@@ -21,6 +21,9 @@ class ReidNetwork(nn.Module):
     `idm_channels` gives each stage's width where the network should hold IDM modules.
     """
 
+    domains = 2  # in a training batch, where there is a classifier
+    gives_logits = False  # whether eval mode returns (features, logits)
+
     def __init__(
         self,
         stages: Mapping[str, nn.Module],
@@ -81,10 +84,12 @@ class ReidNetwork(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
         x, lam = self.trunk_output(x)
-        domains = 1 if self.classifier is None else 2 if lam is None else 3
+        domains = 1 if self.classifier is None else self.domains + (lam is not None)
         pooled = self.gather(self.gap(x).flatten(1), domains)
         neck = self.feat_bn(pooled if self.feat is None else self.feat(pooled))
-        if not self.training or self.classifier is None:
+        if self.classifier is None or not (self.training or self.gives_logits):
             return normalize(neck.float())
         logits = self.classifier(self.drop(neck if self.feat is None else neck.relu()))
+        if not self.training:
+            return normalize(neck.float()), logits
         return (logits, pooled) if lam is None else (logits, pooled, self.gather(lam))

@@ -20,7 +20,7 @@ class TripletLoss(nn.Module):
     float32 rounding. An anchor with no negative adds 0.
 
     Args:
-        margin: The margin.
+        margin: The margin. None is the soft margin, softplus(farthest positive - nearest negative).
         normalize_feature: Scale the rows to unit length first.
 
     Example:
@@ -30,7 +30,7 @@ class TripletLoss(nn.Module):
         tensor(0.8750)
     """
 
-    def __init__(self, margin: float, normalize_feature: bool = False) -> None:
+    def __init__(self, margin: float | None, normalize_feature: bool = False) -> None:
         super().__init__()
         self.margin = margin
         self.normalize_feature = normalize_feature
@@ -48,7 +48,7 @@ class TripletLossXBM(nn.Module):
     are ignored.
 
     Args:
-        margin: The margin.
+        margin: As in `TripletLoss`.
         norm: Scale all rows to unit length first.
 
     Example:
@@ -60,7 +60,7 @@ class TripletLossXBM(nn.Module):
         torch.Size([])
     """
 
-    def __init__(self, margin: float = 0.3, norm: bool = False) -> None:
+    def __init__(self, margin: float | None = 0.3, norm: bool = False) -> None:
         super().__init__()
         self.margin = margin
         self.norm = norm

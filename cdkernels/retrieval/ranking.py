@@ -1,7 +1,7 @@
 """CMC and mAP under the Market-1501 protocol, a block of queries at a time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,12 @@ from cdkernels.retrieval.knn.rows import Rows
 from cdkernels.retrieval.knn.sharing import WorkSplit
 from cdkernels.retrieval.reranking import Reranker
 from cdkernels.retrieval.variants import for_reranking
+
+
+class RetrievalScores(NamedTuple):
+    cmc: np.ndarray
+    mean_ap: float
+    mean_inp: float  # the precision at a query's last match (Ye et al., TPAMI 2021)
 
 
 class _Protocol:
@@ -39,21 +45,21 @@ class _Protocol:
 
     def score(
         self, distances_of: Callable[[slice], np.ndarray], split: WorkSplit, progress: bool
-    ) -> tuple[np.ndarray, float]:
+    ) -> RetrievalScores:
         (queries, gallery), (query_cameras, gallery_cameras) = self._shape, self.cameras
-        first_rank, precision = np.zeros(queries, np.int64), np.zeros(queries)
+        first_rank, precisions = np.zeros(queries, np.int64), np.zeros((2, queries))
         own = split.share(queries)
         count, is_shown = own.stop - own.start, progress and split.rank == 0
         with _console.progress("ranking", count, is_shown, leave=False, delay=0.5) as bar:
             for block in row_blocks(count, gallery):
                 rows = slice(own.start + block.start, own.start + block.stop)
                 matches = self._by_identity, self._spans[rows], query_cameras[rows], gallery_cameras
-                first_rank[rows], precision[rows] = routines().rank_matches(
-                    distances_of(rows), *matches
+                first_rank[rows], precisions[0, rows], precisions[1, rows] = (
+                    routines().rank_matches(distances_of(rows), *matches)
                 )
                 bar.update(block.stop - block.start)
-        first_rank, precision = (
-            split.reduced(torch.from_numpy(x)).numpy() for x in (first_rank, precision)
+        first_rank, precisions = (
+            split.reduced(torch.from_numpy(x)).numpy() for x in (first_rank, precisions)
         )
 
         if (first_rank < 0).any():
@@ -62,7 +68,9 @@ class _Protocol:
         if not valid.any():
             raise InputError("no query has a gallery image of its id from another camera")
         hits = np.bincount(first_rank[valid], minlength=gallery + 1)[1 : self._max_rank + 1]
-        return hits.cumsum() / valid.sum(), float(precision[valid].mean())
+        return RetrievalScores(
+            hits.cumsum() / valid.sum(), *(float(p[valid].mean()) for p in precisions)
+        )
 
 
 def evaluate_rank(
@@ -110,7 +118,7 @@ def evaluate_rank(
     protocol = _Protocol(shape, (q_pids, g_pids), (q_camids, g_camids), max_rank)
     return protocol.score(
         lambda rows: matrix[rows].to("cpu", dtype).contiguous().numpy(), WorkSplit(), False
-    )
+    )[:2]
 
 
 def evaluate_retrieval(
@@ -149,18 +157,30 @@ def evaluate_retrieval(
         >>> cdkernels.evaluate_retrieval(gallery[:2] + 0.1, gallery, [7, 8], [7, 8, 9])
         (array([1., 1., 1.]), 1.0)
     """
+    ids, cameras = (query_ids, gallery_ids), (query_cameras, gallery_cameras)
+    return retrieval_scores(query, gallery, ids, cameras, max_rank, rerank, progress, group)[:2]
+
+
+def retrieval_scores(
+    query: Any,
+    gallery: Any,
+    ids: tuple[Any, Any],
+    cameras: tuple[Any, Any],
+    max_rank: int,
+    rerank: bool | str,
+    progress: bool,
+    group: Any,
+) -> RetrievalScores:
     g = as_features("gallery", gallery)
     q = as_features("query", query).to(g.device)
     if q.shape[1] != g.shape[1]:
         raise InputError(f"query: expected the gallery's width, {g.shape[1]}, got {q.shape[1]}")
     shape, centre, split, reranked = (len(q), len(g)), centre_of(g), WorkSplit(group), None
-    protocol = _Protocol(
-        shape, (query_ids, gallery_ids), (query_cameras, gallery_cameras), max_rank
-    )
+    protocol = _Protocol(shape, ids, cameras, max_rank)
     split.check_same("features", *shape)
     if rerank:
-        cameras = None if query_cameras is None else np.concatenate(protocol.cameras)
-        definition = for_reranking(rerank, sum(shape), cameras)
+        codes = None if cameras[0] is None else np.concatenate(protocol.cameras)
+        definition = for_reranking(rerank, sum(shape), codes)
         found = neighbourhoods(Rows(torch.cat([q, g])), definition, "native", split, progress)
         reranked = Reranker(found)
         del found  # it holds the joined features

@@ -106,9 +106,10 @@ def rank_matches(
     spans: np.ndarray,
     query_cameras: np.ndarray,
     gallery_cameras: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each query's first rank (0 without a match, -1 with a NaN) and average precision."""
-    first_rank, precision = np.zeros(len(distances), np.int64), np.zeros(len(distances))
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each query's first rank (0 without a match, -1 with a NaN), mean precision and last precision."""
+    first_rank = np.zeros(len(distances), np.int64)
+    average, last = np.zeros((2, len(distances)))
     for q, row in enumerate(distances):
         own = np.zeros(len(row), bool)
         own[by_identity[spans[q, 0] : spans[q, 1]]] = True
@@ -117,5 +118,6 @@ def rank_matches(
         if np.isnan(row).any():
             first_rank[q] = -1
         elif len(ranks):
-            first_rank[q], precision[q] = ranks[0], np.mean(np.arange(1, len(ranks) + 1) / ranks)
-    return first_rank, precision
+            precisions = np.arange(1, len(ranks) + 1) / ranks
+            first_rank[q], average[q], last[q] = ranks[0], precisions.mean(), precisions[-1]
+    return first_rank, average, last

@@ -20,7 +20,7 @@ from cdkernels.inference.cudnn import repeatable_convolutions
 from cdkernels.inference.devices import resolve_device
 from cdkernels.inference.evaluation import Scores
 from cdkernels.trainers.loop import Run
-from cdkernels.trainers.registry import Data, Method
+from cdkernels.trainers.registry import Method
 from cdkernels.trainers.runs.folder import (
     SETTINGS,
     Description,
@@ -28,8 +28,9 @@ from cdkernels.trainers.runs.folder import (
     read_description,
 )
 from cdkernels.trainers.runs.log import Record
+from cdkernels.trainers.runs.reports import compare_with_start
 from cdkernels.trainers.runs.upgrade import upgraded_layout
-from cdkernels.trainers.settings import Settings
+from cdkernels.trainers.settings import Data, Settings
 
 
 @contextlib.contextmanager
@@ -52,12 +53,7 @@ def _global_state_for(settings: Settings) -> Iterator[None]:
         yield
 
 
-def _merged(
-    method: Method, given: dict[str, Any], stored: Description | None, out: Path
-) -> Settings:
-    """The recipe, overridden by a resumed run's settings, overridden by what is given."""
-    if stored is None:
-        return method.settings.from_recipe(**given)
+def _resumed(method: Method, given: dict[str, Any], stored: Description, out: Path) -> Settings:
     if stored.method != method.settings.method:
         raise InputError(f"{out} is not a run of {method.settings.method}")
     try:
@@ -67,7 +63,7 @@ def _merged(
     return method.settings.resumed(earlier, given)
 
 
-def _read_data(settings: Settings, stored: Description | None) -> Data:
+def _read_data(places: dict[str, list[Path]], stored: Description | None) -> Data:
     """A set keeps the layout and the name that it had when the run began. Stages go by the name."""
 
     def read(path: Path, record: dict[str, Any]) -> Domain:
@@ -81,7 +77,7 @@ def _read_data(settings: Settings, stored: Description | None) -> Data:
         return announce(replace(domain, given_name=record.get("name", "")))
 
     data = {}
-    for name, paths in settings.data_paths().items():
+    for name, paths in places.items():
         earlier = (stored.data or {}).get(name, []) if stored else []
         data[name] = list(map(read, paths, itertools.chain(earlier, itertools.repeat({}))))
     return data
@@ -95,7 +91,9 @@ def train_on(
         settings.check_shares(_distributed.world_size())
         _distributed.on_rank_zero(check_is_free, out, resume)
         with contextlib.closing(Run(out, settings, data, resume)) as run:
-            return method.train(settings, data, run), run.history
+            scores = method.train(settings, data, run)
+            compare_with_start(run.start_scores, run.history)
+            return scores, run.history
 
 
 def train(
@@ -104,5 +102,10 @@ def train(
     given = method.settings.checked(given)
     with _distributed.process_group(), heartbeat():
         stored = _distributed.on_rank_zero(read_description, out) if resume else None
-        settings = _merged(method, given, stored, out)
-        return train_on(method, settings, _read_data(settings, stored), out, resume)
+        if stored is None:
+            data = _read_data(method.settings.data_paths(given), None)
+            settings = method.settings.for_data(data, given)
+        else:
+            settings = _resumed(method, given, stored, out)
+            data = _read_data(settings.data_paths(vars(settings)), stored)
+        return train_on(method, settings, data, out, resume)

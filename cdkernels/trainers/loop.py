@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from cdkernels import _distributed
-from cdkernels._console import progress, say
+from cdkernels._console import progress, say, warn
 from cdkernels._errors import InputError, NotFiniteError
 from cdkernels.data.image_set import Domain
 from cdkernels.inference.checkpoints import load_checkpoint, save_checkpoint
@@ -36,16 +36,13 @@ from cdkernels.trainers.runs.folder import (
     rates_of,
 )
 from cdkernels.trainers.runs.log import Log, Record
+from cdkernels.trainers.runs.reports import Clock, summary
 from cdkernels.trainers.settings import Settings
-from cdkernels.trainers.stage import Batch, Epoch, Stage
+from cdkernels.trainers.stage import Batch, CannotGoOn, Epoch, Stage
 
+FIRST_ESTIMATE_AFTER = 4  # batches
+BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}, {rate_fmt}{postfix}]"
 Placed = TypeVar("Placed", bound=Tensor | nn.Module)
-
-
-def _summary(values: dict[str, float]) -> str:
-    brief = {name: v for name, v in values.items() if "/" not in name or name.endswith("/mAP")}
-    brief.pop("recall", None)  # it counts absent classes as 0; balanced_accuracy does not
-    return "  ".join(f"{name} {value:.4g}" for name, value in brief.items())
 
 
 def _is_finite(network: nn.Module) -> bool:
@@ -111,8 +108,12 @@ class Run:
         self._log = Log(folder, settings.tensorboard)
         self._held = contextlib.ExitStack()
 
-    def open(self) -> None:
-        """Locks the folder and writes its settings. Nothing is written before this."""
+    def open(self, batches: int = 0) -> None:
+        """Locks the folder and writes its settings. Nothing is written before this.
+
+        `batches` are those of all stages together, for the estimate of the time left.
+        """
+        self._clock = Clock(batches)
         data = _distributed.on_rank_zero(data_record, self._data)
         _distributed.on_rank_zero(self._held.enter_context, locked(self.folder))
         self._description = _distributed.on_rank_zero(
@@ -122,6 +123,10 @@ class Run:
 
     def close(self) -> None:
         self._held.close()
+
+    @property
+    def start_scores(self) -> dict[str, float]:
+        return self._description.start_scores
 
     def stored_architecture(self) -> dict[str, Any]:
         """That of the first checkpoint in the folder, or nothing in a new run."""
@@ -182,19 +187,33 @@ class Run:
             self.reseed(f"{stage.name}/prepare")
             stage.prepare()
         if not (records or earlier) and (scores := stage.evaluate(draw=False)):
-            say(f"before training  {_summary(scores)}")
+            say(f"before training  {summary(scores)}")
+            self._description.start_scores = scores
+            _distributed.on_rank_zero(self._description.write, self.folder)
 
         # The capture comes before DistributedDataParallel's hooks and the loader's thread.
         is_graphed = self.settings.cuda_graphs and len(records) < stage.epochs
         self._graphed = graphs.capture(stage, self.settings, self.device) if is_graphed else {}
         losses = self._wrap(stage)
         total, done = stage.epochs * stage.steps, len(records) * stage.steps
-        with progress(stage.name, total, initial=done, unit="step") as bar:
+        self._clock.start_stage(done * stage.batches, (total - done) * stage.batches)
+        with progress(stage.name, total, initial=done, unit="step", bar_format=BAR) as bar:
             for epoch in range(len(records), stage.epochs):
                 try:
                     records.append(self._run_epoch(stage, losses, scaler, epoch, bar))
                 except NotFiniteError as error:
                     raise self._divergence(stage, epoch, error) from error
+                except CannotGoOn as reason:
+                    kept = (
+                        f"the model of epoch {epoch}"
+                        if records
+                        else "the weights that it began with"
+                    )
+                    warn(f"{stage.name} stopped, and keeps {kept}: {reason}")
+                    if records:
+                        records[-1] |= stage.evaluate(draw=True)
+                    _distributed.on_rank_zero(self._save, stage, parts, records)
+                    break
                 stage.remark_on(records)
                 stage.draw_history(earlier + records)
                 _distributed.on_rank_zero(self._save, stage, parts, records)
@@ -210,7 +229,7 @@ class Run:
         if saved:
             if lacking := [key for key in (*parts, "history") if key not in saved]:
                 raise InputError(f"{path}: not a whole checkpoint; it lacks {', '.join(lacking)}")
-            if (other := saved["history"][-1]["stage"]) != stage.name:
+            if saved["history"] and (other := saved["history"][-1]["stage"]) != stage.name:
                 raise InputError(f"{path}: holds the stage {other}, not {stage.name}")
             if saved["architecture"] != stage.architecture:
                 raise InputError(
@@ -269,9 +288,8 @@ class Run:
         values = plan.facts | means
         if (epoch + 1) % self.settings.eval_step == 0 or epoch + 1 == stage.epochs:
             values |= stage.evaluate(draw=True)
-        values["seconds"] = seconds = time.perf_counter() - start
-        left = tqdm.format_interval(seconds * (stage.epochs - epoch - 1))
-        say(f"{stage.name} {epoch + 1}/{stage.epochs}  {_summary(values)}  ({left} left)")
+        values["seconds"] = time.perf_counter() - start
+        say(f"{stage.name} {epoch + 1}/{stage.epochs}  {summary(values)}  ({self._clock})")
         return {"stage": stage.name, "epoch": epoch + 1, **values}
 
     def _optimise(
@@ -280,6 +298,7 @@ class Run:
         """One epoch of steps. Returns each logged scalar's mean."""
         dtype, logged = getattr(torch, self.settings.precision), []
         labels = [self.place(torch.from_numpy(table)) for table in plan.labels]
+        self._clock.start_steps(stage.steps * stage.batches)
         for step, inputs in enumerate(plan.inputs, first_step):
             batch = (*inputs, *(table[step - first_step] for table in labels))
             for group in stage.optimizer.param_groups:
@@ -292,7 +311,11 @@ class Run:
             scaler.update()
             stage.after_step()
             logged.append(torch.stack([value.detach().float() for value in terms.values()]))
+            self._clock.count_step(stage.batches)
+            bar.set_postfix_str(str(self._clock), refresh=False)
             bar.update()
+            if 0 <= self._clock.batches_timed - FIRST_ESTIMATE_AFTER < stage.batches:
+                say(f"the whole run has {self._clock}")
         table = torch.stack(logged)
         if scaler.is_enabled():  # the steps that overflowed were skipped
             table = table[table.isfinite().all(1)]

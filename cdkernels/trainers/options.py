@@ -20,7 +20,7 @@ class Option:
     least: float | None = None
     below: float = math.inf
     choices: Sequence[str] = ()  # all the values allowed, in any letter case
-    known: Sequence[str] = ()  # some of the values allowed, in any letter case
+    known: Sequence[str] = ()  # some of the values allowed, or the words that a number may be
     is_data: bool = False  # it names one or more data sets, and must be given
     is_rate: bool = False  # a learning rate, which may be lowered after a run has diverged
     # The authors' command lines. `aliases` are their names for the flag, which for a boolean take a
@@ -71,8 +71,10 @@ def _as_text(entry: Field, value: Any) -> str:
     return text
 
 
-def _as_number(entry: Field, value: Any) -> float:
+def _as_number(entry: Field, value: Any) -> float | str:
     whole, details = item_type(entry) is int, option_of(entry)
+    if isinstance(value, str) and value.lower() in details.known:
+        return value.lower()
     if isinstance(value, bool) or not isinstance(
         value, numbers.Integral if whole else numbers.Real
     ):

@@ -1,16 +1,13 @@
 """The registry of methods. Each is imported when it is first used."""
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cdkernels._errors import InputError, suggestion
-from cdkernels.data.image_set import Domain
 from cdkernels.inference.evaluation import Scores
 from cdkernels.trainers.loop import Run
-from cdkernels.trainers.settings import Settings
-
-Data = Mapping[str, Sequence[Domain]]  # the sets that each data setting names
+from cdkernels.trainers.settings import Data, Settings
 
 
 class Method(NamedTuple):
@@ -37,6 +34,9 @@ METHODS = {
     ),
     "cluster-contrast": Entry(
         "cdkernels.trainers.methods.contrast", "train re-identification without labels"
+    ),
+    "supervised": Entry(
+        "cdkernels.trainers.methods.supervised", "train on labelled identities or classes"
     ),
 }
 

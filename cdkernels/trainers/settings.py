@@ -1,27 +1,52 @@
 """What every trainer takes. Settings are dataclass fields, and a recipe is only values for them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 
+from cdkernels._console import say
 from cdkernels._errors import InputError, suggestion
+from cdkernels.data.image_set import Domain
 from cdkernels.data.loading.levels import NORMALIZATIONS
 from cdkernels.data.loading.loader import LoaderOptions
 from cdkernels.data.loading.recipes import preparation_of
 from cdkernels.data.readers.layouts import split_layout, with_layout
+from cdkernels.data.survey import Survey
 from cdkernels.inference.devices import resolve_device
+from cdkernels.models.backbones import is_backbone
 from cdkernels.trainers.first_weights import first_levels
 from cdkernels.trainers.options import checked, option, option_of
+
+Data = Mapping[str, Sequence[Domain]]  # the sets that each data setting names
+# What the recipe "auto" gives every method. A ResNet-18 learns the most in a given time on a CPU.
+PHOTOGRAPHS = {
+    "arch": "resnet18",
+    "weights": "imagenet",
+    "last_stride": 2,
+    "preprocessing": "photograph",
+    "normalization": "standard",
+}
+
+
+def auto_length(images: int, passes: float, epochs: int) -> dict[str, int]:
+    """A run that sees 2,400 images `passes` times. A larger set needs fewer passes, and gets them."""
+    batch_size = 16 if images < 500 else 32 if images < 8000 else 64
+    steps = passes * 2400 * (images / 2400) ** 0.75 / batch_size
+    iters = max(1, round(steps / epochs))
+    return {"batch_size": batch_size, "epochs": epochs, "iters": iters}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`recipes` overrides these defaults, and what is given overrides both."""
+    """`recipes` overrides these defaults, `suited_to` completes "auto", and what is given wins."""
 
     method: ClassVar[str]
     recipes: ClassVar[dict[str, dict[str, Any]]]
+    # What `suited_to` chooses.
+    from_data: ClassVar[set[str]] = {"height", "width", "batch_size", "epochs", "iters"}
     # What a resumed run may set anew.
     may_change: ClassVar[set[str]] = {
         "epochs",
@@ -37,7 +62,12 @@ class Settings:
         "tensorboard",
     }
 
-    recipe: str = option("small", "the settings to start from", choices=("small", "paper"))
+    recipe: str = option(
+        "auto",
+        "the settings to start from; auto, the default, suits them to the data, and is small for "
+        "images of at most 32 pixels a side",
+        choices=("auto", "small", "paper"),
+    )
     seed: int = option(1, "seed of every random choice", least=0)
     backend: str = option(
         "auto", "force a back end", choices=("auto", "reference", "cpu", "triton", "cuda")
@@ -58,6 +88,9 @@ class Settings:
         256, "images per forward pass when evaluating", least=1, aliases=("--test_batch_size",)
     )
     arch: str = option("small", "the network")
+    last_stride: int = option(
+        1, "of a ResNet; 1 gives a finer map and costs more", least=1, below=3
+    )
     weights: str = option(
         "none",
         "the first weights: none, imagenet, timm/NAME.TAG, a file, or a run of the same arch",
@@ -109,31 +142,34 @@ class Settings:
         sizes = self.workers, self.test_batch_size
         return LoaderOptions(preparation, device, self.cache, *sizes, self.layout)
 
+    @property
+    def trunk_options(self) -> dict[str, int]:
+        """The arguments of a network that differ from their defaults, as a checkpoint stores them."""
+        return {} if self.last_stride == 1 else {"last_stride": self.last_stride}
+
     @classmethod
     def data_settings(cls) -> set[str]:
         """Those that say where the data is."""
         return {entry.name for entry in fields(cls) if option_of(entry).is_data}
 
-    def data_paths(self) -> dict[str, list[Path]]:
-        """The data sets that each setting names."""
-        values = {e.name: getattr(self, e.name) for e in fields(self) if option_of(e).is_data}
-        if missing := [f"`{name}`" for name, value in values.items() if not value]:
-            raise InputError(f"train {self.method} needs {' and '.join(missing)}")
+    @classmethod
+    def data_paths(cls, values: Mapping[str, Any]) -> dict[str, list[Path]]:
+        """The data sets that each setting names. They are relative to `data_dir`, where a method has it."""
+        named = {e.name: values.get(e.name) for e in fields(cls) if option_of(e).is_data}
+        if missing := [f"`{name}`" for name, value in named.items() if not value]:
+            raise InputError(f"train {cls.method} needs {' and '.join(missing)}")
+        folder = values.get("data_dir", "")
 
         def located(given: str) -> Path:
-            if (whole := Path(self.data_folder, given)).exists():
+            if (whole := Path(folder, given)).exists():
                 return whole
             layout, path = split_layout(given)
-            return with_layout(layout, Path(self.data_folder, path))
+            return with_layout(layout, Path(folder, path))
 
         return {
-            name: list(map(located, [v] if isinstance(v, str) else v)) for name, v in values.items()
+            name: list(map(located, [v] if isinstance(v, str) else v or ()))
+            for name, v in named.items()
         }
-
-    @property
-    def data_folder(self) -> str:
-        """What the paths of data sets are relative to."""
-        return ""
 
     @property
     def group_rows(self) -> int | None:
@@ -157,11 +193,41 @@ class Settings:
         return {name: checked(entries[name], value) for name, value in given.items()}
 
     @classmethod
+    def suited_to(cls, data: Data, survey: Survey, given: dict[str, Any]) -> dict[str, Any]:
+        """The part of the recipe "auto" that depends on the data."""
+        return survey.input_size(given.get("height"), given.get("width"))
+
+    @classmethod
+    def for_data(cls, data: Data, given: dict[str, Any]) -> Self:
+        """The settings of a new run. They never depend on the machine."""
+        if given.get("recipe", "auto") != "auto":
+            return cls.from_recipe(**given)
+        survey = Survey.of([domain.split("train") for sets in data.values() for domain in sets])
+        if survey.is_small or given.get("arch") == "small" or "auto" not in cls.recipes:
+            say("recipe auto chose the recipe small")
+            return cls.from_recipe(**given | {"recipe": "small"})
+        suited = cls.suited_to(data, survey, given)
+        settings = cls.from_recipe(**suited | given | {"recipe": "auto"})
+        names = [name for name in cls.recipes["auto"] | suited if name not in given]
+        say(
+            "recipe auto chose "
+            + ", ".join(f"`{name}` {getattr(settings, name)}" for name in names)
+        )
+        return settings
+
+    @classmethod
     def from_recipe(cls, **given: Any) -> Self:
         given = cls.checked(given)
         if given.get("weights", "").startswith("~"):
             given["weights"] = str(Path(given["weights"]).expanduser())
-        values = cls.recipes[given.get("recipe", cls.recipe)] | given
+        given = {"recipe": "small"} | given  # without data, there is nothing for auto to go by
+        values = cls.recipes[given["recipe"]] | given
+        if (
+            "weights" not in given
+            and not is_backbone(values.get("arch", cls.arch).removesuffix("_idm"))
+            and given["recipe"] == "auto"
+        ):
+            values["weights"] = "none"  # a method's own trunks have none to fetch
         if "normalization" not in given:
             own = first_levels(values.get("weights", cls.weights), values.get("arch", cls.arch))
             if own or given.keys() & {"mean", "std"}:
@@ -170,6 +236,8 @@ class Settings:
 
     @classmethod
     def resumed(cls, stored: dict[str, Any], given: dict[str, Any]) -> Self:
+        if given.get("recipe") == "auto":  # it has chosen already
+            given = given | {"recipe": stored.get("recipe", "small")}
         return cls.from_recipe(**stored | given)
 
     def __post_init__(self) -> None:

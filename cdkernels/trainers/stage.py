@@ -10,6 +10,10 @@ from torch import Tensor, nn
 Batch = tuple[Tensor, ...]
 
 
+class CannotGoOn(Exception):
+    """From `begin_epoch`: ends the stage with the model that it has. The message gives the reason."""
+
+
 @dataclass
 class Epoch:
     inputs: Iterator[Batch]  # the network's, for each step
@@ -36,6 +40,7 @@ class Stage(ABC):
     network: nn.Module
     optimizer: torch.optim.Optimizer
     architecture: dict[str, Any]  # plain values from which the method rebuilds `network`
+    batches = 1  # of `batch_size` images, in each step
     is_main = False  # the main stage's file is the run's checkpoint
     rate_setting = "lr"  # the one to lower if this stage diverges
     auxiliary: nn.Module | None = None  # what else is trained or saved, such as a memory

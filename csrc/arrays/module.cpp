@@ -192,7 +192,7 @@ py::tuple rank_matches(const Array<Real>& distances, const Array<int64_t>& by_id
                        const Array<int64_t>& gallery_cameras) {
   const auto [queries, gallery] = matrix_shape(distances, "distances");
   Array<int64_t> first_rank(queries);
-  Array<double> average_precision(queries);
+  Array<double> average_precision(queries), inverse_penalty(queries);
   const Ranking<Real> task{distances.data(),
                            queries,
                            gallery,
@@ -201,9 +201,10 @@ py::tuple rank_matches(const Array<Real>& distances, const Array<int64_t>& by_id
                            shaped(query_cameras, "query_cameras", {queries}),
                            shaped(gallery_cameras, "gallery_cameras", {gallery}),
                            first_rank.mutable_data(),
-                           average_precision.mutable_data()};
+                           average_precision.mutable_data(),
+                           inverse_penalty.mutable_data()};
   run_released([&] { dispatch(task); });
-  return py::make_tuple(first_rank, average_precision);
+  return py::make_tuple(first_rank, average_precision, inverse_penalty);
 }
 
 py::tuple sets_of(const Array<int32_t>& nearest, const Array<float>& distances, int64_t first,

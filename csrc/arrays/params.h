@@ -100,6 +100,7 @@ struct Ranking {
   const int64_t *query_cameras, *gallery_cameras;
   int64_t* first_rank;  // from 1; 0 for a query with no match, -1 for a row with a NaN
   double* average_precision;
+  double* inverse_penalty;  // the matches over the rank of the last one
 
   template <Isa>
   void run() const;

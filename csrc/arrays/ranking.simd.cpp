@@ -103,7 +103,7 @@ void Ranking<Real>::run() const {
     std::vector<std::pair<Real, int64_t>> own;
     for (int64_t q = begin; q < end; ++q) {
       const Real* row = distances + q * gallery;
-      average_precision[q] = 0;
+      average_precision[q] = inverse_penalty[q] = 0;
       first_rank[q] = count_where(row, 0, gallery, [](Real d) { return d != d; }) ? -1 : 0;
       if (first_rank[q]) continue;
       own.clear();
@@ -120,7 +120,8 @@ void Ranking<Real>::run() const {
         }
         const int64_t rank = ahead[m] - removed + 1;
         if (++matches == 1) first_rank[q] = rank;
-        average_precision[q] += static_cast<double>(matches) / rank;
+        inverse_penalty[q] = static_cast<double>(matches) / rank;
+        average_precision[q] += inverse_penalty[q];
       }
       if (matches) average_precision[q] /= matches;
     }

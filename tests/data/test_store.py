@@ -20,7 +20,7 @@ from torchvision.transforms import v2
 from cdkernels import _distributed
 from cdkernels._files import cache_folder
 from cdkernels.data import read_images
-from cdkernels.data.loading import cache, loader, store
+from cdkernels.data.loading import cache, store
 from cdkernels.data.loading.decoding import Framing
 from cdkernels.data.loading.levels import CAFFE_MEAN, IMAGENET_MEAN, IMAGENET_STD
 from cdkernels.data.loading.loader import BatchPlan, ImageLoader, augmented
@@ -98,7 +98,7 @@ def test_batches_depend_on_neither_the_place_nor_the_workers(changes, files):
 
 def test_processes_share_out_one_batch(files, monkeypatch):
     loaders, whole = [loader_of(files)] * 2, batches(*[loader_of(files)] * 2)
-    monkeypatch.setattr(_distributed, "count", lambda: 2)
+    monkeypatch.setattr(_distributed, "world_size", lambda: 2)
     for rank in range(2):
         monkeypatch.setattr(_distributed, "rank", lambda rank=rank: rank)
         assert_identical(batches(*loaders), whole.unflatten(1, (2, 2, 2))[:, :, rank].flatten(1, 2))
@@ -107,7 +107,7 @@ def test_processes_share_out_one_batch(files, monkeypatch):
 def test_a_later_run_decodes_nothing_even_if_the_images_moved(files, decodes, tmp_path):
     want = plain(loader_of(files))
     moved = files[0].parent.rename(tmp_path / "moved")
-    assert_identical(plain(loader([moved / "0.jpg"])), want)
+    assert_identical(plain(loader_of([moved / "0.jpg"])), want)
     assert sorted(decodes) == list(range(9))
 
 
@@ -152,7 +152,8 @@ def test_a_full_disk_warns_and_streams(files, tmp_path, monkeypatch, capsys):
 WRITER = """
 import sys, time, zlib
 from pathlib import Path
-from cdkernels.data import cache, read_images
+from cdkernels.data import read_images
+from cdkernels.data.loading import cache
 from cdkernels.data.loading.decoding import Decoder, Framing
 decoder = Decoder(read_images(Path(sys.argv[1]))["images"], Framing(32, 16), 1)
 decoder.fill = lambda *args, fill=decoder.fill: (print("decodes"), time.sleep(1), fill(*args))

@@ -4,6 +4,7 @@ import copy
 import pickle
 import sys
 from collections import namedtuple
+from pathlib import Path
 
 import pytest
 import torch
@@ -163,6 +164,7 @@ class Calls(torch.utils.data.Dataset):
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_in_data_loader_workers(start, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent)
     monkeypatch.setattr(Calls, "__module__", "test_modules")
     monkeypatch.setitem(sys.modules, "test_modules", sys.modules[__name__])
     calls = Calls()

@@ -7,7 +7,7 @@ from PIL import Image
 from support import assert_near, golden
 
 import cdkernels
-from cdkernels.data import faces
+from cdkernels.data.faces import geometry as faces
 from cdkernels.data.image_set import ImageSet
 from cdkernels.data.loading.loader import BatchPlan, ImageLoader, augmented
 from cdkernels.trainers.methods.agra.settings import AgraSettings

@@ -147,7 +147,7 @@ def test_one_corrupt_value_spoils_no_other_ranking(value, each_backend):
 
 ONE_OF_SEVERAL = """
 import sys, warnings, numpy as np, torch, cdkernels
-from cdkernels.retrieval import approximate
+from cdkernels.retrieval.knn import approximate
 from support.synthetic_features import hard_features
 warnings.simplefilter("ignore")
 torch.set_num_threads(1)

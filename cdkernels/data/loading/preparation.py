@@ -108,6 +108,13 @@ class PadCrop(Preparation):
         return f"RGB, resized to {self.height} x {self.width} (bicubic), {self.levels}"
 
 
+class Photograph(PadCrop):
+    """The paper's shift of 10 pixels is for a height of 256. This one keeps that proportion."""
+
+    def __call__(self, batch: RawBatch) -> tuple[Tensor, ...]:
+        return (self._windows(batch, pad=round(self.height * 10 / 256), flip=0.5, erase=0.5),)
+
+
 class Window(Preparation):
     """Domain Guided Dropout's: a window of a slightly larger picture, mirrored at random."""
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from cdkernels.data.loading.face_preparation import FaceWarp, FaceZoom
 from cdkernels.data.loading.levels import Levels
-from cdkernels.data.loading.preparation import PadCrop, Preparation, Warp, Window
+from cdkernels.data.loading.preparation import PadCrop, Photograph, Preparation, Warp, Window
 
 
 def landmark_map_side(arch: str, height: int) -> int:
@@ -18,7 +18,12 @@ def preparation_of(settings: Mapping[str, Any]) -> Preparation:
     name, size = settings["preprocessing"], (settings["height"], settings["width"])
     levels = Levels.of(settings["normalization"], tuple(settings["mean"]), tuple(settings["std"]))
     if "swap_sides" not in settings:  # only networks that take landmarks have it
-        kinds: dict[str, Any] = {"warp": Warp, "pad-crop": PadCrop, "window": Window}
+        kinds: dict[str, Any] = {
+            "warp": Warp,
+            "pad-crop": PadCrop,
+            "photograph": Photograph,
+            "window": Window,
+        }
         return kinds[name](*size, levels)
     side = landmark_map_side(settings["arch"], settings["height"])
     return {"warp": FaceWarp, "zoom": FaceZoom}[name](*size, levels, side, settings["swap_sides"])

@@ -46,10 +46,11 @@ class AgraNetwork(nn.Module):
         scalar_update: bool = False,
         size: int = 112,
         weights: Weights = None,
+        last_stride: int = 1,
         **graph: Any,
     ) -> None:
         super().__init__()
-        trunk = face_trunk(arch, size, weights, local)
+        trunk = face_trunk(arch, size, weights, local, last_stride)
         self.landmark_stage = trunk.landmark_stage
         self.stage_names, self.local, self.raw_lookup = list(trunk.stages), local, raw_lookup
         self.width = WIDTH if local else NODE_WIDTH

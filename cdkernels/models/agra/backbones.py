@@ -64,8 +64,10 @@ class FaceTrunk(NamedTuple):
     landmark_networks: Callable[[], list[nn.Module]]
 
 
-def face_trunk(arch: str, size: int, weights: Weights, local: bool) -> FaceTrunk:
-    stages, widths, probe = build_trunk(arch, (size, size), weights, TRUNKS)
+def face_trunk(arch: str, size: int, weights: Weights, local: bool, last_stride: int) -> FaceTrunk:
+    stages, widths, probe = build_trunk(
+        arch, (size, size), weights, TRUNKS, last_stride=last_stride
+    )
     if arch in TRUNKS:
         return FaceTrunk(stages, widths[-1], "layer2", partial(own_landmark_networks, arch))
     if probe is None:

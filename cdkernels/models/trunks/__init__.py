@@ -26,6 +26,7 @@ def build_trunk(
     weights: Weights,
     own: Mapping[str, Callable[[], Trunk]],
     fit_size: bool = True,
+    last_stride: int = 1,
 ) -> Trunk:
     """`own` has a method's own trunks. torchvision and timm are slow to import, so they wait."""
     if arch in own:
@@ -33,7 +34,7 @@ def build_trunk(
     if arch in RESNETS:
         from cdkernels.models.trunks.resnet import resnet_stages
 
-        return Trunk(*resnet_stages(arch, weights))
+        return Trunk(*resnet_stages(arch, weights, last_stride))
     if arch.startswith("timm/"):
         from cdkernels.models.trunks.timm_models import probed_trunk
 

@@ -28,17 +28,17 @@ class InstanceBatchNorm(nn.Module):
 
 
 def resnet_stages(
-    name: str, weights: Mapping[str, Tensor] | None = None
+    name: str, weights: Mapping[str, Tensor] | None = None, last_stride: int = 1
 ) -> tuple[dict[str, nn.Module], list[int]]:
-    """The five stages, with the last stride set to 1, and their widths.
+    """The five stages and their widths.
 
     `weights` is an ImageNet state dict with torchvision's key names.
     """
     base, ibn = RESNETS[name]
     original = torchvision.models.get_model(base, norm_layer=FusedBatchNorm2d)
     first = original.layer4[0]
-    (first.conv2 if hasattr(first, "conv3") else first.conv1).stride = (1, 1)
-    first.downsample[0].stride = (1, 1)
+    (first.conv2 if hasattr(first, "conv3") else first.conv1).stride = (last_stride, last_stride)
+    first.downsample[0].stride = (last_stride, last_stride)
     for block in (*original.layer1, *original.layer2, *original.layer3) if ibn else ():
         block.bn1 = InstanceBatchNorm(block.bn1.num_features)
     parts = list(original.named_children())

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cdkernels._errors import InputError
+from cdkernels._errors import InputError, suggestion
 from cdkernels.models.backbones import RESNETS, is_backbone
 from cdkernels.models.weights.files import read_weight_file, weights_in
 from cdkernels.models.weights.foreign_keys import resnet_trunk
@@ -37,8 +37,21 @@ def trunk_weights(weights: str, arch: str) -> dict[str, Tensor] | None:
         return timm.create_model(name, pretrained=True).state_dict()
     except Exception as error:  # the hub's client has many kinds
         raise InputError(
-            f"`weights`: cannot fetch timm/{name}; give a file, or none ({error})"
+            f"cannot fetch the weights of timm/{name}. To train, give `weights` a file of them, such "
+            f"as the model.safetensors of its page on the Hugging Face Hub, or none ({error})"
         ) from error
+
+
+def timm_configuration(arch: str) -> Any:
+    """What timm says of the input of timm/NAME."""
+    import timm
+
+    if not timm.is_model(name := arch.removeprefix("timm/")):
+        raise InputError(f"timm has no model {name!r}" + suggestion(name, timm.list_models()))
+    try:
+        return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError as error:  # a tag that timm lacks
+        raise InputError(f"{arch}: {error}") from error
 
 
 def _levels_in(file: Path) -> dict[str, Any]:
@@ -58,13 +71,5 @@ def levels_of_weights(weights: str, arch: str) -> dict[str, Any]:
         return {}
     if not any(name.startswith("timm/") for name in (weights, arch)):
         return _levels_in(Path(weights))
-    import timm
-
-    name = _timm_name(weights, arch) or arch.removeprefix("timm/")
-    try:
-        configuration = timm.models.get_pretrained_cfg(name)
-    except RuntimeError as error:  # a tag that timm lacks
-        raise InputError(f"`weights`: {error}") from error
-    if configuration is None:
-        return {"mean": (), "std": ()}
+    configuration = timm_configuration(_timm_name(weights, arch) or arch)
     return {"mean": configuration.mean, "std": configuration.std}

@@ -164,10 +164,14 @@ def hardest_pairs(
 
 
 def batch_hard_loss(
-    anchors: Tensor, labels: Tensor, candidates: Tensor, candidate_labels: Tensor, margin: float
+    anchors: Tensor,
+    labels: Tensor,
+    candidates: Tensor,
+    candidate_labels: Tensor,
+    margin: float | None,
 ) -> Tensor:
     """The mean over anchors of max(0, farthest positive - nearest negative + margin)."""
-    if isinstance(margin, Tensor):  # it may be learned
+    if margin is None or isinstance(margin, Tensor):  # it is soft, or may be learned
         return reference.mean_hinge(
             hardest_pairs(anchors, labels, candidates, candidate_labels)[0], margin
         )

@@ -50,7 +50,9 @@ def hardest_pairs(
     return root(difference.square().sum(2)).where((rows >= 0) | ~finite, absent), rows
 
 
-def mean_hinge(distances: Tensor, margin: float | Tensor) -> Tensor:
+def mean_hinge(distances: Tensor, margin: float | Tensor | None) -> Tensor:
     """A missing positive is at -inf and a missing negative at +inf, so such an anchor adds 0."""
     positive, negative = distances.unbind(1)
+    if margin is None:
+        return torch.nn.functional.softplus(positive - negative).mean()
     return (positive - negative + margin).relu().mean()

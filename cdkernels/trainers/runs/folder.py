@@ -37,10 +37,12 @@ class Description:
     settings: dict[str, Any]
     data: DataRecord | None  # format 1 has none
     diverged_at: list[dict[str, float]] = field(default_factory=list)  # the rates, each time
+    start_scores: dict[str, float] = field(default_factory=dict)  # of the first weights
 
     def write(self, folder: Path) -> None:
         entries = {"method": self.method, **self.settings, "data": self.data}
-        entries |= {"diverged_at": self.diverged_at, "format_version": FORMAT_VERSION}
+        entries |= {"diverged_at": self.diverged_at, "start_scores": self.start_scores}
+        entries |= {"format_version": FORMAT_VERSION}
         write_text(folder / SETTINGS, json.dumps(entries, indent=2) + "\n")
 
 
@@ -63,10 +65,13 @@ def read_description(folder: Path) -> Description | None:
         raise InputError(f"{file}: not the settings of a run ({error})") from error
     check_version(file, version := entries.pop("format_version", 0))
     method, data = entries.pop("method", None), entries.pop("data", None)
-    diverged_at = entries.pop("diverged_at", [])
-    if not (method and (data is None or _is_data_record(data)) and isinstance(diverged_at, list)):
+    diverged_at, scores = entries.pop("diverged_at", []), entries.pop("start_scores", {})
+    has_notes = isinstance(diverged_at, list) and isinstance(scores, dict)
+    if not (method and (data is None or _is_data_record(data)) and has_notes):
         raise InputError(f"{file}: not the settings of a run")
-    return Description(method, upgraded_settings(method, entries, version), data, diverged_at)
+    return Description(
+        method, upgraded_settings(method, entries, version), data, diverged_at, scores
+    )
 
 
 def data_record(data: Mapping[str, Sequence[Domain]]) -> DataRecord:
@@ -193,6 +198,6 @@ def claim(folder: Path, settings: Settings, data: DataRecord, resume: bool) -> D
     now = Description(settings.method, asdict(settings), data)
     if resume and (stored := read_description(folder)):
         _check_resumable(folder, stored, now, type(settings))
-        now.diverged_at = stored.diverged_at
+        now.diverged_at, now.start_scores = stored.diverged_at, stored.start_scores
     now.write(folder)
     return now

@@ -29,12 +29,17 @@ _FORMAT_2_SETTINGS: dict[tuple[str, str], dict[str, Any]] = {
     ("agra", "small"): {"optimizer": "adam", "source_schedule": "one-cycle", "head_lr_factor": 1.0},
     ("agra", "paper"): {"optimizer": "sgd", "source_schedule": "steps", "head_lr_factor": 10.0},
 }
+# Before format 3, ResNets had a last stride of 1, and features were clustered as they came.
+_PLAIN_CLUSTERING = {"centre": False, "guess_cameras": 0}
+_FORMAT_3_SETTINGS = {"idm": _PLAIN_CLUSTERING, "cluster-contrast": _PLAIN_CLUSTERING}
 
 
 def upgraded_settings(method: Any, settings: dict[str, Any], version: int) -> dict[str, Any]:
     if version < 2:
         added = _FORMAT_2_SETTINGS.get((str(method), str(settings.get("recipe"))), {})
         settings = added | with_input_settings(str(method), settings)
+    if version < 3:
+        settings = {"last_stride": 1} | _FORMAT_3_SETTINGS.get(str(method), {}) | settings
     # A checkpoint's architecture has `fit_size` too, and a resumed run takes it from there.
     return {name: value for name, value in settings.items() if name != "fit_size"}
 

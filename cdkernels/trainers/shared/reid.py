@@ -1,22 +1,65 @@
-"""What the re-identification methods share: their stage, their test and their final scores."""
+"""What the re-identification methods share: their settings, their stage, their test and their final scores."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import nn
 
 from cdkernels._console import say
+from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain
-from cdkernels.data.summary import why_unscorable
+from cdkernels.data.summary import why_unscorable, without_junk
 from cdkernels.inference.evaluation import RetrievalTest, Scores
+from cdkernels.models.backbones import BACKBONES
 from cdkernels.models.reid import ReidNetwork
 from cdkernels.plots.figures import plot_history
 from cdkernels.trainers.loop import Run
+from cdkernels.trainers.options import option
 from cdkernels.trainers.runs.log import Record
 from cdkernels.trainers.settings import Settings
+from cdkernels.trainers.shared.schedules import rise_hold_and_fall
 from cdkernels.trainers.stage import CapturedTrunk, Stage
 
 
-def retrieval_test_of(target: Domain, settings: Settings) -> RetrievalTest | None:
+@dataclass(frozen=True, kw_only=True)
+class ReidSettings(Settings):
+    arch: str = option("small", f"small, {BACKBONES}", aliases=("-a",))
+    preprocessing: str = option(
+        "warp",
+        "warp jitters small images; pad-crop flips, shifts and erases as the papers do; photograph "
+        "does that with a shift in proportion to the size",
+        choices=("warp", "pad-crop", "photograph"),
+    )
+    num_instances: int = option(4, "images per identity in a batch; 0 shuffles", least=0)
+    step_size: int = option(
+        6,
+        "epochs between tenfold drops of the learning rate; with 0 it warms up, holds, and falls to 0",
+        least=0,
+    )
+
+    @property
+    def network_options(self) -> dict[str, Any]:
+        sizes = {"height": self.height, "width": self.width, "group_size": self.group_rows}
+        return {"arch": self.arch, **sizes, **self.trunk_options}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_instances and self.batch_size % self.num_instances:
+            raise InputError(
+                f"`batch_size` {self.batch_size} is not a multiple of `num_instances` "
+                f"{self.num_instances}"
+            )
+
+
+def retrieval_test_of(
+    target: Domain, settings: Settings, needs_queries: bool = False
+) -> RetrievalTest | None:
+    if not needs_queries and "query" not in target.splits and target.has_labelled("test"):
+        ids = without_junk(target.splits["test"]).ids
+        if ids is not None and len(set(ids.tolist())) < len(ids):
+            return RetrievalTest(target, settings.loading)
     if not target.has_labelled("query", "gallery"):  # any other reason was said when it was read
         say(f"{target.path} has no labelled query and gallery, so it cannot be scored")
     return None if why_unscorable(target) else RetrievalTest(target, settings.loading)
@@ -28,21 +71,36 @@ def final_scores(records: list[Record]) -> Scores:
         return {}
     best = max(scored, key=lambda record: record["mAP"])
     say(f"best epoch, picked with the target's test labels: {best['epoch']}, mAP {best['mAP']:.1%}")
-    return {key: scored[-1][key] for key in ("mAP", "rank1", "rank5", "rank10")}
+    names = "mAP", "rank1", "rank5", "rank10", "mINP"  # format 2 has no mINP
+    return {key: scored[-1][key] for key in names if key in scored[-1]}
 
 
 class ReidStage(Stage):
-    """A stage that trains a `ReidNetwork` on `images` at each step, and scores it on one test."""
+    """A stage that trains a `ReidNetwork` with Adam, and scores it on one test."""
 
     network: ReidNetwork
     panels: Sequence[tuple[str, Sequence[str]]]  # of history.png: titles and their logged values
 
-    def __init__(self, run: Run, network: ReidNetwork, test: RetrievalTest | None, images: int):
-        self.run, self.network, self._test, self._images = run, network, test, images
+    def __init__(
+        self, run: Run, settings: ReidSettings, network: ReidNetwork, test: RetrievalTest | None
+    ):
+        self.run, self.network, self._test, self._settings = run, network, test, settings
+        self.epochs, self.steps = settings.epochs, settings.iters
+        trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.Adam(
+            trained, settings.lr, weight_decay=settings.weight_decay, fused=True
+        )
+
+    def rate_factor(self, step: int, group: dict[str, Any]) -> float:
+        if self._settings.step_size:
+            return 0.1 ** (step // self.steps // self._settings.step_size)
+        return rise_hold_and_fall(step / (self.epochs * self.steps))
 
     def trunk(self) -> CapturedTrunk:
         segments = [getattr(self.network, name) for name in self.network.stage_names]
-        return CapturedTrunk(segments, self.network.trunk_output, self._images)
+        return CapturedTrunk(
+            segments, self.network.trunk_output, self.batches * self._settings.batch_size
+        )
 
     def unused_parameters(self) -> list[nn.Parameter]:
         return self.network.unused_parameters()

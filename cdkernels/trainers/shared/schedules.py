@@ -8,3 +8,8 @@ def rise_and_fall(progress: float, peak_at: float = 0.3) -> float:
     if progress < peak_at:
         return 1 - 0.96 * math.cos(math.pi / 2 * progress / peak_at) ** 2
     return math.cos(math.pi / 2 * (progress - peak_at) / (1 - peak_at)) ** 2
+
+
+def rise_hold_and_fall(progress: float) -> float:
+    """Straight up over the first 6%, and straight down to 0 over the last third."""
+    return min(0.1 + 15 * progress, 1, 3 * (1 - progress))

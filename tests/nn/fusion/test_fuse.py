@@ -187,7 +187,7 @@ def test_an_example_passes_a_right_fusion_and_stops_a_wrong_one(monkeypatch):
 
 
 def imported(file, lines):
-    head = "import torch\nimport pasted_blocks\n\nclass Made(pasted_blocks.Block):\n"
+    head = "import torch\nfrom support import pasted_blocks\n\nclass Made(pasted_blocks.Block):\n"
     file.write_text(head + "    def forward(self, x):\n" + "".join(f"        {x}\n" for x in lines))
     spec = importlib.util.spec_from_file_location(file.stem, file)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))

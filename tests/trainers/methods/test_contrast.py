@@ -19,6 +19,7 @@ from support.runs import (
 
 import cdkernels
 from cdkernels.trainers.methods.contrast.settings import ContrastSettings
+from cdkernels.trainers.shared import clustering
 
 
 @pytest.fixture
@@ -29,13 +30,16 @@ def train(tmp_path):
 @pytest.fixture
 def asked(monkeypatch):
     """The options of each clustering."""
-    calls, pseudo_labels = [], cdkernels.pseudo_labels
+    calls, define = [], clustering.for_clustering
 
-    def spy(*arguments, **options):
-        calls.append(options)
-        return pseudo_labels(*arguments, **options)
+    def spy(variant, count, k1, k2, cameras, k2_by_camera):
+        within, across = k2_by_camera
+        calls.append(
+            {"variant": variant, "cameras": cameras, "k2_intra": within, "k2_inter": across}
+        )
+        return define(variant, count, k1, k2, cameras, k2_by_camera=k2_by_camera)
 
-    monkeypatch.setattr(cdkernels, "pseudo_labels", spy)
+    monkeypatch.setattr(clustering, "for_clustering", spy)
     return calls
 
 

@@ -20,7 +20,8 @@ from cdkernels.models.weights.pretrained import trunk_weights
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.methods.agra.settings import AgraSettings
 from cdkernels.trainers.methods.agra.stages import SourceTraining, Task, Transfer
-from cdkernels.trainers.registry import Data, Method
+from cdkernels.trainers.registry import Method
+from cdkernels.trainers.settings import Data
 
 
 def _description(settings: AgraSettings, classes: list[str]) -> Architecture:
@@ -38,7 +39,7 @@ def _description(settings: AgraSettings, classes: list[str]) -> Architecture:
         "dropout": settings.dropout,
     }
     if is_backbone(settings.arch):
-        create["size"] = settings.height
+        create |= {"size": settings.height, **settings.trunk_options}
     return {"create": create, "classes": classes}
 
 
@@ -96,8 +97,8 @@ def train(settings: AgraSettings, data: Data, run: Run) -> Scores:
     if target_test is None:
         say(f"{target.path} has no labelled test split, so it cannot be scored")
 
-    run.open()
     task = Task(run, settings, run.place(network), description, *loaders)
+    run.open(task.planned_batches())
     if settings.source_epochs:
         run.fit(SourceTraining(task))
     records = run.fit(stage := Transfer(task))

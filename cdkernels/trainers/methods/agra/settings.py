@@ -3,10 +3,11 @@ from typing import Any, ClassVar
 
 from cdkernels._errors import InputError
 from cdkernels.data.loading.recipes import landmark_map_side
+from cdkernels.data.survey import Survey
 from cdkernels.models.agra.trunks import TRUNKS
 from cdkernels.models.backbones import BACKBONES
 from cdkernels.trainers.options import option
-from cdkernels.trainers.settings import Settings
+from cdkernels.trainers.settings import PHOTOGRAPHS, Data, Settings, auto_length
 
 _AUTHORS_NAMES = {"ResNet18": "ir18", "ResNet50": "ir50", "VGGNet": "vgg", "MobileNet": "mobilenet"}
 
@@ -15,6 +16,14 @@ _AUTHORS_NAMES = {"ResNet18": "ir18", "ResNet50": "ir50", "VGGNet": "vgg", "Mobi
 class AgraSettings(Settings):
     method: ClassVar[str] = "agra"
     recipes: ClassVar[dict[str, dict[str, Any]]] = {
+        "auto": PHOTOGRAPHS
+        | {
+            "preprocessing": "zoom",
+            "swap_sides": True,
+            "source_lr": 1e-3,
+            "lr": 1e-4,
+            "step_size": 3,
+        },
         "small": {"epochs": 15, "lr": 1e-3, "normalization": "per-image"},
         "paper": {
             "arch": "ir50",
@@ -39,6 +48,8 @@ class AgraSettings(Settings):
             "head_lr_factor": 10.0,
         },
     }
+
+    from_data: ClassVar[set[str]] = Settings.from_data | {"source_iters"}
 
     source: str = option("", "labelled data", is_data=True, aliases=("--sourceDataset",))
     target: str = option("", "data to adapt to", is_data=True, aliases=("--targetDataset",))
@@ -125,6 +136,14 @@ class AgraSettings(Settings):
     compat: bool = option(
         False, "update, initialise and look up the banks as the authors' code does"
     )
+
+    @classmethod
+    def suited_to(cls, data: Data, survey: Survey, given: dict[str, Any]) -> dict[str, Any]:
+        """The authors' trunks are made for a side of 112."""
+        own_side = 112 if given.get("arch") in TRUNKS else 96
+        side = given.get("height") or given.get("width") or own_side
+        length = auto_length(len(data["source"][0].split("train")), 1.5, epochs=4)
+        return {"height": side, "width": side, **length, "source_iters": 12 * length["iters"]}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -60,6 +60,15 @@ class Task:
     source_test: ImageLoader | None
     target_test: ImageLoader | None
 
+    def epoch_steps(self, iters: int, domains: int) -> int:
+        most_images = max(len(loader.images) for loader in (self.source, self.target)[:domains])
+        return iters or max(1, most_images // self.settings.batch_size)
+
+    def planned_batches(self) -> int:
+        s, domains = self.settings, 1 if self.settings.arm == "source-only" else 2
+        on_source = s.source_epochs * self.epoch_steps(s.source_iters, 1)
+        return on_source + domains * s.epochs * self.epoch_steps(s.iters, domains)
+
     def predict(self, loader: ImageLoader, domain: str) -> np.ndarray:
         logits = extract(loader, self.network, lambda network, *inputs: network(*inputs, domain)[1])
         return logits.argmax(1).cpu().numpy()
@@ -96,9 +105,8 @@ class _AgraStage(Stage):
 
     def __init__(self, task: Task, loaders: list[ImageLoader], iters: int, adapts: bool) -> None:
         self.task, self.network, self.settings = task, task.network, task.settings
-        self.loaders, self.adapts = loaders, adapts
-        most_images = max(len(loader.images) for loader in loaders)
-        self.steps = iters or max(1, most_images // self.settings.batch_size)
+        self.loaders, self.adapts, self.batches = loaders, adapts, len(loaders)
+        self.steps = task.epoch_steps(iters, len(loaders))
         self.architecture = task.description | {"adapted": adapts}
 
     def trunk(self) -> CapturedTrunk:

@@ -9,20 +9,16 @@ from cdkernels.trainers.first_weights import first_network
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.methods.contrast.settings import ContrastSettings
 from cdkernels.trainers.methods.contrast.stage import Contrast
-from cdkernels.trainers.registry import Data, Method
-from cdkernels.trainers.shared.clustering import check_cameras
+from cdkernels.trainers.registry import Method
+from cdkernels.trainers.settings import Data
+from cdkernels.trainers.shared.clustering import cameras_of
 from cdkernels.trainers.shared.reid import final_scores, retrieval_test_of
 
 
 def train(settings: ContrastSettings, data: Data, run: Run) -> Scores:
     (target,) = data["target"]
-    check_cameras(target, settings)
-    sizes = {
-        "height": settings.height,
-        "width": settings.width,
-        "group_size": settings.group_rows,
-    }
-    architecture = {"create": {"arch": settings.arch, **sizes}, "pooling": settings.pooling}
+    cameras = cameras_of(target, settings)
+    architecture = {"create": settings.network_options, "pooling": settings.pooling}
     run.reseed("network")
     network = first_network(
         partial(contrast_network, architecture), run.first_weights(), settings.arch
@@ -30,7 +26,7 @@ def train(settings: ContrastSettings, data: Data, run: Run) -> Scores:
     loader = ImageLoader(target.split("train"), settings.loading)
     test = retrieval_test_of(target, settings)
     run.open()
-    stage = Contrast(run, settings, run.place(network), architecture, loader, test)
+    stage = Contrast(run, settings, run.place(network), architecture, loader, cameras, test)
     return final_scores(run.fit(stage))
 
 

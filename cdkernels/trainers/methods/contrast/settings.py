@@ -1,15 +1,18 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+from cdkernels.data.survey import Survey
 from cdkernels.retrieval.variants import VARIANTS
 from cdkernels.trainers.options import option
-from cdkernels.trainers.shared.clustering import JACCARD_HELP, ClusteringSettings
+from cdkernels.trainers.settings import PHOTOGRAPHS, Data, auto_length
+from cdkernels.trainers.shared.clustering import AUTO_CLUSTERING, JACCARD_HELP, ClusteringSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class ContrastSettings(ClusteringSettings):
     method: ClassVar[str] = "cluster-contrast"
     recipes: ClassVar[dict[str, dict[str, Any]]] = {
+        "auto": PHOTOGRAPHS | AUTO_CLUSTERING | {"pooling": "average", "eval_step": 4},
         "small": {"batch_size": 64, "epochs": 12, "iters": 50, "step_size": 10},
         "paper": {
             "arch": "resnet50",
@@ -47,6 +50,10 @@ class ContrastSettings(ClusteringSettings):
     momentum: float = option(0.1, "weight of a cluster's old row in an update", least=0, below=1.0)
     use_hard: bool = option(False, "update a cluster once per batch, by its hardest image")
     cam: bool = option(True, "draw a cluster's other images from other cameras, where it has any")
+
+    @classmethod
+    def suited_to(cls, data: Data, survey: Survey, given: dict[str, Any]) -> dict[str, Any]:
+        return super().suited_to(data, survey, given) | auto_length(survey.count, 10, epochs=12)
 
     @classmethod
     def from_recipe(cls, **given: Any) -> Self:

@@ -1,7 +1,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from cdkernels.data.loading.loader import BatchPlan, ImageLoader, augmented
@@ -24,7 +23,7 @@ class Contrast(ReidStage):
     panels = (
         ("Retrieval", ("mAP", "rank1")),
         ("Loss", ("loss",)),
-        ("Pseudo-labels", ("clusters", "outliers")),
+        ("Pseudo-labels", ("clusters", "outliers", "largest_cluster")),
     )
     _memory: ClusterMemory
 
@@ -35,18 +34,15 @@ class Contrast(ReidStage):
         network: ReidNetwork,
         architecture: dict[str, Any],
         loader: ImageLoader,
+        cameras: np.ndarray | None,
         test: RetrievalTest | None,
     ) -> None:
-        super().__init__(run, network, test, settings.batch_size)
-        self.settings, self.architecture, self.loader = settings, architecture, loader
-        self.epochs, self.steps = settings.epochs, settings.iters
-        trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        self.optimizer = torch.optim.Adam(
-            trained, settings.lr, weight_decay=settings.weight_decay, fused=True
-        )
+        super().__init__(run, settings, network, test)
+        self.settings, self.architecture = settings, architecture
+        self.loader, self.cameras = loader, cameras
 
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
-        settings, cameras = self.settings, self.loader.images.cameras
+        settings, cameras = self.settings, self.cameras
         features = extract(self.loader, self.network)
         labels, facts = cluster(features, cameras, settings, epoch)
         centres = self.run.place(unit_means(features, labels))
@@ -62,6 +58,3 @@ class Contrast(ReidStage):
         """The features are gathered, so every process moves its memory alike."""
         images, labels = batch
         return {"loss": self._memory(forward(images), labels)}
-
-    def rate_factor(self, step: int, group: dict[str, Any]) -> float:
-        return 0.1 ** (step // self.steps // self.settings.step_size)

@@ -12,7 +12,8 @@ from cdkernels.trainers.loop import Run
 from cdkernels.trainers.methods.dgd.joint import JointSet
 from cdkernels.trainers.methods.dgd.pipelines import Pipelines, new_network
 from cdkernels.trainers.methods.dgd.settings import PIPELINES, DgdSettings
-from cdkernels.trainers.registry import Data, Method
+from cdkernels.trainers.registry import Method
+from cdkernels.trainers.settings import Data
 
 Results = dict[str, dict[str, dict[str, float]]]  # [pipeline][domain][measure]
 
@@ -33,8 +34,8 @@ def train(settings: DgdSettings, data: Data, run: Run) -> Scores:
     new_network(settings, 1, run.first_weights())
     joint = JointSet(data["domain"], settings)
 
-    run.open()
     pipelines = Pipelines(joint, run, settings)
+    run.open(pipelines.planned_steps())
     for pipeline in pipelines.chosen:
         pipelines.train(pipeline)
     results = {name: pipelines.results[name] for name in PIPELINES if name in pipelines.results}

@@ -50,7 +50,9 @@ class JointSet:
                 )
             train = np.setdiff1d(np.arange(len(images)), held_out)
             name = domain.name if names.count(domain.name) == 1 else f"{domain.name}-{index}"
-            test = retrieval_test_of(domain, settings)
+            test = retrieval_test_of(
+                domain, settings, needs_queries=True
+            )  # for the single-shot CMC
             self.members.append(
                 Member(
                     name,

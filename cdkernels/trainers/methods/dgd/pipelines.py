@@ -20,13 +20,19 @@ from cdkernels.plots.impact import plot_score_correlation, plot_sorted_scores
 from cdkernels.trainers.first_weights import first_network
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.methods.dgd.joint import JointSet, Member
+from cdkernels.trainers.methods.dgd.schedule import schedule
 from cdkernels.trainers.methods.dgd.settings import PIPELINES, DgdSettings
 from cdkernels.trainers.methods.dgd.stages import Classification, HeadRefit
 
 
 def network_arguments(settings: DgdSettings, classes: int) -> dict[str, Any]:
     sizes = {"num_classes": classes, "height": settings.height, "width": settings.width}
-    return {"arch": settings.arch, **sizes, "unit_features": settings.unit_features}
+    return {
+        "arch": settings.arch,
+        **sizes,
+        "unit_features": settings.unit_features,
+        **settings.trunk_options,
+    }
 
 
 def new_network(settings: DgdSettings, classes: int, origin: str) -> DgdNetwork:
@@ -54,6 +60,15 @@ class Pipelines:
         self.last_stage: dict[str, Classification] = {}
         self.joint = functools.cache(self._joint)
         self.scores: Callable[[str], Tensor] = functools.cache(self._scores)
+
+    def planned_steps(self) -> int:
+        """Of the stages that train a whole network. Refitting a classifier takes little time."""
+        joint = {name.removeprefix("ft-") for name in self.chosen} - {"individually"}
+        kinds = ["jstl"] * bool(joint) + ["continued"] * len(joint - {"jstl"})
+        stages = [(kind, self.data.classes) for kind in kinds]
+        for kind in (name for name in self.chosen if not name.startswith("jstl")):
+            stages += [(kind, member.classes) for member in self.data.members if member.test]
+        return sum(schedule(kind, classes, self.settings).steps for kind, classes in stages)
 
     def train(self, pipeline: str) -> None:
         if pipeline.startswith("jstl"):

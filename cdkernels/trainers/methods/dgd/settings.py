@@ -2,10 +2,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from cdkernels._errors import InputError
+from cdkernels.data.survey import Survey
 from cdkernels.models.backbones import BACKBONES
 from cdkernels.models.dgd import OWN_TRUNKS
 from cdkernels.trainers.options import option
-from cdkernels.trainers.settings import Settings
+from cdkernels.trainers.settings import PHOTOGRAPHS, Data, Settings, auto_length
 
 PIPELINES = ("individually", "jstl", "jstl+dropout", "jstl+dgd", "ft-jstl", "ft-jstl+dgd")
 
@@ -14,6 +15,7 @@ PIPELINES = ("individually", "jstl", "jstl+dropout", "jstl+dgd", "ft-jstl", "ft-
 class DgdSettings(Settings):
     method: ClassVar[str] = "dgd"
     recipes: ClassVar[dict[str, dict[str, Any]]] = {
+        "auto": PHOTOGRAPHS | {"lr": 1e-3, "weight_decay": 0.05, "eval_step": 4},
         "small": {
             "epochs": 6,
             "iters": 500,
@@ -52,8 +54,9 @@ class DgdSettings(Settings):
     arch: str = option("small", f"small, inception, {BACKBONES}", known=tuple(OWN_TRUNKS))
     preprocessing: str = option(
         "warp",
-        "warp jitters small images; window crops and mirrors as the paper does",
-        choices=("warp", "window"),
+        "warp jitters small images; window crops and mirrors as the paper does; "
+        "photograph flips, shifts and erases",
+        choices=("warp", "window", "photograph"),
     )
     optimizer: str = option("adamw", "caffe-sgd is the authors'", choices=("adamw", "caffe-sgd"))
     schedule: str = option(
@@ -77,6 +80,13 @@ class DgdSettings(Settings):
     convention: str = option("code", "how masks are scaled", choices=("code", "paper"))
     unit_features: bool = option(True, "scale retrieval features to length 1")
     masked_features: bool = option(False, "score with the masked feature, as the paper describes")
+
+    @classmethod
+    def suited_to(cls, data: Data, survey: Survey, given: dict[str, Any]) -> dict[str, Any]:
+        size = super().suited_to(data, survey, given)
+        if given.get("arch") == "inception":  # its branches line up at few sizes
+            size = {"height": 144, "width": 56}
+        return size | auto_length(survey.count, 6, epochs=4)
 
     @classmethod
     def resumed(cls, stored: dict[str, Any], given: dict[str, Any]) -> Self:

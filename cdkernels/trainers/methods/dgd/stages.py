@@ -94,6 +94,8 @@ class Classification(Stage):
 class HeadRefit(Classification):
     """A fresh classifier for one domain on a frozen network, whose loss the scores then measure."""
 
+    batches = 0  # the run's plan leaves it out
+
     def __init__(
         self,
         name: str,

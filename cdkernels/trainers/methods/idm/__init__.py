@@ -10,21 +10,18 @@ from cdkernels.trainers.first_weights import first_network
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.methods.idm.settings import IdmSettings
 from cdkernels.trainers.methods.idm.stages import Adaptation, Task, WarmUp
-from cdkernels.trainers.registry import Data, Method
-from cdkernels.trainers.shared.clustering import check_cameras
+from cdkernels.trainers.registry import Method
+from cdkernels.trainers.settings import Data
+from cdkernels.trainers.shared.clustering import cameras_of
 from cdkernels.trainers.shared.reid import final_scores, retrieval_test_of
 
 
 def _network_arguments(settings: IdmSettings, classes: int) -> dict[str, Any]:
-    return {
-        "arch": settings.arch,
+    return settings.network_options | {
         "num_classes": classes,
         "idm": settings.arm == "idm",
-        "height": settings.height,
-        "width": settings.width,
         "num_features": settings.features,
         "dropout": settings.dropout,
-        "group_size": settings.group_rows,
         "layer": settings.layer,
         "channel_dim": settings.channel_dim,
     }
@@ -34,8 +31,7 @@ def train(settings: IdmSettings, data: Data, run: Run) -> Scores:
     (source,), (target,) = data["source"], data["target"]
     source_images, source_classes = renumbered(source.split("train", labelled=True))
     target_images = target.split("train")
-    if settings.arm != "source-only":
-        check_cameras(target, settings)
+    cameras = None if settings.arm == "source-only" else cameras_of(target, settings)
     # Every target image could become its own cluster.
     arguments = _network_arguments(settings, source_classes + len(target_images))
     # A run from format 1 built its timm model at the model's own input size.
@@ -51,10 +47,18 @@ def train(settings: IdmSettings, data: Data, run: Run) -> Scores:
     target_loader = ImageLoader(target_images, settings.loading)
     test = retrieval_test_of(target, settings)
 
-    run.open()
+    run.open(2 * (settings.warmup_iters + settings.epochs * settings.iters))
     network = run.place(network)
     task = Task(
-        run, settings, network, arguments, source_loader, source_classes, target_loader, test
+        run,
+        settings,
+        network,
+        arguments,
+        source_loader,
+        source_classes,
+        target_loader,
+        cameras,
+        test,
     )
     if settings.warmup_iters:
         run.fit(WarmUp(task))

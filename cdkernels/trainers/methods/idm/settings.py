@@ -1,8 +1,10 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from cdkernels.data.survey import Survey
 from cdkernels.trainers.options import option
-from cdkernels.trainers.shared.clustering import ClusteringSettings
+from cdkernels.trainers.settings import PHOTOGRAPHS, Data, auto_length
+from cdkernels.trainers.shared.clustering import AUTO_CLUSTERING, ClusteringSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,6 +13,7 @@ class IdmSettings(ClusteringSettings):
     recipes: ClassVar[dict[str, dict[str, Any]]] = {
         # The bridge loss on features is 0 where nothing is mixed. At the paper's weight it drives the
         # mixing weight there within a few steps.
+        "auto": PHOTOGRAPHS | AUTO_CLUSTERING | {"mu2": 0.01, "warmup_iters": 0, "eval_step": 4},
         "small": {"mu2": 0.01},
         "paper": {
             "arch": "resnet50_idm",
@@ -58,9 +61,10 @@ class IdmSettings(ClusteringSettings):
     drop_stale_targets: bool = option(False, "forget the memory's target rows at each clustering")
 
     @classmethod
+    def suited_to(cls, data: Data, survey: Survey, given: dict[str, Any]) -> dict[str, Any]:
+        """A step has a batch of each domain, and one of mixed rows."""
+        return super().suited_to(data, survey, given) | auto_length(survey.count // 2, 4, epochs=8)
+
+    @classmethod
     def data_settings(cls) -> set[str]:
         return super().data_settings() | {"data_dir"}
-
-    @property
-    def data_folder(self) -> str:
-        return self.data_dir

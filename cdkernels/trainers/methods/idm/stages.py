@@ -39,30 +39,32 @@ class Task:
     source: ImageLoader
     source_classes: int
     target: ImageLoader
+    target_cameras: np.ndarray | None
     test: RetrievalTest | None
 
 
 class _IdmStage(ReidStage):
+    batches = 2
     panels = (
         ("Target retrieval", ("mAP", "rank1")),
         ("Losses", ("loss", "ce", "triplet", "xbm", "bridge_prob", "bridge_feat", "diversity")),
-        ("Pseudo-labels", ("clusters", "outliers")),
+        ("Pseudo-labels", ("clusters", "outliers", "largest_cluster")),
         ("Mixing weight of the source", ("lam_mean", "lam_std")),
     )
 
     def __init__(self, task: Task) -> None:
-        super().__init__(task.run, task.network, task.test, 2 * task.settings.batch_size)
+        super().__init__(task.run, task.settings, task.network, task.test)
         self.task = task
 
 
 class WarmUp(_IdmStage):
     """Classification on the source. It stands in for ImageNet weights in the small recipe."""
 
-    name, epochs, rate_setting = "warm-up", 1, "warmup_lr"
+    name, rate_setting = "warm-up", "warmup_lr"
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
-        self.steps = task.settings.warmup_iters
+        self.epochs, self.steps = 1, task.settings.warmup_iters
         self.architecture = {"create": task.create_arguments, "dsbn": False}
         self.optimizer = torch.optim.AdamW(
             self.network.parameters(), task.settings.warmup_lr, weight_decay=0.05, fused=True
@@ -93,18 +95,14 @@ class Adaptation(_IdmStage):
     auxiliary: XBM | None
 
     def __init__(self, task: Task) -> None:
-        super().__init__(task)
         self.settings = settings = task.settings
-        self.name, self.epochs, self.steps = settings.arm, settings.epochs, settings.iters
-        self.adapts = settings.arm != "source-only"
+        self.name, self.adapts = settings.arm, settings.arm != "source-only"
         self.num_classes = task.source_classes
         mix_at = settings.stage if settings.arm == "idm" else None
         if self.adapts:
-            self.network.split_domains(mix_at)
+            task.network.split_domains(mix_at)
+        super().__init__(task)
         self.architecture = {"create": task.create_arguments, "dsbn": self.adapts, "mix_at": mix_at}
-        self.optimizer = torch.optim.Adam(
-            self.network.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
-        )
         if settings.use_xbm:
             size = int(settings.ratio * (len(task.source.images) + len(task.target.images)))
             if size < 2 * settings.batch_size:
@@ -125,7 +123,7 @@ class Adaptation(_IdmStage):
     def _cluster_target(self, epoch: int) -> tuple[np.ndarray, dict[str, float]]:
         target, first = self.task.target, self.task.source_classes
         features = extract(target, self.network)
-        clusters, facts = cluster(features, target.images.cameras, self.settings, epoch)
+        clusters, facts = cluster(features, self.task.target_cameras, self.settings, epoch)
         self.num_classes = first + int(facts["clusters"])
         self._centre_classifier(first, features, clusters)
         if self.settings.drop_stale_targets and self.auxiliary is not None:
@@ -142,16 +140,15 @@ class Adaptation(_IdmStage):
             )
 
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
-        source = self.task.source
-        second, second_ids = source, source.ids
+        source = second = self.task.source, self.task.source.ids, self.task.source.images.cameras
         facts: dict[str, float] = {}
         if self.adapts:
-            second = self.task.target
-            second_ids, facts = self._cluster_target(epoch)
+            clusters, facts = self._cluster_target(epoch)
+            second = self.task.target, clusters, self.task.target_cameras
         shape = self.steps, self.settings.batch_size, self.settings.num_instances
         draws, labels = [], []
-        for loader, ids in ((source, source.ids), (second, second_ids)):
-            rows = identity_batches(ids, loader.images.cameras, *shape, rng)
+        for loader, ids, cameras in (source, second):
+            rows = identity_batches(ids, cameras, *shape, rng)
             draws.append(BatchPlan(loader, rows, rng))
             labels.append(ids[rows])
         return Epoch(augmented(*draws), [np.concatenate(labels, axis=1)], facts)
@@ -167,6 +164,3 @@ class Adaptation(_IdmStage):
             (s.mu1, s.mu2, s.mu3),
             self.auxiliary,
         )
-
-    def rate_factor(self, step: int, group: dict[str, Any]) -> float:
-        return 0.1 ** (step // self.steps // self.settings.step_size)

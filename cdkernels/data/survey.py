@@ -1,0 +1,90 @@
+"""Looks at some images, so that defaults can suit them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from cdkernels.data.image_set import Domain, ImageSet
+from cdkernels.data.loading.decoding import Decoder, Framing
+
+SAMPLED_IMAGES = 48  # of each set
+SMALL_SIDE = 32
+INPUT_PIXELS, SIDE_STEP = 128 * 64, 16
+UPRIGHT = 1.5  # the height over the width from which a crop has background at both sides
+GUESSED_CAMERAS = 6
+FEW_LABELS = 20
+
+
+@dataclass(frozen=True)
+class Survey:
+    count: int
+    side: float  # the median of the longer sides, in the set where that is largest
+    aspect: float  # the median of height over width
+
+    @classmethod
+    def of(cls, parts: Sequence[ImageSet]) -> Self:
+        sizes = []
+        for part in parts:
+            rows = np.unique(np.linspace(0, len(part) - 1, SAMPLED_IMAGES).astype(np.int64))
+            sizes.append(np.array([part.subject(row).size for row in rows]))
+        widths, heights = np.concatenate(sizes).T
+        side = max(float(np.median(own.max(1))) for own in sizes)
+        return cls(sum(map(len, parts)), side, float(np.median(heights / widths)))
+
+    @property
+    def is_small(self) -> bool:
+        return self.side <= SMALL_SIDE
+
+    def input_size(self, height: int | None, width: int | None) -> dict[str, int]:
+        """A size of the images' own shape. A side that is given decides the other."""
+        shape = min(max(self.aspect, 1 / 4), 4)
+        exact = height or (width * shape if width else math.sqrt(INPUT_PIXELS * shape))
+        sides = [SIDE_STEP * max(2, round(side / SIDE_STEP)) for side in (exact, exact / shape)]
+        return {"height": height or sides[0], "width": width or sides[1]}
+
+
+def labels_are_classes(domain: Domain) -> bool:
+    """Classes come again in the test split, where identities are new. Without one, they are few."""
+    train = domain.split("train", labelled=True)
+    if "query" in domain.splits:
+        return False
+    labels = np.unique(np.asarray(train.ids))
+    if domain.has_labelled("test"):
+        return bool(np.isin(np.asarray(domain.splits["test"].ids), labels).mean() > 0.5)
+    return train.cameras is None and len(labels) <= FEW_LABELS
+
+
+def has_cameras(cameras: np.ndarray | None) -> bool:
+    return cameras is not None and len(np.unique(cameras)) > 1
+
+
+def cameras_to_guess(images: ImageSet) -> int:
+    """Guessing helps with upright figures, and is not needed where the cameras are known."""
+    if has_cameras(images.cameras) or len(images) < 30 * GUESSED_CAMERAS:
+        return 0
+    survey = Survey.of([images])
+    return GUESSED_CAMERAS if survey.aspect >= UPRIGHT and not survey.is_small else 0
+
+
+def guessed_cameras(images: ImageSet, count: int, threads: int = 4) -> np.ndarray:
+    """Groups the images by k-means of their backgrounds.
+
+    A background is the mean and the spread of each colour in the left and right eighths of an image,
+    in four horizontal bands.
+    """
+    from sklearn.cluster import KMeans
+    from sklearn.preprocessing import StandardScaler
+
+    decoder, backgrounds = Decoder(images, Framing(64, 32), threads), []
+    for rows in np.array_split(np.arange(len(images)), len(images) // 1024 + 1):
+        decoder.fill(rows, pixels := np.empty((len(rows), 64, 32, 3), np.uint8))
+        bands = np.concatenate([pixels[:, :, :4], pixels[:, :, -4:]], 2).reshape(
+            len(rows), 4, -1, 3
+        )
+        backgrounds.append(np.concatenate([bands.mean(2), bands.std(2)], 2).reshape(len(rows), -1))
+    standardised = StandardScaler().fit_transform(np.concatenate(backgrounds))
+    count = min(count, len(np.unique(standardised, axis=0)))
+    return KMeans(count, n_init=4, random_state=0).fit_predict(standardised)
