@@ -31,7 +31,7 @@ ARCHIVES = sorted(file.name.removesuffix(".tar.xz") for file in RELEASED.glob("*
 def test_every_format_has_a_stored_run_of_every_method():
     versions = range(1, FORMAT_VERSION + 1)
     wanted = {f"format{version}-{method}" for version in versions for method in METHODS}
-    assert wanted - set(ARCHIVES) == {"format1-cluster-contrast"}  # it came with format 2
+    assert wanted - set(ARCHIVES) == {"format1-cluster-contrast", "format1-supervised", "format2-supervised"}  # these methods came later
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_stored_runs_still_score_and_resume(stored, tmp_path):
     for _ in range(2):  # the second time, the folder holds files of both formats
         resume(stored)
     assert history(tmp_path / "run")[0] == before[0]
-    assert history(tmp_path / "run")[-1] != before[-1]
+    assert len(history(tmp_path / "run")) > len(before)
 
 
 def pins(folder):

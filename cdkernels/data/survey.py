@@ -12,7 +12,7 @@ from cdkernels.data.loading.decoding import Decoder, Framing
 
 SAMPLED_IMAGES = 48  # of each set
 SMALL_SIDE = 32
-INPUT_PIXELS, SIDE_STEP = 128 * 64, 16
+INPUT_PIXELS, SIDE_STEP = 128 * 64, 32
 UPRIGHT = 1.5  # the height over the width from which a crop has background at both sides
 GUESSED_CAMERAS = 6
 FEW_LABELS = 20
@@ -42,7 +42,7 @@ class Survey:
         """A size of the images' own shape. A side that is given decides the other."""
         shape = min(max(self.aspect, 1 / 4), 4)
         exact = height or (width * shape if width else math.sqrt(INPUT_PIXELS * shape))
-        sides = [SIDE_STEP * max(2, round(side / SIDE_STEP)) for side in (exact, exact / shape)]
+        sides = [SIDE_STEP * max(1, round(side / SIDE_STEP)) for side in (exact, exact / shape)]
         return {"height": height or sides[0], "width": width or sides[1]}
 
 

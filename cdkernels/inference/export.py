@@ -42,7 +42,7 @@ def _program(model: LoadedModel) -> torch.export.ExportedProgram:
 
 
 def _notes(model: LoadedModel) -> dict[str, str]:
-    """How to prepare the input, as a sentence and as JSON values. `mean` and `std` are for levels in 0..1."""
+    """How to prepare the input, in words and as JSON values. `mean` and `std` are for levels in 0..1."""
     preparation = model.loading.preparation
     framing, levels = preparation.framing(augment=False), preparation.levels
     values = {

@@ -1,4 +1,4 @@
-"""Opens a checkpoint, ours or the authors', or a pretrained model of timm, as a model that is ready to use."""
+"""Opens a checkpoint, ours or the authors', or a model of timm, ready to use."""
 
 import hashlib
 from collections.abc import Sequence

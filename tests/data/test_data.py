@@ -77,7 +77,7 @@ def test_duke_personx_and_unreal(tmp_path):
     assert read_domain(tmp_path / "x").splits["train"].cameras.tolist() == [1, 2, 0]
     touch(tmp_path / "x/bounding_box_train", ["holiday.jpg"])
     with pytest.raises(InputError, match=r"holiday\.jpg: expected a name"):
-        read_domain(tmp_path / "x")
+        read_domain(tmp_path / "x").check_labels()
     touch(tmp_path / "u", ["unreal_v1.1/a b.jpg", "unreal_v1.1/c.jpg"])
     touch(
         tmp_path / "u",
@@ -113,7 +113,7 @@ def test_folders_as_people_keep_them(tmp_path):
     }
     touch(tmp_path / "ids", ["loose.png"])
     with pytest.raises(InputError, match=r"found both loose\.png and 007/"):
-        read_domain(tmp_path / "ids")
+        read_domain(tmp_path / "ids").check_labels()
     assert len(read_images(tmp_path / "ids")["images"]) == 5
 
 

@@ -23,6 +23,7 @@ from cdkernels.data import read_domain, read_images
 from cdkernels.data.faces.classes import class_names
 from cdkernels.data.image_set import ImageSet, as_files
 from cdkernels.data.summary import counts
+from support.runs import failure
 
 MARKET = ["bounding_box_train/1_c1.jpg", "query/2_c1.jpg", "bounding_box_test/2_c2.jpg"]
 
@@ -117,16 +118,14 @@ def test_two_readings_are_refused(names, message, tmp_path):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["c1/1_c1.jpg", "c1/2_c1.jpg", "c2/1_c2.jpg"], "names give other ids; .* market-names:"),
+        (["c1/1_c1.jpg", "c1/2_c1.jpg", "c2/1_c2.jpg"], "cameras.* folders:"),
         (["1/1_c1.jpg", "1/1_c2.jpg", "2/copy.jpg"], r"copy\.jpg has another kind"),
         (["Ann/1.png", "ann/1.png"], "'Ann' and 'ann' differ only by case"),
-        ([f"{number}/1.png" for number in range(7)], "AGRA's order .* fer2013:"),
     ],
 )
-def test_a_reading_that_may_be_meant_is_kept_with_a_warning(names, message, tmp_path):
-    status, out, err = call("inspect", touch(tmp_path, names), "--json")
-    assert (status, json.loads(out)["layout"]) == (0, "folders")
-    assert re.search(f"^cdkernels: warning: .*{message}", err)
+def test_doubtful_labels_are_refused_and_the_images_still_read(names, message, tmp_path):
+    assert re.search(message, failure("inspect", touch(tmp_path, names)))
+    assert len(read_images(tmp_path)["images"]) == len(names)
 
 
 def test_a_named_layout_overrules_the_evidence_and_a_path_overrules_that(tmp_path, monkeypatch):

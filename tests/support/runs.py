@@ -107,6 +107,8 @@ def quick_command(method, folder):
     a, b = write_digits(folder / "source.npz"), write_digits(folder / "target.npz", 900)
     if method == "cluster-contrast":
         return "train", method, "--target", b, *common, "--iters", 4, "--k1", 10
+    if method == "supervised":
+        return "train", method, "--data", b, *common, "--iters", 4
     if method == "dgd":
         return "train", method, "--domain", a, b, *common, "--iters", 4
     return (

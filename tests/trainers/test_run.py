@@ -162,12 +162,13 @@ def test_one_process_under_torchrun_matches_a_plain_run(method, tmp_path):
     assert joined == pytest.approx(plain, rel=1e-2)
 
 
-@pytest.mark.parametrize("method", ["idm", *map(sweep, ["dgd", "agra", "cluster-contrast"])])
+@pytest.mark.parametrize("method", ["idm", *map(sweep, ["dgd", "agra", "cluster-contrast", "supervised"])])
 def test_two_processes_match_one_with_the_same_groups(method, tmp_path):
     # Adam turns rounding in a near-zero gradient into a whole step, so the rates are small.
     own = {
         "idm": "--warmup-iters 0 --use-xbm --ratio 0.2 --lr 2e-5",  # the memory wraps in step 3
         "dgd": "--lr 1e-4",
+        "supervised": "--lr 2e-5",
         "cluster-contrast": "--lr 2e-5 --jaccard camera",
         "agra": "--source-iters 2 --source-lr 2e-5 --lr 2e-5 --lr-ad 2e-5",
     }[method]

@@ -140,4 +140,4 @@ def test_a_waiting_user_gets_first_scores_plots_and_signs_of_life(tmp_path, monk
     status, _, err = call(*quick_command("idm", tmp_path), "--warmup-iters", 0)
     assert (status, plots_seen) == (0, [set(), {"history.png", "neighbours.png"}])
     assert err.index("before training  mAP 0.") < err.index("idm 1/2")
-    assert re.search(r"^idm 3/6  \(\d\d:\d\d so far\)$", err, re.MULTILINE)
+    assert re.search(r"^idm 3/6, about \d\d:\d\d left  \(\d\d:\d\d so far\)$", err, re.MULTILINE)

@@ -142,9 +142,15 @@ def test_images_may_be_a_folder_a_list_of_paths_or_pictures(data, tmp_path):
     assert model.embed(files)[0] == list(map(str, files))
     assert_identical(model.embed(files)[1], features)
     assert_identical(model.embed([Image.open(file) for file in files])[1], features)
+    pixels = np.stack([np.asarray(Image.open(file).convert("RGB")) for file in files])
+    for given in (pixels, torch.from_numpy(pixels), list(pixels)):
+        assert_identical(model.embed(given)[1], features)
+    assert model.embed(pixels[0])[1].shape == (1, features.shape[1])
     for wrong, message in (
         ([], "empty list"),
-        ([np.zeros((8, 8))], "a path or a PIL image"),
+        ([3], "a path, a PIL image or its pixels"),
+        (np.zeros((8, 8, 3)), "expected uint8 RGB"),
+        (torch.zeros(3, 8, 8, dtype=torch.uint8), "expected uint8 RGB"),
         (["no.png"], "no.png"),
     ):
         with pytest.raises(cdkernels.InputError, match=message):

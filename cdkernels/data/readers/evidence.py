@@ -93,7 +93,7 @@ def _field(names: set[str]) -> str:
     if len(names) == 1:
         return min(names)
     if _are(_CAMERA, names):
-        return re.sub(r"\d+$", "", os.path.commonprefix(list(names))) + "{camera}"
+        return re.sub(r"\d.*", "", min(names)) + "{camera}"
     return (
         _SPLIT.sub("{split}", max(names, key=lambda name: bool(_SPLIT.search(name))), 1)
         if _are(_SPLIT, names)
@@ -122,6 +122,7 @@ def against_folders(domain: Domain) -> str | None:
         [file.removeprefix(f"{root}/").split("/")[start:] for file in part.images] for part in parts
     )
     reason = next(filter(None, map(_in_folder_names, trees)), None) or _in_lists(root, files, ids)
-    if not (reason := reason or (len(set(ids)) == 1 and "it would have a single identity")):
-        return None
-    return f"{with_cures(reason, root, files)}. To read one folder per identity all the same, write folders:{root}"
+    if reason is None and len(set(ids)) == 1:
+        reason = "it would have a single identity"
+    way_out = f"To read one folder per identity all the same, write folders:{root}"
+    return reason and f"{with_cures(reason, root, files)}. {way_out}"

@@ -83,7 +83,8 @@ def read_folders(root: Path) -> Domain:
         elif mixed := next(
             ((files[0], ids[0]) for files, ids in listed if 0 < len(ids) < len(files)), None
         ):
-            doubt = f"expected either images or a folder per identity or class, found both {Path(mixed[0]).name} and {mixed[1]}/"
+            both = f"{Path(mixed[0]).name} and {mixed[1]}/"
+            doubt = f"expected either images or a folder per identity or class, found both {both}"
     if not any(map(len, splits.values())):
         raise InputError(f"{root}: holds no images")
     domain = labelled_domain(root, splits, {split: ids for split, ids in texts.items() if ids}, {})

@@ -41,7 +41,7 @@ ID_COLUMNS = [
 ]
 _CAMERA_COLUMNS = [a + b for a in ("camera", "cam") for b in _SUFFIXES]
 # The ways to give a box, and whether each ends with a width and a height.
-_BOX_COLUMNS = {
+_BOX_COLUMNS: dict[tuple[str, ...], bool] = {
     BOX: False,
     ("xmin", "ymin", "xmax", "ymax"): False,
     ("bbox",): True,
@@ -76,7 +76,7 @@ def _label_column(rows: list[Row], names: list[str]) -> tuple[str, str | None]:
         ):
             return (
                 first,
-                f"the columns {first} and {name} disagree; keep the one that is meant, and rename the other",
+                f"the columns {first} and {name} disagree; rename the one that is not meant",
             )
     return first, None
 

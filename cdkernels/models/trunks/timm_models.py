@@ -105,7 +105,7 @@ def _build(name: str, size: tuple[int, int], weights: Weights, fit_size: bool) -
     elif positions := [key for key in resized if re.search("pos_embed|position", key)]:
         raise InputError(
             f"`weights`: {positions[0]} is for another input size than {name}'s own, and the file does not "
-            "give the shape of its position grid; set `height` and `width` to the size that it was trained at"
+            "give the shape of its position grid; set `height` and `width` to its training size"
         )
     load_weights(trunk, kept, "`weights`")
     return trunk

@@ -19,7 +19,7 @@ CHECKPOINT = "checkpoint.pt"
 
 
 def _plain_values() -> list[Any]:
-    """What pickled flags and NumPy values need, under NumPy 1's names and 2's. Object dtypes stay refused."""
+    """What pickled flags and NumPy values need, in NumPy 1 and 2. Object dtypes stay refused."""
     makers = {"scalar": np.float64().__reduce__()[0], "_reconstruct": np.empty(0).__reduce__()[0]}
     names = [
         (maker, f"numpy.{core}.multiarray.{name}")

@@ -35,8 +35,13 @@ def with_named_stages(weights: Weights) -> Weights:
     return _renamed(weights, {part: f"{name}." for part, name in zip(parts, names, strict=True)})
 
 
+def _prefixes_before(last_stage: str, weights: Weights) -> list[str]:
+    found = (re.match(rf"(.*\.|){last_stage}\.0\.bn1\.", key) for key in weights)
+    return sorted({match[1] for match in found if match})
+
+
 def resnet_trunk(weights: Weights, file: Path) -> Weights:
-    """A ResNet's own weights, found under any prefix, with torchvision's keys. Of a DSBN it keeps the target's."""
+    """A ResNet's weights from under any prefix, with torchvision's keys. A DSBN gives its target's."""
     if any(re.search(r"(^|\.)NL_", key) for key in weights):
         raise InputError(f"{file}: its ResNet has non-local blocks (NL_*), which ours lack")
     weights = {
@@ -45,11 +50,9 @@ def resnet_trunk(weights: Weights, file: Path) -> Weights:
         if ".BN_S." not in key and ".BN_mix." not in key
     }
     candidates = {}
-    for prefix in prefixes_of("layer4.0.conv1.weight", weights):
+    for prefix in _prefixes_before("layer4", weights):
         candidates[prefix] = _renamed(under(prefix, weights), {"conv.": ""})
-    for prefix in [
-        p for last in "67" for p in prefixes_of(f"{last}.0.downsample.0.weight", weights)
-    ]:
+    for prefix in _prefixes_before("[67]", weights):
         trunk = under(prefix, weights)  # an nn.Sequential, which numbers its parts
         numbers = sorted({key[:2] for key in trunk if re.match(r"[0-7]\.", key)})
         if len(numbers) == 6:

@@ -1,4 +1,4 @@
-"""What the re-identification methods share: their settings, their stage, their test and their final scores."""
+"""What the re-identification methods share: their settings, stage, test and final scores."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -101,7 +101,7 @@ def test_classes_are_matched_by_name(train, tmp_path):
     source = write_classes(tmp_path / "s.npz", names=["Happy", "Anger", "sad"])
     numbers = write_classes(tmp_path / "n.npz", 300, names=[3, 5, 4])
     words = write_classes(tmp_path / "w.npz", 300, names=["happiness", "angry", "SAD"])
-    scores = result(*train, "--source", source, "--target", numbers)
+    scores = result(*train, "--source", source, "--target", f"agra:{numbers}")
     assert list(scores["class_recall"]) == ["happy", "sad", "angry"]
     assert result("evaluate", tmp_path / "run", "--data", words) == scores
     foreign = write_classes(tmp_path / "f.npz", names=["cat", "dog", "eel"])
@@ -175,7 +175,7 @@ def test_the_paper_recipe_starts_from_a_face_recognition_trunk(tmp_path):
 
 def test_real_faces_run_through_their_landmarks(tmp_path):
     london, cmu = (real_data(f"classification/expression_{name}.npz") for name in ("london", "cmu"))
-    steps = "--source-iters", 80, "--epochs", 1, "--iters", 10
+    steps = "--recipe", "small", "--source-iters", 80, "--epochs", 1, "--iters", 10
     status, out, err = call(
         "train", "agra", "--source", london, "--target", cmu, *steps, "--out", tmp_path, "--json"
     )

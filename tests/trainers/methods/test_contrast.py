@@ -117,7 +117,7 @@ def test_the_cluster_command_takes_cameras_and_names_from_the_data(train, tmp_pa
     result(*train, "--epochs", 1)
     data, features, out = tmp_path / "target.npz", tmp_path / "x.npy", tmp_path / "labels.csv"
     call("embed", tmp_path / "run", data, "--split", "train", "--out", features)
-    command = "cluster", features, "--out", out, "--jaccard", "camera"
+    command = "cluster", features, "--out", out, "--jaccard", "camera", "--eps", 0.6
     assert call(*command, "--data", data, "--plot", tmp_path / "sheet.png")[0] == 0
     want = cdkernels.pseudo_labels(np.load(features), variant="camera", cameras=np.arange(200) % 3)
     assert [(int(r["label"]), r["path"]) for r in read_rows(out)] == [
