@@ -65,7 +65,7 @@ def cpu_kernels_plan():
     objects = {
         src: (src, with_torch_headers()) for src in sources("common/*.cpp") + sources("*/op.cpp")
     }
-    return objects | per_instruction_set("*/cpu.cpp"), [
+    return objects | per_instruction_set("*/cpu.cpp") | per_instruction_set("conv/*.simd.cpp"), [
         *CXX,
         f"-L{find_torch() / 'lib'}",
         "-ltorch_cpu",

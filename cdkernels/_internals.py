@@ -9,9 +9,11 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_module_call = nn.Module._wrapped_call_impl
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
 _in_torch_func = torch._C._are_functorch_transforms_active
@@ -140,19 +142,86 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def override_convolution(conv: nn.Conv2d, function: Callable[..., Tensor] | None) -> None:
-    """Makes the layer call `function(x, weight, bias)`, or with None its own convolution again.
+def state_stamp(model: nn.Module) -> tuple[Any, ...]:
+    """Changes with a model's layers, hooks and tensors, unless those are written through `.data`."""
+    stamp: list[Any] = []
+    for module in model.modules():
+        stamp += id(module), *module._forward_hooks, *module._forward_pre_hooks
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            if tensor is not None:
+                stamp += tensor.data_ptr(), tensor.is_inference() or tensor._version
+    return tuple(stamp)
 
-    A fused block would stand down for a new `forward`. If torch stops calling this, nothing folds.
+
+def convolution_of(conv: nn.Conv2d) -> Any:
+    """The function to which `Conv2d.forward` leaves its work. A subclass may have its own."""
+    return getattr(conv._conv_forward, "__func__", None)
+
+
+def is_call_patched() -> bool:
+    """torch.fx replaces every module's `__call__` while it traces."""
+    return nn.Module.__call__ is not _module_call
+
+
+def is_bypassable(module: nn.Module) -> bool:
+    """Whether calling the module's `forward` does all that calling the module would."""
+    is_compiled = "_compiled_call_impl" in module.__dict__
+    return type(module).__call__ is _module_call and not is_compiled and is_called_plainly(module)
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every op below autograd. The base class would import the compiler, to hide from it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class SetAside:
+    """Within this block, a function mode and a dispatch mode see nothing, if they are the innermost.
+
+    Leaving a mode and entering it again does the same, in ten times the time.
     """
-    if function is None:
-        del conv._conv_forward
-    else:
-        conv._conv_forward = function  # type: ignore[method-assign]
+
+    def __init__(self, function_mode: Any, dispatch_mode: Any) -> None:
+        self._function, self._dispatch = function_mode, dispatch_mode
+
+    def __enter__(self) -> None:
+        if self._function is not None:
+            depth = function_modes()
+            if depth and torch._C._get_function_stack_at(depth - 1) is self._function:
+                torch._C._pop_torch_function_stack()
+            else:
+                self._function = None
+        if self._dispatch is not None:
+            depth = _dispatch_modes()
+            if depth and torch._C._get_dispatch_stack_at(depth - 1) is self._dispatch:
+                torch._C._pop_torch_dispatch_stack(None)
+            else:
+                self._dispatch = None
+
+    def __exit__(self, *_: object) -> None:
+        if self._function is not None:
+            torch._C._push_on_torch_function_stack(self._function)
+        if self._dispatch is not None:
+            torch._C._push_on_torch_dispatch_stack(self._dispatch)
 
 
-def overrides_convolution(conv: nn.Conv2d) -> bool:
-    return "_conv_forward" in conv.__dict__
+function_modes = torch._C._len_torch_function_stack
+without_function_modes = torch._C.DisableTorchFunction
+without_dispatch_modes = torch._C._DisableTorchDispatch
+
+
+def alias_with_version(tensor: Tensor) -> Tensor:
+    """`detach`. Within a dispatch mode, that alone would not share the count of in-place changes."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return tensor.detach()
+
+
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    """The places and names of the arguments that an op changes."""
+    arguments = enumerate(op._schema.arguments)
+    return [(place, a.name) for place, a in arguments if a.alias_info and a.alias_info.is_write]
 
 
 # Triton promises neither the arguments of a compiled kernel's `run`, nor the list of a profiler's hooks,
@@ -183,33 +252,3 @@ def has_onednn_for(dtype: torch.dtype) -> bool:
     if dtype is torch.bfloat16:
         return torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return dtype is not torch.float16 or torch.ops.mkldnn._is_mkldnn_fp16_supported()
-
-
-class OneDnnConvolution:
-    """oneDNN's convolution with a fused add and ReLU, on weights that are packed once.
-
-    Inductor calls these ops, and torch has no public name for them.
-    """
-
-    def __init__(self, weight: Tensor, bias: Tensor, geometry: tuple[Any, ...]) -> None:
-        stride, padding, dilation, groups = geometry
-        self._weight, self._bias = weight, bias
-        self._geometry = padding, stride, dilation, groups
-        self._packed: Tensor | None = None
-
-    def __call__(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
-        ops = torch.ops.mkldnn
-        if self._packed is None and not is_observed():  # a tracer cannot look into packed weights
-            self._packed = ops._reorder_convolution_weight(self._weight, *self._geometry, x.shape)
-        arguments = (
-            self._weight if self._packed is None else self._packed,
-            self._bias,
-            *self._geometry,
-        )
-        if residual is None:
-            return ops._convolution_pointwise.default(
-                x, *arguments, "relu" if relu else "none", [], ""
-            )
-        return ops._convolution_pointwise.binary(
-            x, residual, *arguments, "add", 1.0, "relu" if relu else None, [], ""
-        )

@@ -23,7 +23,12 @@ def test_no_other_module_uses_a_private_name_that_is_not_ours():
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
-    ours |= {"_replace", "_asdict", "_fused_from", "_fuse_options"}  # a named tuple's, and a fused class's
+    ours |= {
+        "_replace",
+        "_asdict",
+        "_fused_from",
+        "_fuse_options",
+    }  # a named tuple's, and a fused class's
     used = {node.attr for node in attributes if private(node.attr)}
     assert used - ours == set()
     assert used & {*dir(nn.BatchNorm2d(1)), *dir(torch.Tensor)} == set()  # nor one that we shadow

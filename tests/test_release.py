@@ -31,7 +31,11 @@ ARCHIVES = sorted(file.name.removesuffix(".tar.xz") for file in RELEASED.glob("*
 def test_every_format_has_a_stored_run_of_every_method():
     versions = range(1, FORMAT_VERSION + 1)
     wanted = {f"format{version}-{method}" for version in versions for method in METHODS}
-    assert wanted - set(ARCHIVES) == {"format1-cluster-contrast", "format1-supervised", "format2-supervised"}  # these methods came later
+    assert wanted - set(ARCHIVES) == {
+        "format1-cluster-contrast",
+        "format1-supervised",
+        "format2-supervised",
+    }  # these methods came later
 
 
 @pytest.fixture

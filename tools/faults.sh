@@ -20,7 +20,7 @@ plant csrc/dropout/cpu.cpp "score > 0 ? probability" "score >= 0 ? probability" 
 plant csrc/graph/cpu.cpp "dots[k] = through_bias" "dots[k] = Vec{}" tests/ops/test_ops.py -k "graph and cpu"
 plant csrc/graph/cpu.cpp "sum == 0 ? i == j" "sum == 0 ? 0" tests/ops/test_ops.py -k "graph and cpu"
 plant csrc/graph/cpu.cpp "!c.relu || std::isnan" "!c.relu || std::signbit" tests/ops/test_ops.py -k "non_finite and graph and cpu"
-plant csrc/conv/cpu.cpp "taps[8 - tap]" "taps[tap]" tests/ops/test_conv.py
+plant csrc/conv/winograd.simd.cpp "p.adjoint ? 8 - k : k" "k" tests/ops/test_conv.py
 plant csrc/impact/cpu.cpp "series<9>" "series<4>" tests/ops/test_{ops,impact}.py -k "impact and cpu"
 if grep -q amx_bf16 /proc/cpuinfo; then
   plant csrc/common/amx.h "steps + (row.step + slack_)" "broadcast(slack_)" tests/ops/test_mining.py

@@ -158,7 +158,7 @@ def evaluate(model: LoadedModel, data: Domain, rerank: bool | str, plot: Path | 
     test = RetrievalTest(data, model.loading)
     if rerank == "camera" and not test.knows_cameras:
         raise InputError(f"re-ranking by camera needs each image's camera; {data.path} gives none")
-    features = test.features(model.network, dtype=model.dtype)
+    features = test.features(model.frozen(), dtype=model.dtype)
     if plot:
         try_drawing(plot, test.plot, *features)
     if isinstance(model.network, DgdNetwork) and test.query is not test.gallery:

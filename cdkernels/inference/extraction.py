@@ -12,7 +12,7 @@ from cdkernels._console import progress
 from cdkernels._errors import NotFiniteError
 from cdkernels.data.loading.loader import ImageLoader
 from cdkernels.inference.cudnn import repeatable_convolutions
-from cdkernels.models.folded import folded_copy
+from cdkernels.nn.fusion import frozen_copy, is_frozen
 
 
 @torch.no_grad()
@@ -26,11 +26,10 @@ def extract(
 ) -> Tensor:
     """call(network, *inputs) in float32, for these rows or all. The ranks share the work.
 
-    It runs a folded copy, so the network is left as it is.
+    It runs a frozen copy, so the network is left as it is.
     """
     rows = np.arange(len(loader.images)) if rows is None else rows
-    (first,) = loader.inputs(rows[:1])
-    network = folded_copy(network, lambda copy: call(copy, *first), dtype)
+    network = network if is_frozen(network) else frozen_copy(network)
 
     def own_share(rows: np.ndarray) -> Tensor:
         """Fills one buffer, since joining the batches would need the features' memory twice."""

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from cdkernels._console import say
 from cdkernels._errors import InputError
+from cdkernels._internals import state_stamp
 from cdkernels.data.faces.geometry import remark_on_missing_landmarks
 from cdkernels.data.image_set import ImageSet
 from cdkernels.data.loading.face_preparation import FacePreparation
@@ -27,7 +28,7 @@ from cdkernels.inference.networks import (
 )
 from cdkernels.models.weights import load_weights
 from cdkernels.models.weights.files import weights_in
-from cdkernels.nn.fusion import install_all
+from cdkernels.nn.fusion import frozen_copy, install_all
 from cdkernels.retrieval._inputs import check_counts
 
 DOMAINS, PRECISIONS = ("target", "source"), ("float32", "bfloat16", "float16")
@@ -43,6 +44,7 @@ class LoadedModel:
     dtype: torch.dtype  # of the convolutions
     classes: list[str] | None = None  # a classifier's, for the columns of its logits
     source: str = ""  # the data that a classifier was trained on
+    _copies: dict[Any, nn.Module] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def takes_landmarks(self) -> bool:
@@ -51,6 +53,13 @@ class LoadedModel:
     @property
     def outputs(self) -> tuple[str, ...]:
         return ("features",) if self.classes is None else ("features", "logits")
+
+    def frozen(self) -> nn.Module:
+        """A copy for inference. It is made anew when the network's layers, hooks or weights have changed."""
+        if (stamp := state_stamp(self.network)) not in self._copies:
+            self._copies.clear()
+            self._copies[stamp] = frozen_copy(self.network)
+        return self._copies[stamp]
 
     def remark_on(self, origin: object, parts: Sequence[ImageSet]) -> None:
         if self.takes_landmarks:
@@ -65,7 +74,7 @@ class LoadedModel:
             return results[self.outputs.index(output)].cpu()
 
         loader = ImageLoader(images, self.loading, augment=False)
-        return extract(loader, self.network, chosen, dtype=self.dtype)
+        return extract(loader, self.frozen(), chosen, dtype=self.dtype)
 
 
 def _digest(weights: dict[str, Tensor], domain: str) -> str:

@@ -120,7 +120,7 @@ class Settings:
     compile: bool = option(False, "run the network's training steps through torch.compile")
     save_memory: bool = option(
         False,
-        "compute the norms' outputs again in backward: same results, about half the activations",
+        "compute cheap ops' outputs again in backward: same results, about half the activations",
     )
     cuda_graphs: bool = option(
         False, "replay the trunk as CUDA graphs; this has never run on a GPU"

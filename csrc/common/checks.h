@@ -40,6 +40,12 @@ inline Dtype dtype_of(const Tensor& t, const char* name) {
   return Dtype::float32;
 }
 
+inline Activation activation_of(int64_t index) {
+  STD_TORCH_CHECK(0 <= index && index <= static_cast<int64_t>(Activation::gelu),
+                  "activation: expected 0..7, got ", index);
+  return static_cast<Activation>(index);
+}
+
 inline ScalarType scalar_type(Dtype dtype) {
   constexpr ScalarType kTypes[] = {ScalarType::Float, ScalarType::BFloat16, ScalarType::Half};
   return kTypes[static_cast<int>(dtype)];

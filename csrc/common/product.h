@@ -60,13 +60,16 @@ CDK_INLINE void for_each_block_or_pair(int64_t count, const F& f) {
   for_each_block<2>(count - done, [&](int64_t first, auto size) { f(done + first, size); });
 }
 
-// 64 terms at a time, so that a panel of `right` stays in the first-level cache.
-__attribute__((noinline)) CDK_FLATTEN inline void multiply(Product p) {
+// 64 terms at a time, so that a panel of `right` stays in the first-level cache. Calls `between`
+// before each tile.
+template <class Between>
+__attribute__((noinline)) CDK_FLATTEN void multiply(Product p, const Between& between) {
   for (int64_t remaining = p.depth; remaining > 0; remaining -= 64) {
     p.depth = std::min<int64_t>(remaining, 64);
     const int64_t width = ceil_div(p.width, kLanes);
     for_each_block_or_pair<kTileVectors>(width, [&](int64_t vector, auto vectors) {
       for_each_block_or_pair<kTileRows>(p.rows, [&](int64_t row, auto rows) {
+        between();
         multiply_tile<rows, vectors>(p, row, vector * kLanes);
       });
     });
@@ -76,6 +79,8 @@ __attribute__((noinline)) CDK_FLATTEN inline void multiply(Product p) {
     p.start_stride = p.out_stride;
   }
 }
+
+inline void multiply(const Product& p) { multiply(p, [] {}); }
 
 }  // namespace CDK_ISA
 }  // namespace cdk

@@ -7,6 +7,12 @@ namespace cdk {
 
 enum class Dtype { float32, bfloat16, float16 };
 
+enum class Activation { none, relu, relu6, leaky_relu, prelu, silu, hardswish, gelu };
+
+constexpr bool has_slopes(Activation activation) {
+  return activation == Activation::leaky_relu || activation == Activation::prelu;
+}
+
 struct BFloat16 {
   uint16_t bits;
 };

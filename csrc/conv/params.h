@@ -1,39 +1,79 @@
-// 3 x 3 convolutions with a stride and a padding of 1. Channels are a multiple of 16. The inputs
-// share one dtype, and the arithmetic is float32.
+// Convolutions of channels-last maps with square filters. The arithmetic is float32.
 #pragma once
 
 #include "common/runtime.h"
 
 namespace cdk {
 
-// Channels-last maps: [rows, height, width, channels].
+// What each takes, and the form of its filters:
+//   direct     one group, float32; see `Packing`
+//   depthwise  one filter for each channel, float32; [kernel, kernel, channels]
+//   winograd   3 x 3, a stride and a padding of 1, channels in multiples of 16, any dtype;
+//              [outputs, 3, 3, inputs], or with `taps_last` [outputs, inputs, 3, 3]
+enum class Algorithm { direct, depthwise, winograd };
+
+// A map as memory holds it: [rows, height, width, channels].
 struct Planes {
-  int64_t rows, height, width;
-  Dtype dtype;
+  int64_t rows, height, width, channels;
+
+  int64_t pixels() const { return rows * height * width; }
 };
 
-// out = relu(conv(x) + bias + residual). `bias` and `residual` may be null.
+struct Geometry {
+  Planes in, out;
+  int64_t kernel, stride, padding;
+  Dtype dtype;
+  bool taps_last;
+};
+
+// out = activation(sums scale + shift + residual). Any pointer may be null.
+struct Epilogue {
+  const float *scale, *shift, *slopes;
+  const void* residual;
+  Activation activation;
+};
+
+template <Algorithm>
 struct Convolution {
-  Planes planes;
-  int64_t inputs, outputs;
-  const void* x;
-  // [outputs, 3, 3, inputs]. If `adjoint`, it is [inputs, 3, 3, outputs] and is turned by half a
-  // circle, which gives the gradient of the input.
-  const void* weight;
-  bool adjoint;
-  const void *bias, *residual;
-  bool relu;
+  Geometry geometry;
+  const void *x, *filters;
+  Epilogue epilogue;
+  void* out;
+  float* moments;  // [2, outputs]: the mean and the biased variance of `out`. Null for winograd.
+
+  template <Isa>
+  void run() const;
+};
+
+template <Algorithm>
+struct InputGradient {
+  Geometry geometry;
+  const void *upstream, *filters;
   void* out;
 
   template <Isa>
   void run() const;
 };
 
-struct WeightGradient {
-  Planes planes;
-  int64_t inputs, outputs;
+template <Algorithm>
+struct FilterGradient {
+  Geometry geometry;
   const void *x, *upstream;
-  float* out;  // [outputs, 3, 3, inputs]
+  float* out;  // for direct, [outputs, kernel, kernel, inputs]
+
+  template <Isa>
+  void run() const;
+};
+
+// Cuts the right side of a product, [depth, columns], into strips: [strips, depth, kStrip], padded
+// with zeros. Forward's columns are the outputs, and the input gradient's are the taps and inputs.
+constexpr int64_t kStrip = 16;
+
+struct Packing {
+  const float* matrix;  // [depth, columns], or if `is_transposed` [columns, depth]
+  int64_t depth, columns;
+  bool is_transposed;
+  float* out;
 
   template <Isa>
   void run() const;

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <vector>
 
+#include "common/activation.h"
 #include "dsbn/params.h"
 #include "dsbn/traversal.h"
 
@@ -31,25 +32,26 @@ struct Channels {
       : domain(part / in.groups),
         mean(in.moments + part * in.shape.channels),
         rstd(mean + in.parts() * in.shape.channels),
-        weight(in.weight[domain]),
-        bias(in.bias[domain]) {}
+        scale(rstd + (rstd - mean)),
+        bias(scale + (rstd - mean)),
+        slope(bias + (rstd - mean)) {}
 
   int64_t domain;
-  float *mean, *rstd;
-  const float *weight, *bias;
+  float *mean, *rstd, *scale, *bias, *slope;
 };
 
-// Backward finds the ReLU's mask by evaluating this again, so both directions must round alike.
+// Backward finds the activation's input by evaluating this again, so both must round alike.
 struct Affine {
   template <class Channel>
   CDK_INLINE Affine(const Channels& tables, const Channel& channel)
       : mean(channel(tables.mean)),
-        scale(channel(tables.weight) * channel(tables.rstd)),
-        bias(channel(tables.bias)) {}
+        scale(channel(tables.scale)),
+        bias(channel(tables.bias)),
+        slope(channel(tables.slope)) {}
 
   CDK_INLINE Vec operator()(Vec x) const { return (x - mean) * scale + bias; }
 
-  Vec mean, scale, bias;
+  Vec mean, scale, bias, slope;
 };
 
 // Leaves a tile's mean in `mean` and its sum of squared deviations in `m2`. The sums are taken
@@ -99,21 +101,20 @@ void forward(const DsbnForward& p, const Layout& layout) {
   const T *x = static_cast<const T*>(in.x), *residual = static_cast<const T*>(p.residual);
   T* out = static_cast<T*>(p.out);
   const int64_t channels = in.shape.channels, count = in.values_per_channel();
-  const int64_t slices = count ? layout.slices(in.parts()) : 0;
+  const int64_t slices = count == 0 ? 0 : p.gathered ? 1 : layout.slices(in.parts());
   Sums sums(in.parts(), slices, channels);
   std::vector<double> slice_sizes(in.parts() * slices);
   std::vector<float> unbiased(in.parts() * channels);
 
   const auto gather = [&](const Tile& tile) {
-    if (p.replays || in.is_frozen(tile.part)) return;
+    if (p.replays || p.gathered || in.is_frozen(tile.part)) return;
     if (tile.first == 0) {
       slice_sizes[tile.part * slices + tile.slice] = layout.values_per_channel(tile);
     }
     tile_moments(layout, tile, x, sums.a(tile.part, tile.slice), sums.b(tile.part, tile.slice));
   };
 
-  const auto finish = [&](int64_t part, int64_t first, int64_t last) {
-    if (p.replays) return;
+  const auto merge = [&](int64_t part, int64_t first, int64_t last) {
     const Channels tables(in, part);
     float* variance = unbiased.data() + part * channels;
     if (in.is_frozen(part) || slices == 0) {
@@ -125,6 +126,10 @@ void forward(const DsbnForward& p, const Layout& layout) {
       return;
     }
     double *mean = sums.a(part, 0), *m2 = sums.b(part, 0);
+    for (int64_t c = first; p.gathered && c < last; ++c) {
+      mean[c] = p.gathered[c];
+      m2[c] = static_cast<double>(p.gathered[channels + c]) * count;
+    }
     for (int64_t slice = 1; slice < slices; ++slice) {  // the pairwise update of Chan et al.
       const double* sizes = slice_sizes.data() + part * slices;
       const double before = std::accumulate(sizes, sizes + slice, 0.0);
@@ -145,15 +150,31 @@ void forward(const DsbnForward& p, const Layout& layout) {
     }
   };
 
-  const bool stream = should_stream(out, in.shape), rectify = in.relu;
-  const auto apply = [&](const Tile& tile) {
+  const auto finish = [&](int64_t part, int64_t first, int64_t last) {
+    if (p.replays) return;
+    merge(part, first, last);
+    const Channels tables(in, part);
+    for (int64_t c = first; c < last; ++c) {
+      tables.scale[c] = p.weight[tables.domain][c] * tables.rstd[c];
+      tables.bias[c] = p.bias[tables.domain][c];
+      tables.slope[c] = p.slopes ? p.slopes[c] : 0;
+    }
+  };
+
+  const bool stream = should_stream(out, in.shape);
+  const auto apply_with = [&](const Tile& tile, const auto& activate) {
     layout.map(tile, [=, tables = Channels(in, tile.part)](const auto& channel) {
       return [=, affine = Affine(tables, channel)](int64_t at, auto lanes) {
         Vec y = affine(load_ahead(x + at, lanes));
         if (residual) y += load_ahead(residual + at, lanes);
-        write(out + at, rectify ? relu(y) : y, lanes, stream);
+        write(out + at, activate(y, affine.slope), lanes, stream);
       };
     });
+  };
+  const auto apply = [&, kind = in.activation](const Tile& tile) {
+    if (is_clamp(kind))
+      return apply_with(tile, [clamp = Clamp(kind)](Vec y, Vec) { return clamp(y); });
+    apply_with(tile, [kind](Vec y, Vec slope) { return activated(kind, y, slope); });
   };
 
   if (count * channels > 0) {
@@ -166,12 +187,12 @@ void forward(const DsbnForward& p, const Layout& layout) {
   sum_groups(in, unbiased.data(), channels, 1.0 / in.groups, p.batch_var);
 }
 
-// Where backward finds the ReLU's mask. Deciding at compile time keeps the loops in registers. With
-// the output's, the first pass writes the gated gradient, and the second reads it instead of two
-// maps.
-enum class Gate { none, output, input };
+// How backward passes the activation. Deciding at compile time keeps the loops in registers. After
+// a residual, the output tells where a ReLU was open, and the first pass writes the gated gradient
+// for the second. `any` does so too, in the place of grad_x, so its derivative is evaluated once.
+enum class Gate { none, output, clamp, any };
 
-// With g the gradient behind the ReLU and n values per channel:
+// With g the gradient behind the activation and n values per channel:
 //   grad_bias = sum g,  grad_weight = rstd sum g (x - mean),
 //   grad_x = weight rstd (g - grad_bias / n - (x - mean) rstd grad_weight / n).
 template <class T, Gate kGate, class Layout>
@@ -182,25 +203,46 @@ void backward(const DsbnBackward& p, const Layout& layout) {
   T *grad_x = static_cast<T*>(p.grad_x), *grad_residual = static_cast<T*>(p.grad_residual);
   const int64_t channels = in.shape.channels, count = in.values_per_channel();
   const int64_t slices = count ? layout.slices(in.parts()) : 1;
-  Sums sums(in.parts(), slices, channels);
-  std::vector<float> shifts(in.parts() * channels), slopes(in.parts() * channels);
+  Sums sums(in.parts(), slices, channels),
+      slope_sums(p.grad_slopes ? in.parts() : 0, slices, channels);
+  std::vector<float> gains(in.parts() * channels), shifts(in.parts() * channels),
+      slopes(in.parts() * channels);
 
+  const Activation kind = in.activation;
+  const float high = kind == Activation::relu6 ? 6 : kNan;  // no value is at least NaN
+  // A 16-bit grad_x would round the gated gradient.
+  constexpr bool kIsKept =
+      kGate == Gate::output || (kGate == Gate::any && std::is_same_v<T, float>);
+  T* const kept = kGate == Gate::output ? grad_residual : grad_x;
   const auto gated = [=](const Affine& affine, Vec value, int64_t at, auto lanes) {
     const Vec grad = load_ahead(grad_out + at, lanes);
-    if (kGate == Gate::none) return grad;
-    const Vec activation = kGate == Gate::output ? load_ahead(out + at, lanes) : affine(value);
-    return activation <= 0 ? Vec{} : grad;
+    if constexpr (kGate == Gate::none) return grad;
+    if constexpr (kGate == Gate::output) return load_ahead(out + at, lanes) <= 0 ? Vec{} : grad;
+    const Vec y = affine(value);
+    if constexpr (kGate == Gate::clamp) return y <= 0 ? Vec{} : y >= high ? Vec{} : grad;
+    return behind(kind, grad, y, affine.slope);
   };
 
   const auto gather = [&](const Tile& tile) {
     const auto bind = [=, tables = Channels(in, tile.part)](const auto& channel) {
       return [=, affine = Affine(tables, channel)](int64_t at, auto lanes) {
         const Vec value = load_ahead(x + at, lanes), grad = gated(affine, value, at, lanes);
-        if (kGate == Gate::output) store(grad_residual + at, grad, lanes);
+        if (kIsKept) store(kept + at, grad, lanes);
         return VecPair{grad, grad * (value - affine.mean)};
       };
     };
     layout.reduce(tile, bind, sums.a(tile.part, tile.slice), sums.b(tile.part, tile.slice));
+    if constexpr (kGate == Gate::any) {
+      if (!p.grad_slopes) return;
+      const auto below_zero = [=, tables = Channels(in, tile.part)](const auto& channel) {
+        return [=, affine = Affine(tables, channel)](int64_t at, auto lanes) {
+          const Vec y = affine(load(x + at, lanes));
+          return VecPair{y > 0 ? Vec{} : y * load(grad_out + at, lanes), Vec{}};
+        };
+      };
+      layout.reduce(tile, below_zero, slope_sums.a(tile.part, tile.slice),
+                    slope_sums.b(tile.part, tile.slice));
+    }
   };
 
   const auto finish = [&](int64_t part, int64_t first, int64_t last) {
@@ -212,25 +254,26 @@ void backward(const DsbnBackward& p, const Layout& layout) {
     const float* rstd = Channels(in, part).rstd;
     const double per_value = 1.0 / count;
     for (int64_t c = first; c < last; ++c) {
+      gains[part * channels + c] = p.weight[part / in.groups][c] * rstd[c];
       grad_weight[c] *= rstd[c];
       shifts[part * channels + c] = grad_bias[c] * per_value;
       slopes[part * channels + c] = grad_weight[c] * rstd[c] * per_value;
     }
   };
 
-  const bool stream = should_stream(grad_x, in.shape);
+  const bool stream = kGate != Gate::any && should_stream(grad_x, in.shape);
   const auto apply = [&](const Tile& tile) {
     const float *shift_row = &shifts[tile.part * channels],
-                *slope_row = &slopes[tile.part * channels];
+                *slope_row = &slopes[tile.part * channels],
+                *gain_row = &gains[tile.part * channels];
     const bool frozen = in.is_frozen(tile.part);
     layout.map(tile, [=, tables = Channels(in, tile.part)](const auto& channel) {
-      const Vec shift = channel(shift_row), slope = channel(slope_row);
+      const Vec shift = channel(shift_row), slope = channel(slope_row), gain = channel(gain_row);
       return [=, affine = Affine(tables, channel)](int64_t at, auto lanes) {
         const Vec value = load_ahead(x + at, lanes);
-        const Vec grad = kGate == Gate::output ? load_ahead(grad_residual + at, lanes)
-                                               : gated(affine, value, at, lanes);
+        const Vec grad = kIsKept ? load_ahead(kept + at, lanes) : gated(affine, value, at, lanes);
         const Vec centred = frozen ? grad : grad - shift - (value - affine.mean) * slope;
-        write(grad_x + at, centred * affine.scale, lanes, stream);
+        write(grad_x + at, centred * gain, lanes, stream);
       };
     });
   };
@@ -238,6 +281,12 @@ void backward(const DsbnBackward& p, const Layout& layout) {
   if (count * channels > 0) layout.two_passes(in.parts(), gather, finish, apply);
   sum_groups(in, sums.a(0, 0), 2 * slices * channels, 1.0, p.grad_bias);
   sum_groups(in, sums.b(0, 0), 2 * slices * channels, 1.0, p.grad_weight);
+  for (int64_t c = 0; p.grad_slopes && c < channels; ++c) {
+    double total = 0;
+    for (int64_t slice = 0; slice < in.parts() * slices; ++slice)
+      total += slope_sums.a(0, slice)[c];
+    p.grad_slopes[c] = total;
+  }
 }
 
 }  // namespace
@@ -254,9 +303,10 @@ template <Isa>
 void DsbnBackward::run() const {
   with_dtype(in.shape.dtype, [&]<class T>(T) {
     const auto over = [&](const auto& layout) {
-      if (!in.relu) return backward<T, Gate::none>(*this, layout);
+      if (in.activation == Activation::none) return backward<T, Gate::none>(*this, layout);
       if (out) return backward<T, Gate::output>(*this, layout);
-      backward<T, Gate::input>(*this, layout);
+      if (is_clamp(in.activation)) return backward<T, Gate::clamp>(*this, layout);
+      backward<T, Gate::any>(*this, layout);
     };
     in.shape.channels_last ? over(Pixels{in.shape}) : over(Planes{in.shape});
   });

@@ -14,13 +14,11 @@ DomainRows domain_rows(const Tensor* rows, const char* name, int64_t domains, in
   return data;
 }
 
-DsbnInput read_input(const Tensor& x, const Tensors& affine, const Tensor& moments, int64_t frozen,
-                     bool relu) {
+DsbnInput read_input(const Tensor& x, int64_t domains, const Tensor& moments, int64_t frozen,
+                     int64_t activation) {
   const MapShape shape = map_shape(x, "x");
-  const int64_t domains = affine.size() / 2, parts = size_of(moments, "moments", 3, 1);
-  STD_TORCH_CHECK(0 < domains && domains <= kMaxDomains && affine.size() % 2 == 0,
-                  "expected a weight and a bias for each of 1 to 62 domains, got ", affine.size(),
-                  " vectors");
+  const int64_t parts = size_of(moments, "moments", 3, 1);
+  STD_TORCH_CHECK(0 < domains && domains <= kMaxDomains, "expected 1 to 62 domains, got ", domains);
   STD_TORCH_CHECK(parts > 0 && parts % domains == 0 && shape.rows % parts == 0, "expected ",
                   shape.rows, " rows to divide into ", parts, " groups over ", domains, " domains");
   return {
@@ -28,53 +26,66 @@ DsbnInput read_input(const Tensor& x, const Tensors& affine, const Tensor& momen
       .domains = domains,
       .groups = parts / domains,
       .frozen = frozen,
-      .relu = relu,
+      .activation = activation_of(activation),
       .x = map_data(x, "x", shape),
-      .weight = domain_rows(affine.data(), "weight", domains, shape.channels),
-      .bias = domain_rows(affine.data() + domains, "bias", domains, shape.channels),
-      .moments = floats(moments, "moments", {2, parts, shape.channels}),
+      .moments = floats(moments, "moments", {5, parts, shape.channels}),
   };
 }
 
+DsbnForward read_maps(const DsbnInput& in, const OptionalTensor& residual, const Tensor& out) {
+  DsbnForward forward{};
+  forward.in = in;
+  forward.residual = residual ? map_data(*residual, "residual", in.shape) : nullptr;
+  forward.out = output_map(out, "out", in.shape);
+  return forward;
+}
+
+void read_affine(const Tensors& affine, DsbnForward& forward) {
+  const int64_t domains = forward.in.domains, channels = forward.in.shape.channels;
+  const bool is_sloped = has_slopes(forward.in.activation);
+  STD_TORCH_CHECK(affine.size() % 2 == is_sloped, "expected a weight and a bias for each domain, ",
+                  is_sloped ? "and slopes" : "and no slopes", ", got ", affine.size(), " vectors");
+  forward.weight = domain_rows(affine.data(), "weight", domains, channels);
+  forward.bias = domain_rows(affine.data() + domains, "bias", domains, channels);
+  forward.slopes = is_sloped ? floats(affine.back(), "slopes", {channels}) : nullptr;
+}
+
 void dsbn_forward(Tensor x, Tensors affine, OptionalTensor residual, Tensors running,
-                  int64_t frozen, double eps, bool relu, Tensor out, Tensor moments,
+                  int64_t frozen, double eps, int64_t activation, Tensor out, Tensor moments,
                   Tensor statistics) {
-  const DsbnInput in = read_input(x, affine, moments, frozen, relu);
+  const DsbnInput in = read_input(x, affine.size() / 2, moments, frozen, activation);
   const int64_t channels = in.shape.channels, tracked = frozen ? in.domains : 0;
-  STD_TORCH_CHECK(!frozen || running.size() == affine.size(),
+  STD_TORCH_CHECK(!frozen || std::ssize(running) == 2 * in.domains,
                   "a frozen domain needs every domain's running mean, then every variance");
-  float* const batch = floats(statistics, "statistics", {2 * in.domains, channels});
-  dispatch(DsbnForward{
-      .in = in,
-      .residual = residual ? map_data(*residual, "residual", in.shape) : nullptr,
-      .running_mean = domain_rows(running.data(), "running_mean", tracked, channels),
-      .running_var = domain_rows(running.data() + tracked, "running_var", tracked, channels),
-      .eps = eps,
-      .out = output_map(out, "out", in.shape),
-      .batch_mean = batch,
-      .batch_var = batch + in.domains * channels,
-      .replays = false,
-  });
+  DsbnForward forward = read_maps(in, residual, out);
+  read_affine(affine, forward);
+  forward.running_mean = domain_rows(running.data(), "running_mean", tracked, channels);
+  forward.running_var = domain_rows(running.data() + tracked, "running_var", tracked, channels);
+  forward.eps = eps;
+  forward.batch_mean = floats(statistics, "statistics", {2 * in.domains, channels});
+  forward.batch_var = forward.batch_mean + in.domains * channels;
+  dispatch(forward);
 }
 
 // Changes no buffer unless every tensor is right.
 void dsbn_forward_and_track(Tensor x, Tensors affine, OptionalTensor residual, Tensors running,
-                            Tensors counts, double momentum, double eps, bool relu, Tensor out,
-                            Tensor moments) {
-  DsbnForward forward{};
-  const DsbnInput& in = forward.in = read_input(x, affine, moments, 0, relu);
+                            Tensors counts, OptionalTensor gathered, double momentum, double eps,
+                            int64_t activation, Tensor out, Tensor moments) {
+  const DsbnInput in = read_input(x, affine.size() / 2, moments, 0, activation);
   const int64_t channels = in.shape.channels;
-  STD_TORCH_CHECK(running.size() == affine.size() && 2 * counts.size() == affine.size(),
+  STD_TORCH_CHECK(std::ssize(running) == 2 * in.domains && std::ssize(counts) == in.domains,
                   "expected a running mean, a running variance and a count for each domain");
+  STD_TORCH_CHECK(!gathered || in.parts() == 1, "gathered: expected only for a single group");
+  DsbnForward forward = read_maps(in, residual, out);
+  read_affine(affine, forward);
+  forward.gathered = gathered ? floats(*gathered, "gathered", {2, channels}) : nullptr;
   std::vector<float*> targets;
   std::vector<int64_t*> counters;
   for (const Tensor& row : running) targets.push_back(floats(row, "running", {channels}));
   for (const Tensor& count : counts) counters.push_back(longs(count, "counts", {}));
 
   std::vector<float> batch(2 * in.domains * channels);
-  forward.residual = residual ? map_data(*residual, "residual", in.shape) : nullptr;
   forward.eps = eps;
-  forward.out = output_map(out, "out", in.shape);
   forward.batch_mean = batch.data();
   forward.batch_var = batch.data() + in.domains * channels;
   dispatch(forward);
@@ -87,25 +98,26 @@ void dsbn_forward_and_track(Tensor x, Tensors affine, OptionalTensor residual, T
 }
 
 // Runs forward's own loop, so the bits are forward's.
-void dsbn_replay(Tensor x, Tensors affine, Tensor moments, OptionalTensor residual, bool relu,
+void dsbn_replay(Tensor x, Tensor moments, OptionalTensor residual, int64_t activation,
                  Tensor out) {
-  DsbnForward replay{};
-  replay.in = read_input(x, affine, moments, 0, relu);
-  replay.residual = residual ? map_data(*residual, "residual", replay.in.shape) : nullptr;
-  replay.out = output_map(out, "out", replay.in.shape);
+  DsbnForward replay = read_maps(read_input(x, 1, moments, 0, activation), residual, out);
   replay.replays = true;
   dispatch(replay);
 }
 
-void dsbn_backward(Tensor grad_out, Tensor x, Tensors affine, Tensor moments, OptionalTensor out,
-                   int64_t frozen, bool relu, Tensor grad_x, OptionalTensor grad_residual,
+void dsbn_backward(Tensor grad_out, Tensor x, Tensors weights, Tensor moments, OptionalTensor out,
+                   int64_t frozen, int64_t activation, Tensor grad_x, OptionalTensor grad_residual,
                    Tensor grad_affine) {
-  const DsbnInput in = read_input(x, affine, moments, frozen, relu);
-  STD_TORCH_CHECK(out.has_value() == grad_residual.has_value() && (relu || !out),
-                  "expected out and grad_residual together, and only after a ReLU");
-  float* const grads = floats(grad_affine, "grad_affine", {2 * in.domains, in.shape.channels});
+  const DsbnInput in = read_input(x, weights.size(), moments, frozen, activation);
+  STD_TORCH_CHECK(
+      out.has_value() == grad_residual.has_value() && (in.activation == Activation::relu || !out),
+      "expected out and grad_residual together, and only after a ReLU");
+  const bool learns_slopes = in.activation == Activation::prelu;
+  float* const grads =
+      floats(grad_affine, "grad_affine", {2 * in.domains + learns_slopes, in.shape.channels});
   dispatch(DsbnBackward{
       .in = in,
+      .weight = domain_rows(weights.data(), "weight", in.domains, in.shape.channels),
       .grad_out = map_data(grad_out, "grad_out", in.shape),
       .out = out ? map_data(*out, "out", in.shape) : nullptr,
       .grad_residual =
@@ -113,6 +125,7 @@ void dsbn_backward(Tensor grad_out, Tensor x, Tensors affine, Tensor moments, Op
       .grad_x = output_map(grad_x, "grad_x", in.shape),
       .grad_weight = grads,
       .grad_bias = grads + in.domains * in.shape.channels,
+      .grad_slopes = learns_slopes ? grads + 2 * in.domains * in.shape.channels : nullptr,
   });
 }
 
@@ -121,17 +134,19 @@ void dsbn_backward(Tensor grad_out, Tensor x, Tensors affine, Tensor moments, Op
 CDK_SCHEMAS(m) {
   m.def(
       "dsbn_forward(Tensor x, Tensor[] affine, Tensor? residual, Tensor[] running, int frozen, "
-      "float eps, bool relu, Tensor(a!) out, Tensor(b!) moments, Tensor(c!) statistics) -> ()");
+      "float eps, int activation, Tensor(a!) out, Tensor(b!) moments, Tensor(c!) statistics) -> "
+      "()");
   m.def(
       "dsbn_forward_and_track(Tensor x, Tensor[] affine, Tensor? residual, Tensor(a!)[] running, "
-      "Tensor(b!)[] counts, float momentum, float eps, bool relu, Tensor(c!) out, "
+      "Tensor(b!)[] counts, Tensor? gathered, float momentum, float eps, int activation, "
+      "Tensor(c!) out, "
       "Tensor(d!) moments) -> ()");
   m.def(
-      "dsbn_replay(Tensor x, Tensor[] affine, Tensor moments, Tensor? residual, bool relu, "
+      "dsbn_replay(Tensor x, Tensor moments, Tensor? residual, int activation, "
       "Tensor(a!) out) -> ()");
   m.def(
-      "dsbn_backward(Tensor grad_out, Tensor x, Tensor[] affine, Tensor moments, Tensor? out, "
-      "int frozen, bool relu, Tensor(a!) grad_x, Tensor(b!)? grad_residual, "
+      "dsbn_backward(Tensor grad_out, Tensor x, Tensor[] weights, Tensor moments, Tensor? out, "
+      "int frozen, int activation, Tensor(a!) grad_x, Tensor(b!)? grad_residual, "
       "Tensor(c!) grad_affine) -> ()");
 }
 

@@ -17,10 +17,11 @@ struct DsbnInput {
   MapShape shape;
   int64_t domains, groups;
   int64_t frozen;  // bit d is set where domain d uses its running statistics
-  bool relu;
+  Activation activation;
   const void* x;
-  DomainRows weight, bias;
-  float* moments;  // [2, parts, C]: mean, then 1 / sqrt(var + eps). Forward fills it.
+  // [5, parts, C]: mean, 1 / sqrt(var + eps), weight times that, bias and the activation's slope.
+  // Forward fills it. It fixes the output, whatever becomes of the parameters.
+  float* moments;
 
   int64_t parts() const { return domains * groups; }
   int64_t values_per_channel() const { return shape.rows / parts() * shape.positions; }
@@ -29,7 +30,10 @@ struct DsbnInput {
 
 struct DsbnForward {
   DsbnInput in;
-  const void* residual;                  // or null
+  DomainRows weight, bias;
+  const float* slopes;    // or null
+  const float* gathered;  // [2, C]: the mean and variance of a single part, if they are known
+  const void* residual;   // or null
   DomainRows running_mean, running_var;  // null if no domain is frozen
   double eps;
   void* out;
@@ -42,13 +46,14 @@ struct DsbnForward {
 
 struct DsbnBackward {
   DsbnInput in;
+  DomainRows weight;
   const void* grad_out;
   // Both are given only after a residual and a ReLU. Without a residual x tells where the ReLU was
   // open, and without a ReLU the residual's gradient is grad_out itself.
   const void* out;
   void* grad_residual;
   void* grad_x;
-  float *grad_weight, *grad_bias;
+  float *grad_weight, *grad_bias, *grad_slopes;  // the last for PReLU alone
 
   template <Isa>
   void run() const;

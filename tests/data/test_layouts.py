@@ -23,7 +23,6 @@ from cdkernels.data import read_domain, read_images
 from cdkernels.data.faces.classes import class_names
 from cdkernels.data.image_set import ImageSet, as_files
 from cdkernels.data.summary import counts
-from support.runs import failure
 
 MARKET = ["bounding_box_train/1_c1.jpg", "query/2_c1.jpg", "bounding_box_test/2_c2.jpg"]
 

@@ -162,7 +162,9 @@ def test_one_process_under_torchrun_matches_a_plain_run(method, tmp_path):
     assert joined == pytest.approx(plain, rel=1e-2)
 
 
-@pytest.mark.parametrize("method", ["idm", *map(sweep, ["dgd", "agra", "cluster-contrast", "supervised"])])
+@pytest.mark.parametrize(
+    "method", ["idm", *map(sweep, ["dgd", "agra", "cluster-contrast", "supervised"])]
+)
 def test_two_processes_match_one_with_the_same_groups(method, tmp_path):
     # Adam turns rounding in a near-zero gradient into a whole step, so the rates are small.
     own = {

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import os
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from cdkernels._errors import InputError
-from cdkernels.models.weights import prefixes_of, the_one_trunk, under
+from cdkernels.models.weights import the_one_trunk, under
 
 Weights = dict[str, Tensor]
 _LAYERS = ("layer1", "layer2", "layer3", "layer4")

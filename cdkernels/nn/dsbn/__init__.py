@@ -30,8 +30,7 @@ def is_plain_norm(module: nn.Module) -> bool:
 
 
 def is_timm_norm_class(kind: type) -> bool:
-    """Whether it is timm's `BatchNormAct2d`, fused or not. Importing timm would take seconds."""
-    kind = getattr(kind, "_fused_from", kind)
+    """Whether it is timm's `BatchNormAct2d`. Importing timm would take seconds."""
     return kind.__name__ == "BatchNormAct2d" and kind.__module__ == "timm.layers.norm_act"
 
 
@@ -50,16 +49,25 @@ def _filled(rows: list[Any], fills: Sequence[float], x: Tensor) -> list[Tensor]:
     ]
 
 
-def _normalize(
+def ranks_of(norm: nn.Module) -> tuple[int, ...]:
+    if isinstance(norm, nn.BatchNorm2d):
+        return (4,)
+    return (2, 3) if isinstance(norm, nn.BatchNorm1d) else (2, 3, 4)
+
+
+def normalize_branches(
     branches: Sequence[BatchNorm],
     x: Tensor,
     residual: Tensor | None,
-    relu: bool,
+    activation: int,
     group_size: int | None,
     backend: str | None = None,
+    slopes: Sequence[Tensor] = (),
+    gathered: Tensor | None = None,
 ) -> Tensor:
+    """`slopes` holds the activation's vector, if it has one."""
     first = branches[0]
-    if x.ndim not in (ranks := (4,) if isinstance(first, nn.BatchNorm2d) else (2, 3)):
+    if x.ndim not in (ranks := ranks_of(first)):
         expected = " or ".join(f"{rank}D" for rank in ranks)
         raise ValueError(f"expected {expected} input (got {x.ndim}D input)")
     eps, momentum = first.eps, first.momentum
@@ -67,8 +75,8 @@ def _normalize(
         weight, bias, mean, variance, count = norm_state(first)
         if not (weight is None or bias is None or mean is None):  # most norms of most models
             return normalize_and_track(
-                x, [weight, bias], [mean, variance], [count], momentum, residual, relu, group_size,
-                eps, backend,
+                x, [weight, bias, *slopes], [mean, variance], [count], momentum, residual, activation,
+                group_size, eps, backend, gathered,
             )  # fmt: skip
 
     weights, biases, means, variances, counts = [], [], [], [], []
@@ -91,16 +99,19 @@ def _normalize(
     affine, running, domains = weights + biases, means + variances, len(branches)
     if not is_complete:
         affine = _filled(affine, [1.0] * domains + [0.0] * domains, x)
+    affine += slopes
     if all_track_alike and momentum is not None:
         return normalize_and_track(
-            x, affine, running, counts, momentum, residual, relu, group_size, eps, backend
+            x, affine, running, counts, momentum, residual, activation, group_size, eps, backend
         )
 
     frozen = [not b.training and mean is not None for b, mean in zip(branches, means, strict=True)]
     used = running if any(frozen) else []
     if used and not is_complete:
         used = _filled(used, [0.0] * domains + [1.0] * domains, x)
-    out, statistics = normalize_domains(x, affine, used, frozen, residual, relu, group_size, eps)
+    out, statistics = normalize_domains(
+        x, affine, used, frozen, residual, activation, group_size, eps
+    )
     for index, branch in enumerate(branches):
         if branch.training and branch.track_running_stats:
             rows = slice(index, None, domains)
@@ -130,7 +141,7 @@ def _call_branches(branches: Sequence[Any], x: Tensor, group_size: int | None) -
     if all(is_timm_norm_class(type(branch)) and is_called_plainly(branch) for branch in branches):
         kinds = [timm_activation(branch) for branch in branches]
         if kinds[0] in _FIXED_ACTIVATIONS and all(kind is kinds[0] for kind in kinds):
-            out = _normalize(branches, x, None, kinds[0] is nn.ReLU, group_size)
+            out = normalize_branches(branches, x, None, int(kinds[0] is nn.ReLU), group_size)
             return out if kinds[0] is nn.ReLU else branches[0].act(out)
     # A synced branch may get a single row, so only the batch's division is checked here.
     groups = count_groups(x, [group_size is None] * len(branches), group_size)
@@ -156,7 +167,7 @@ class _NormLayer(nn.Module):
 
     def _normalize(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
         group_size = self.group_size if self.training else None
-        return _normalize(self._branches(), x, residual, relu, group_size)
+        return normalize_branches(self._branches(), x, residual, int(relu), group_size)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, relu={self.relu}, group_size={self.group_size}"
@@ -184,8 +195,9 @@ def _refuse_to_lose_a_relu(parent: nn.Module, name: str, new: nn.Module | None) 
     )
     if isinstance(old, _FusedBatchNorm) and old.relu:
         raise TypeError(
-            f"{name}: a {type(new).__name__} in place of a {type(old).__name__} with relu=True would lose "
-            "its ReLU. Build the model with torch's BatchNorm and ReLU, convert it, and call cdkernels.fuse"
+            f"{name}: a {type(new).__name__} in place of a {type(old).__name__} with relu=True "
+            "would lose its ReLU. Build the model with torch's BatchNorm and ReLU, convert it, and "
+            "call cdkernels.fuse"
         )
 
 
@@ -253,7 +265,7 @@ class _DSBN(_NormLayer):
     def _normalize(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
         branches, group_size = self._branches(), self.group_size if self.training else None
         if all(map(is_plain_norm, branches)):
-            return _normalize(branches, x, residual, relu, group_size)
+            return normalize_branches(branches, x, residual, int(relu), group_size)
         out = _call_branches(branches, x, group_size)
         out = out if residual is None else out + residual
         return out.relu() if relu else out

@@ -1,21 +1,22 @@
-"""Fuses each batch norm of any model with the add and the ReLU that follow it.
+"""Fuses the convolutions, batch norms, adds and activations of any model, and saves its memory.
 
-`trace` reads a module's forward, `rewrite` finds the patterns and generates a guarded forward, and
-`install` gives it to the module. `known` has the modules that need no tracing.
+`install` gives a module a forward that `rewrite` has made from its own. That calls `links`, which collect
+the steps that `pending` runs together. `layouts` keeps maps channels-last in between.
 """
 
 import copy
 import warnings
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch import nn
 
-from cdkernels.nn.dsbn import _NormLayer, is_timm_norm_class
-from cdkernels.nn.fusion import comparison, known, runtime
-from cdkernels.nn.fusion.install import install, is_any_norm, plan, uninstall
-from cdkernels.nn.fusion.report import FusionReport, pattern_name
+from cdkernels.nn.fusion import comparison
+from cdkernels.nn.fusion.install import Fused, install, uninstall
+from cdkernels.nn.fusion.pending import Options, patterns, reasons
+from cdkernels.nn.fusion.report import FusionReport, keys_of, memory_shares, norms_of, report_on
 
+# Larger parameters are shared with a frozen copy. Smaller ones may change in a call, as an adjacency does.
+SHARED_ELEMENTS = 1024
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -25,27 +26,55 @@ def _modules(model: Any) -> list[nn.Module]:
     return list(model.modules())
 
 
-def install_all(model: Model, save_memory: bool = False) -> Model:
+def install_all(model: Model, save_memory: bool = False, frozen: bool = False) -> Model:
     """`fuse` without its checks, for networks that may have no norm at all."""
-    for module in sorted(_modules(model), key=is_any_norm, reverse=True):
-        install(module, save_memory)
+    for module in _modules(unfuse(model).eval() if frozen else unfuse(model)):
+        install(module, Options(bool(save_memory), bool(frozen)))
     return model
 
 
-def fuse(model: Model, *, save_memory: bool = False, example: Any = None) -> Model:
-    """Makes each batch norm one op with the residual add and the ReLU that follow it, in place.
+def is_frozen(model: nn.Module) -> bool:
+    return isinstance(model, Fused) and model._fuse_options.frozen
+
+
+def frozen_copy(model: Model) -> Model:
+    shared = {id(p): p for p in model.parameters() if p.numel() > SHARED_ELEMENTS}
+    return install_all(copy.deepcopy(model, shared), frozen=True)
+
+
+def _try_example(model: nn.Module, example: Any, options: Options) -> None:
+    """Fuses the model if a fused copy is right, and keeps for the report what that copy did."""
+    fused, unfused = install_all(copy.deepcopy(model), *options), unfuse(copy.deepcopy(model))
+    if mismatch := comparison.first_mismatch(fused, unfused, example, trains=not options.frozen):
+        raise RuntimeError(f"a fused copy of the model differs from an unfused one: {mismatch}")
+    install_all(model, *options)
+    for (_, norm, _), (_, twin, _) in zip(norms_of(model), norms_of(fused), strict=True):
+        for key, twins_key in zip(keys_of(norm), keys_of(twin), strict=False):
+            for notes in (notes for notes in (patterns, reasons) if twins_key in notes):
+                notes[key] = notes[twins_key]
+    if not options.frozen and (before := comparison.held_bytes(unfused, example)):
+        memory_shares[model] = comparison.held_bytes(fused, example) / before
+
+
+def fuse(
+    model: Model, *, save_memory: bool = False, frozen: bool = False, example: Any = None
+) -> Model:
+    """Makes each batch norm one op with the add and the activation that follow it, in place.
 
     The model computes the same function up to rounding. It keeps its state-dict keys, Parameter
-    objects, hooks and `isinstance`. Whatever cannot be proved safe is left alone, and
-    `fusion_report` says why. A block runs its original forward while one of its fused layers has a
-    hook. Double backward through a fused block raises, and TorchScript needs `unfuse`. On a CPU, such
-    a block's 3 x 3 convolutions are faster too, where they are float32 and channels-last.
+    objects, hooks and `isinstance`, and its code sees the strides that it saw. A layer with a hook is
+    called as it is. On a CPU the convolutions are faster too, and in inference they apply the norm, the
+    add and the activation themselves. Double backward through a fused norm raises, and TorchScript
+    needs `unfuse`.
 
     Args:
         model: Any module. Fusing it again replaces the earlier options.
-        save_memory: Keep the convolutions' outputs for backward, and compute the norms' outputs
-            again from them. Gradients are the same bit for bit. Under `torch.compile`, inside a
-            checkpoint and on the reference back end it saves nothing, and warns once.
+        save_memory: Keep for backward the outputs of convolutions, matrix products and attention, and
+            compute the rest again from them. Gradients are the same bit for bit. Under
+            `torch.compile` and inside a checkpoint it saves nothing, and warns once.
+        frozen: Your word that the weights will not change. They are then folded and packed once, at
+            the first call. The model is put in eval mode, computes no gradients, and refuses to train.
+            Without this, every call reads the live weights.
         example: An input, or a tuple of them. A fused and an unfused copy are compared on it first,
             in both modes: outputs, gradients and buffers.
 
@@ -56,7 +85,7 @@ def fuse(model: Model, *, save_memory: bool = False, example: Any = None) -> Mod
         RuntimeError: The copies differ on `example`. The model is then unchanged.
 
     Warns:
-        UserWarning: No norm was fused.
+        UserWarning: No norm was fused, and neither option was set.
 
     Example:
         >>> import torch, cdkernels
@@ -65,14 +94,19 @@ def fuse(model: Model, *, save_memory: bool = False, example: Any = None) -> Mod
         >>> model(torch.randn(4, 3, 16, 16)).sum().backward()
     """
     _modules(model)
-    if example is not None:
-        fused, unfused = install_all(copy.deepcopy(model)), unfuse(copy.deepcopy(model))
-        if mismatch := comparison.first_mismatch(fused, unfused, example):
-            raise RuntimeError(f"a fused copy of the model differs from an unfused one: {mismatch}")
-    if not (report := fusion_report(install_all(model, save_memory))).fused:
-        reasons = (f"{path}: {reason}" for path, reason in report.skipped.items())
-        first = next(reasons, "the model has no batch norm")
-        warnings.warn(f"cdkernels.fuse fused nothing ({first})", stacklevel=2)
+    if example is None:
+        install_all(model, save_memory, frozen)
+    else:
+        _try_example(model, example, Options(save_memory, frozen))
+    if not (save_memory or frozen or (report := report_on(model)).fused):
+        first = next(
+            (f"{path}: {why}" for path, why in report.skipped.items()),
+            "the model has no batch norm",
+        )
+        warnings.warn(
+            f"cdkernels.fuse fused nothing ({first}); only convolutions on a CPU may gain",
+            stacklevel=2,
+        )
     return model
 
 
@@ -93,60 +127,34 @@ def unfuse(model: Model) -> Model:
     """
     for module in _modules(model):
         uninstall(module)
+        for key in (module, getattr(module, "running_mean", None)):
+            if key is not None:
+                patterns.pop(key, None), reasons.pop(key, None)
+    memory_shares.pop(model, None)
     return model
 
 
-def _norms(module: nn.Module, path: str, parent: Any) -> Iterator[tuple[str, nn.Module, Any]]:
-    if is_any_norm(module):
-        yield path, module, parent
-        return
-    for name, child in module.named_children():
-        yield from _norms(child, f"{path}.{name}" if path else name, module)
-
-
-def _is_understood(norm: nn.Module) -> bool:
-    return runtime.is_norm_class(type(norm)) or is_timm_norm_class(runtime.original_class(norm))
-
-
 def fusion_report(model: nn.Module) -> FusionReport:
-    """Says what `fuse` does with each batch norm, given the model's present mode and hooks.
+    """Says what `fuse` does with each batch norm.
+
+    What joins a norm is decided at each call. The report shows the last call, or the example.
 
     Args:
         model: Any module, fused or not.
 
     Returns:
         A printable report. `.fused` maps a norm's path to its pattern, and `.skipped` maps each other
-        norm's path to the reason. A DSBN counts as one norm.
+        norm's path to the reason. A DSBN counts as one norm. After an example, `.memory` is the share of
+        the unfused model's activation memory that the fused one holds.
 
     Example:
         >>> import torch, cdkernels
-        >>> model = torch.nn.Sequential(torch.nn.BatchNorm1d(8), torch.nn.ReLU(), torch.nn.BatchNorm1d(8))
-        >>> print(cdkernels.fusion_report(cdkernels.fuse(model)))
-        1 of 2 norms fused
-          0  norm + ReLU
-          2  skipped: no ReLU or add follows it, so torch runs it as before
+        >>> model = torch.nn.Sequential(torch.nn.BatchNorm1d(8), torch.nn.SiLU(), torch.nn.BatchNorm1d(8))
+        >>> out = cdkernels.fuse(model)(torch.randn(4, 8))
+        >>> print(cdkernels.fusion_report(model))
+        2 of 2 norms fused
+          0  norm + SiLU
+          2  norm
     """
-    outcomes = {module: plan(module) for module in _modules(model)}
-    patterns: dict[nn.Module, str] = {}
-    reasons: dict[nn.Module, str] = {}
-    for module, outcome in reversed(outcomes.items()):  # a parent has the last word
-        reasons |= outcome.skipped
-        if getattr(type(module), "_fused_forward", None) is outcome.forward:
-            patterns |= outcome.fused
-        else:
-            reasons |= dict.fromkeys(outcome.fused, "`fuse` has not been called on it as it is now")
-
-    fused, skipped = {}, {}
-    for path, norm, parent in _norms(model, "", None):
-        if norm in patterns:
-            is_probed = type(norm).forward is runtime.probed_forward
-            fused[path] = patterns[norm] + " (probed)" * is_probed
-        elif isinstance(norm, _NormLayer):
-            fused[path] = pattern_name(relu=norm.relu)
-        elif norm in reasons:
-            skipped[path] = reasons[norm]
-        elif not (_is_understood(norm) or known.has_domain_branches(norm)):
-            skipped[path] = f"{type(norm).__name__} is no plain BatchNorm1d or BatchNorm2d"
-        else:
-            skipped[path] = "it is the whole model" if parent is None else outcomes[parent].reason
-    return FusionReport(fused, skipped)
+    _modules(model)
+    return report_on(model)

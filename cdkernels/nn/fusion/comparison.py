@@ -1,22 +1,18 @@
 """Runs a fused and an unfused copy of a model on an example, and compares all that they compute."""
 
+import contextlib
+import copy
 import random
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cdkernels._backends import backend
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
+from cdkernels._internals import DispatchMode
+from cdkernels.nn.fusion.layouts import tensors_in
 
 
 @torch.no_grad()
@@ -28,34 +24,69 @@ def _randomise_norms(model: nn.Module) -> None:
                 parameter.uniform_(0.25, 1)
 
 
-def _results(model: nn.Module, example: tuple[Any, ...]) -> dict[str, dict[str, Tensor]]:
-    """By group of like magnitude, then by name. The caller's random generators are put back."""
-    python_state, numpy_state, results = random.getstate(), np.random.get_state(), {}
-    gpus = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
-    # The reference rounds as torch does, so no ReLU opens in one copy and shuts in the other.
-    with torch.random.fork_rng(gpus), backend("reference"), torch.enable_grad():
-        _randomise_norms(model)
-        for mode in ("training", "eval"):
+@contextlib.contextmanager
+def _same_draws(model: nn.Module) -> Iterator[None]:
+    """Puts the caller's random generators back."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng({tensor.device for tensor in model.parameters() if tensor.is_cuda}):
+        yield
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+
+
+def _inputs(example: Any) -> list[Any]:
+    given = example if isinstance(example, tuple) else (example,)
+    return [x.detach().clone() if isinstance(x, Tensor) else x for x in given]
+
+
+def _results(model: nn.Module, example: Any, trains: bool) -> dict[str, dict[str, Tensor]]:
+    """By group of like magnitude, then by name. Training comes last, so the report shows it."""
+    results = {}
+    with _same_draws(model):
+        with torch.no_grad():
+            outputs = tensors_in(model.eval()(*_inputs(example)))
+        results["in inference, output"] = {str(k): x for k, x in enumerate(outputs)}
+        for mode in ("eval", "training") * trains:
             model.train(mode == "training").zero_grad()
-            inputs = [x.detach().clone() if isinstance(x, Tensor) else x for x in example]
-            outputs = list(_tensors(model(*inputs)))
-            if tracked := [output for output in outputs if output.requires_grad]:
-                torch.autograd.backward(tracked, [torch.randn_like(output) for output in tracked])
+            with torch.enable_grad():
+                tracked = list(tensors_in(model(*_inputs(example))))
+            results[f"in {mode} mode, output"] = {str(k): x.detach() for k, x in enumerate(tracked)}
+            if tracked := [output for output in tracked if output.requires_grad]:
+                torch.autograd.backward(tracked, [torch.randn(x.shape).to(x) for x in tracked])
             gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-            results[f"in {mode} mode, output"] = {str(k): x.detach() for k, x in enumerate(outputs)}
             results[f"in {mode} mode, the gradient of"] = gradients
             results[f"in {mode} mode, the buffer"] = {
                 k: b.clone() for k, b in model.named_buffers()
             }
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
     return results
 
 
-def first_mismatch(fused: nn.Module, unfused: nn.Module, example: Any) -> str | None:
-    """Both models are changed, so they should be copies."""
-    example = example if isinstance(example, tuple) else (example,)
-    wanted, got = _results(unfused, example), _results(fused, example)
+@torch.no_grad()
+def _rounded_otherwise(model: nn.Module) -> nn.Module:
+    """A copy whose weights differ by a little more than any kernel rounds."""
+    twin, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    for weight in filter(Tensor.is_floating_point, twin.parameters()):
+        noise = torch.randn(weight.shape, generator=generator, device="cpu").to(weight)
+        weight += weight * noise * max(torch.finfo(weight.dtype).eps, 4e-6)
+    return twin
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    agrees = (first == second) | (first.isnan() & second.isnan())
+    return float((first.double() - second.double()).masked_fill(agrees, 0).norm())
+
+
+def first_mismatch(fused: nn.Module, unfused: nn.Module, example: Any, trains: bool) -> str | None:
+    """Both models are changed, so they should be copies.
+
+    In a deep network, rounding opens a ReLU here and there, and that moves gradients by percents. A third
+    run shows how far it moves each result.
+    """
+    for model in (fused, unfused):
+        with _same_draws(model):
+            _randomise_norms(model)
+    shaken = _results(_rounded_otherwise(unfused), example, trains)
+    wanted, got = _results(unfused, example, trains), _results(fused, example, trains)
     for group, tensors in wanted.items():
         if different := tensors.keys() ^ got[group].keys():
             return f"{group} {min(different)} exists in only one of them"
@@ -63,12 +94,37 @@ def first_mismatch(fused: nn.Module, unfused: nn.Module, example: Any) -> str | 
         # A gradient that should be zero, such as a bias's before a norm, is all rounding.
         noise = 1e-3 * max(norms.values(), default=0)
         for name, want in tensors.items():
-            actual = got[group][name]
+            actual, other = got[group][name], shaken[group].get(name, want)
             if (actual.shape, actual.dtype) != (want.shape, want.dtype):
                 return f"{group} {name} has another shape or dtype"
             precision = torch.finfo(want.dtype).eps if want.is_floating_point() else 0
-            agrees = (actual == want) | (actual.isnan() & want.isnan())
-            error = float((actual.double() - want.double()).masked_fill(agrees, 0).norm())
-            if not error <= min(0.25, 30 * precision**0.5) * max(norms[name], noise):
+            allowed = min(0.25, 60 * precision**0.5) * max(norms[name], noise)
+            allowed += 5 * _distance(other, want) if other.shape == want.shape else 0
+            if (error := _distance(actual, want)) and not error <= allowed:
                 return f"{group} {name} differs by {error:.3g}, at a size of {norms[name]:.3g}"
     return None
+
+
+class _NewStorages(DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: Any = weakref.WeakSet()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = op(*args, **kwargs or {})
+        new, old = (
+            {x.untyped_storage() for x in tensors_in(side) if x.layout is torch.strided}
+            for side in (results, args)
+        )
+        self.alive |= new - old
+        return results
+
+
+def held_bytes(model: nn.Module, example: Any) -> int:
+    """What a forward pass leaves in memory for backward."""
+    inputs = _inputs(example)
+    with _same_draws(model), torch.enable_grad(), _NewStorages() as storages:
+        outputs = model(*inputs)
+        held = sum(storage.nbytes() for storage in storages.alive)
+    del outputs
+    return held

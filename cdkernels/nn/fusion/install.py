@@ -4,90 +4,146 @@ A method bound to the instance would make DataParallel's replicas run the origin
 patched class would reach other models.
 """
 
+import abc
+import contextlib
 import copy
 import functools
-from collections.abc import Callable
-from typing import Any
+import warnings
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.utils.parametrize import is_parametrized
 
-from cdkernels._internals import is_exporting
-from cdkernels.nn.dsbn import _NormLayer, is_timm_norm_class
-from cdkernels.nn.fusion import known
-from cdkernels.nn.fusion.pool import pool_forward
-from cdkernels.nn.fusion.report import Outcome
-from cdkernels.nn.fusion.rewrite import rewritten
-from cdkernels.nn.fusion.runtime import is_sequence_class, original_class
-from cdkernels.nn.fusion.source import Refusal
-from cdkernels.ops._replay import note_compiled, replaying
+from cdkernels import _internals
+from cdkernels._internals import SetAside, innermost_pack_hook
+from cdkernels.nn.fusion import layers, links
+from cdkernels.nn.fusion.layouts import Layouts, is_channels_last, tensors_in
+from cdkernels.nn.fusion.pending import Options, forget_frozen, state
+from cdkernels.ops._recipes import Recipes, Saved
 
 _COPYING = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_FROZEN = (
+    "a model that was fused with frozen=True is for inference; fuse it again without that to train"
+)
+_warned: set[str] = set()
 
 
-def is_any_norm(module: nn.Module) -> bool:
-    """Whether the report lists it. A DSBN counts as one."""
-    return isinstance(module, (*_BATCH_NORMS, _NormLayer)) or known.has_domain_branches(module)
+@_internals.constant_under_compile
+def _cannot_save(where: str) -> None:
+    if where not in _warned:
+        _warned.add(where)
+        warnings.warn(f"cdkernels.fuse: save_memory saves nothing {where}", stacklevel=2)
 
 
-def _why_class_must_stay(module: nn.Module) -> str | None:
-    base = original_class(module)
-    if is_parametrized(module) or isinstance(module, torch.jit.ScriptModule):
-        return f"{base.__name__} is scripted or parametrized"
-    if any(getattr(base, name, None) is not getattr(nn.Module, name, None) for name in _COPYING):
-        return f"{base.__name__} has its own way to be copied"
-    if "forward" in vars(module):
-        return f"this {base.__name__} was given a forward of its own"
-    return None
+def _gains_by_layouts(inputs: Any) -> bool:
+    """A GPU's convolutions are left as they are, and so is whatever another mode is watching."""
+    with SetAside(None, state.recipes):
+        if _internals.function_modes() or _internals.is_observed():
+            return False
+    maps = [x for x in tensors_in(inputs) if type(x) is torch.Tensor and x.dim() == 4 and x.is_cpu]
+    return any(links.backend_for(x) == "cpu" and not is_channels_last(x) for x in maps)
 
 
-def plan(module: nn.Module) -> Outcome:
-    base = original_class(module)
-    if isinstance(module, _NormLayer) or not any(map(is_any_norm, module.modules())):
-        return Outcome()
-    if reason := _why_class_must_stay(module):
-        return Outcome(reason=reason)
-    if is_timm_norm_class(base):
-        return known.timm_norm(module)
-    if known.has_domain_branches(module):
-        return known.authors_dsbn(module, base)
-    if is_sequence_class(base):
-        return known.sequence(module)
-    if base.forward is nn.Module.forward:
-        return Outcome(reason="it is in a list or dict, and its caller could not be fused")
-    try:
-        return rewritten(module, base)
-    except Refusal as refusal:
-        return Outcome(reason=str(refusal))
+@contextlib.contextmanager
+def _new_pass(options: Options, inputs: Any) -> Iterator[list[Any]]:
+    """Sets up what a forward pass shares with the modules within it. Yields a list for its results."""
+    outer = state.options, state.hook, state.layouts, state.recipes
+    results: list[Any] = []
+    with contextlib.ExitStack() as stack:
+        if state.layouts is not None:
+            state.layouts.restore_all(inputs)
+            stack.enter_context(SetAside(state.layouts, None))
+        if options.frozen:
+            if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(inputs)):
+                raise RuntimeError(f"the input requires a gradient, but {_FROZEN}")
+            stack.enter_context(torch.no_grad())
+        has_layouts, recipes = _gains_by_layouts(inputs), state.recipes
+        may_hook = torch.is_grad_enabled() and innermost_pack_hook() is None
+        if options.save_memory and may_hook:
+            stack.enter_context((recipes := Recipes()).recording())
+        elif has_layouts and may_hook:
+            stack.enter_context(saved_tensors_hooks(Saved, Saved.unpack))
+        elif options.save_memory and torch.is_grad_enabled() and recipes is None:
+            _cannot_save("inside a checkpoint or other saved-tensor hooks")
+        layouts = stack.enter_context(Layouts()) if has_layouts else None
+        state.options, state.hook, state.layouts, state.recipes = (
+            options,
+            innermost_pack_hook(),
+            layouts,
+            recipes,
+        )
+        try:
+            yield results
+        finally:
+            state.waiting.clear()  # only an exception leaves any
+            state.options, state.hook, state.layouts, state.recipes = outer
+            if layouts is not None:
+                layouts.restore_all(results)
 
 
-def _saving_memory(inner: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(inner)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _is_traced() -> bool:
+    return torch.jit.is_tracing() or _internals.is_transformed() or _internals.is_call_patched()
+
+
+def _run(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    forward = module._fused_from.forward
+    is_dsbn = len(args) == 1 and layers.is_authors_dsbn(module, forward)
+    if is_dsbn and (out := links.call_norm(module, "dsbn", args[0])) is not None:
+        return links.settled(out)
+    method = links.rewritten(forward)
+    return links.settled((method if callable(method) else forward)(module, *args, **kwargs))
+
+
+class Fused(nn.Module):
+    """The first base of every fused class. The second is the module's own."""
+
+    _fused_from: ClassVar[Any]
+    _fuse_options: ClassVar[Options]
+
+    def __init_subclass__(cls) -> None:
+        """Keeps the user's base classes from hearing of a subclass, as a registry would."""
+
+    def _fused_call(self, *args: Any, **kwargs: Any) -> Any:
+        options = self._fuse_options
         if torch.compiler.is_compiling():
-            note_compiled(torch.is_grad_enabled() and not is_exporting())
-            return inner(self, *args, **kwargs)
-        with replaying():
-            return inner(self, *args, **kwargs)
+            if options.save_memory and torch.is_grad_enabled() and not _internals.is_exporting():
+                _cannot_save("under torch.compile, which chooses by itself what to keep")
+            return self._fused_from.forward(self, *args, **kwargs)
+        if _is_traced():
+            return self._fused_from.forward(self, *args, **kwargs)
+        if state.options is options and state.hook is innermost_pack_hook():
+            return _run(self, args, kwargs)
+        with _new_pass(options, (args, kwargs)) as results:
+            results.append(_run(self, args, kwargs))
+        return results[0]
 
-    return forward
+    def train(self, mode: bool = True) -> Self:
+        if mode and self._fuse_options.frozen:
+            raise RuntimeError(_FROZEN)
+        return super().train(mode)
 
+    def __copy__(self) -> Self:
+        (twin := blank(type(self))).__setstate__(self.__getstate__())
+        return twin
 
-def _copied(self: Any, memo: dict[int, Any] | None = None) -> nn.Module:
-    twin = blank(type(self))
-    if memo is not None:
-        memo[id(self)] = twin
-    state = self.__getstate__()
-    twin.__setstate__(state if memo is None else copy.deepcopy(state, memo))
-    return twin
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = blank(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
-
-def _pickled(self: Any, _: int) -> tuple[Any, ...]:
-    """Stores the original class, which is traced again on loading: its code may have changed."""
-    state = self.__getstate__(), self._saves_memory
-    return blank, (self._fused_from,), state, None, None, restore
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        """Stores the original class, which is rewritten again on loading: its code may have changed."""
+        return (
+            blank,
+            (self._fused_from,),
+            (self.__getstate__(), *self._fuse_options),
+            None,
+            None,
+            restore,
+        )
 
 
 # Pickles refer to `blank` and `restore` by name.
@@ -97,48 +153,75 @@ def blank(kind: Any) -> Any:
     return kind.__new__(kind)
 
 
-def restore(module: nn.Module, state: tuple[Any, bool]) -> None:
-    module.__setstate__(state[0])
-    install(module, save_memory=state[1])
+def restore(module: nn.Module, stored: tuple[Any, ...]) -> None:
+    module.__setstate__(stored[0])
+    install(module, Options(*stored[1:]))
 
 
 @functools.cache
-def _subclass(base: Any, forward: Any, save_memory: bool, opens_scope: bool) -> type:
-    def original(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return base.forward(self, *args, **kwargs)
+def _shared(options: Options) -> Options:
+    """Equal options are one object, which a call can compare quickly."""
+    return options
 
-    called = forward or functools.wraps(base.forward)(original)
-    members = {
-        "forward": _saving_memory(called) if opens_scope else called,
-        "_fused_from": base,
-        "_fused_forward": staticmethod(forward) if forward else None,
-        "_saves_memory": save_memory,
-        "__copy__": _copied,
-        "__deepcopy__": _copied,
-        "__reduce_ex__": _pickled,
-        "__module__": __name__,
-    }
-    return type(base)(base.__name__, (base,), members)
+
+@functools.cache
+def _subclass(base: Any, options: Options) -> type:
+    def forward(self: Fused, *args: Any, **kwargs: Any) -> Any:
+        return self._fused_call(*args, **kwargs)
+
+    # The signature shows through `__wrapped__`. Copying the annotations could evaluate them.
+    functools.update_wrapper(forward, base.forward, ("__doc__",), ())
+    members = {"forward": forward, "_fused_from": base, "_fuse_options": _shared(options)}
+    members |= {"__module__": base.__module__, "__doc__": base.__doc__}
+    # A metaclass's own `__new__` and `__init__` may keep a registry too.
+    maker: Any = abc.ABCMeta if isinstance(base, abc.ABCMeta) else type
+    return maker.__new__(type(base), base.__name__, (Fused, base), members)
+
+
+def original_class(module: nn.Module) -> Any:
+    return getattr(type(module), "_fused_from", type(module))
+
+
+def why_class_must_stay(module: nn.Module) -> str | None:
+    base = original_class(module)
+    if is_parametrized(module) or isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
+        return f"{base.__name__} is scripted, traced or parametrized"
+    if any(getattr(base, name, None) is not getattr(nn.Module, name, None) for name in _COPYING):
+        return f"{base.__name__} has its own way to be copied"
+    if "forward" in vars(module):
+        return f"this {base.__name__} was given a forward of its own"
+    return None
+
+
+def is_any_norm(module: nn.Module) -> bool:
+    """Whether the report lists it. A DSBN counts as one."""
+    is_batch_norm = hasattr(module, "running_mean") and "Instance" not in type(module).__name__
+    return is_batch_norm or layers.has_domain_branches(module)
 
 
 def uninstall(module: nn.Module) -> None:
+    forget_frozen(module)
     if "_fused_from" in vars(type(module)):
         module.__class__ = original_class(module)
-    elif hasattr(type(module), "_fused_from"):
+    elif isinstance(module, Fused):
         raise TypeError(
             f"{type(module).__name__} got another class after `fuse`, as a parametrization gives it; "
             "undo that first"
         )
 
 
-def install(module: nn.Module, save_memory: bool) -> None:
-    """Fuses this module's own forward. The norms below it must have been installed."""
+def install(module: nn.Module, options: Options) -> None:
+    """Layers that a link recognises keep their class. What calls them gets a new one."""
     uninstall(module)
-    base, forward, opens_scope = original_class(module), plan(module).forward, False
-    if save_memory and not _why_class_must_stay(module):
-        forward = pool_forward if base is nn.MaxPool2d else forward
-        # A norm's output is saved by whatever reads it, which may be anywhere above.
-        has_norms = not is_any_norm(module) and any(map(is_any_norm, module.modules()))
-        opens_scope = has_norms and base.forward is not nn.Module.forward
-    if forward or opens_scope:
-        module.__class__ = _subclass(base, forward, save_memory, opens_scope)
+    forward = type(module).forward
+    if (
+        forward is nn.Module.forward
+        or layers.kind_of(forward) not in ("", "sequence")
+        or why_class_must_stay(module)
+    ):
+        return
+    has_links = any(
+        is_any_norm(m) or (isinstance(m, nn.Conv2d) and m is not module) for m in module.modules()
+    )
+    if has_links or (any(options) and any(True for _ in module.children())):
+        module.__class__ = _subclass(type(module), options)

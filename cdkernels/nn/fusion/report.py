@@ -1,48 +1,106 @@
 """What became of each norm."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Self
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
-BARE = "no ReLU or add follows it, so torch runs it as before"
+from cdkernels._internals import is_bypassable
+from cdkernels.nn.fusion import layers, links
+from cdkernels.nn.fusion.install import Fused, is_any_norm, original_class, why_class_must_stay
+from cdkernels.nn.fusion.pending import patterns, reasons
 
-
-def pattern_name(add: bool = False, relu: bool = False) -> str:
-    return "norm" + " + add" * add + " + ReLU" * relu
-
-
-@dataclass
-class Outcome:
-    """One module's new forward, if any, and what that does for the norms in and below it."""
-
-    forward: Callable[..., Any] | None = None
-    fused: dict[nn.Module, str] = field(default_factory=dict)
-    skipped: dict[nn.Module, str] = field(default_factory=dict)
-    reason: str = "its parent's forward does not call it"  # for the children that are in neither
-
-    def suspend(self, norm: nn.Module) -> None:
-        del self.fused[norm]
-        self.skipped[norm] = "a layer that it would be fused with, or itself, has a hook for now"
-
-    def suspended(self) -> Self:
-        for norm in list(self.fused):
-            self.suspend(norm)
-        return self
+NOT_CALLED_YET = "norm; a call will show what joins it"
+memory_shares: Any = weakref.WeakKeyDictionary()  # by model, where it was fused with an example
 
 
 @dataclass(frozen=True)
 class FusionReport:
-    """`fused` gives each fused norm's pattern by its path, and `skipped` each other's reason."""
+    """`fused` gives each fused norm's pattern by its path, and `skipped` each other's reason.
+
+    `memory` is what the example's forward pass held for backward, as a share of the unfused model's.
+    """
 
     fused: dict[str, str]
     skipped: dict[str, str]
+    memory: float | None = None
 
     def __str__(self) -> str:
         rows = self.fused | {path: f"skipped: {why}" for path, why in self.skipped.items()}
         width = max(map(len, rows), default=0)
         lines = [f"  {path:{width}}  {text}" for path, text in rows.items()]
-        return "\n".join([f"{len(self.fused)} of {len(rows)} norms fused", *lines])
+        saved = (
+            "" if self.memory is None else f"; {1 - self.memory:.0%} of the activation memory saved"
+        )
+        return "\n".join([f"{len(self.fused)} of {len(rows)} norms fused{saved}", *lines])
 
     __repr__ = __str__
+
+
+def norms_of(
+    module: nn.Module, path: str = "", caller: Any = None
+) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each norm's path, itself, and the nearest module above it that has a forward."""
+    if is_any_norm(module):
+        yield path, module, caller
+        return
+    caller = caller if type(module).forward is nn.Module.forward else module
+    for name, child in module.named_children():
+        yield from norms_of(child, f"{path}.{name}" if path else name, caller)
+
+
+def keys_of(norm: nn.Module) -> list[Any]:
+    """What a call may have noted a norm's outcome by."""
+    return [
+        key for key in (*norm.modules(), getattr(norm, "running_mean", None)) if key is not None
+    ]
+
+
+def _obstacle(norm: nn.Module, caller: nn.Module | None) -> str | None:
+    """What keeps a norm from the kernel, as far as that can be told without a call."""
+    forward = original_class(norm).forward
+    kind = layers.kind_of(forward) or "dsbn" * layers.is_authors_dsbn(norm, forward)
+    if kind and isinstance(outcome := layers.norm_of(norm, kind), str):
+        return outcome
+    if kind == "own norm" or (kind == "dsbn" and isinstance(norm, Fused)):
+        return None
+    if isinstance(norm, nn.BatchNorm3d):
+        return "it is for volumes"
+    if not kind:
+        calls_a_norm = "batch_norm" in getattr(getattr(forward, "__code__", None), "co_names", ())
+        if not (calls_a_norm or layers.has_domain_branches(norm)):
+            return f"{type(norm).__name__} has a forward of its own"
+        caller = norm
+    elif not is_bypassable(norm):
+        return "it has a hook or a forward of its own for now"
+    if caller is None:
+        return "it is the whole model"
+    if not isinstance(caller, Fused):
+        return (
+            why_class_must_stay(caller) or "`fuse` has not been called on the module that calls it"
+        )
+    return (
+        method
+        if isinstance(method := links.rewritten(original_class(caller).forward), str)
+        else None
+    )
+
+
+def report_on(model: nn.Module) -> FusionReport:
+    norms, fused, skipped = list(norms_of(model)), {}, {}
+    was_called = any(
+        key in patterns or key in reasons for _, norm, _ in norms for key in keys_of(norm)
+    )
+    for path, norm, caller in norms:
+        pattern = next((patterns[key] for key in keys_of(norm) if key in patterns), None)
+        reason = _obstacle(norm, caller)
+        if reason is None and pattern is None and was_called:
+            noted = (reasons[key] for key in keys_of(norm) if key in reasons)
+            reason = next(noted, "no fused forward has called it in a way that the kernel takes")
+        if reason is None:
+            fused[path] = pattern or NOT_CALLED_YET
+        else:
+            skipped[path] = reason
+    return FusionReport(fused, skipped, memory_shares.get(model))

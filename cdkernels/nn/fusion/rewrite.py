@@ -1,207 +1,202 @@
-"""Replaces norm, [add], [ReLU] in a program by one call, and turns programs into a forward.
+"""Turns a function's links, `f(e, ...)`, `a + b` and `v += e`, into calls of the helpers in `links`.
 
-Each value within the pattern must have one user, so nothing else can see that it is gone. Identity
-layers may stand in between. With an add, the call stands in the add's place, so the norm runs later
-than it did: see `_why_it_cannot_wait`.
+Nothing else changes, and nothing is decided here. A link may give a `Pending`, under two rules:
+
+- Only another link reads it as it is, and only where nothing can read it again. Every other read of a
+  variable goes through `force`.
+- Before any code runs that might see or change what a pending value depends on, `settle` finishes them all.
 """
 
-import functools
-import inspect
-import linecache
-import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import ast
+from collections import Counter
+from typing import Any
 
-from torch import nn
-
-from cdkernels.nn.fusion import runtime
-from cdkernels.nn.fusion.program import Program, Step
-from cdkernels.nn.fusion.report import BARE, Outcome, pattern_name
-from cdkernels.nn.fusion.source import Refusal
-from cdkernels.nn.fusion.trace import Tracer
-from cdkernels.ops.conv import supports_layer
+PREFIX = "_cdkernels_"
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
+_READ_THEIR_FRAME = ("super", "globals", "breakpoint")
 
 
-def _called(step: Step) -> Any:
-    return step.child.value if step.kind == "child" and step.child else None
+def _helper(name: str, *arguments: ast.expr, keywords: Any = ()) -> ast.Call:
+    return ast.Call(ast.Name(PREFIX + name, ast.Load()), list(arguments), list(keywords))
 
 
-def _is_norm(step: Step) -> bool:
-    return runtime.is_norm_class(type(_called(step)))
+def _reads(node: ast.AST) -> list[ast.Name]:
+    """With the targets of `+=` and its like."""
+    nodes = [
+        n.target if isinstance(n, ast.AugAssign) else n
+        for n in ast.walk(node)
+        if not isinstance(getattr(n, "ctx", None), ast.Store)
+    ]
+    return [n for n in nodes if isinstance(n, ast.Name)]
 
 
-def _following(program: Program, step: Step) -> list[Step]:
-    """The identities that the value passes through and then its only user, or nothing."""
-    users = program.users(step)
-    if len(users) != 1:
-        return []
-    if type(_called(users[0])) is not nn.Identity:
-        return users
-    rest = _following(program, users[0])
-    return users + rest if rest else []
+def _is_link(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Name(name)) if name in _READ_THEIR_FRAME:
+            return False
+        case ast.Call(ast.Attribute(_, "relu" | "relu_"), [], []) | ast.BinOp(op=ast.Add()):
+            return True
+        case ast.Call(_, [first, *_]):
+            return not isinstance(first, ast.Starred)
+    return False
 
 
-def _up_to_relu(program: Program, step: Step) -> list[Step]:
-    chain = _following(program, step)
-    if not chain or not (chain[-1].kind == "relu" or type(_called(chain[-1])) is nn.ReLU):
-        return []
-    return chain if chain[-1].inputs[0] is [step, *chain][-2] else []
+def _is_lookup(node: ast.AST) -> bool:
+    """Whether it only finds an object, and so runs none of the user's code."""
+    match node:
+        case ast.Attribute(value):
+            return _is_lookup(value)
+        case ast.Subscript(ast.Attribute(ast.Name("self")), ast.Name() | ast.Constant()):
+            return True
+    return isinstance(node, ast.Name | ast.Constant)
 
 
-def _why_it_cannot_wait(program: Program, norm: Step, chain: list[Step]) -> str | None:
-    """Whatever runs between a norm and its add must not reach the norm or its input."""
-    first, last = program.steps.index(norm), program.steps.index(chain[-1])
-    between = [step for step in program.steps[first + 1 : last] if step not in chain]
-    if not between:
-        return None
-    (source,), module = norm.inputs, _called(norm)
-    if not runtime.is_producer_class(type(_called(source))) or len(program.users(source)) > 1:
-        return "its input might change before the add"
-    parts, buffers = set(module.modules()), set(map(id, module.buffers()))
-    is_called = any(step.child and parts & set(step.child.value.modules()) for step in between)
-    if is_called or any(id(step.value) in buffers for step in program.steps):
-        return "its statistics are used before the add"
-    return None
+class Rewriter(ast.NodeTransformer):
+    """`visit` gives an expression whose value is final, and `_open` one whose value may be pending."""
+
+    def __init__(self, definition: ast.FunctionDef) -> None:
+        nodes = [node for statement in definition.body for node in ast.walk(statement)]
+        names = [node for node in nodes if isinstance(node, ast.Name)]
+        inner = [
+            n
+            for node in nodes
+            if isinstance(node, _SCOPES + _COMPREHENSIONS)
+            for n in ast.walk(node)
+        ]
+        shared = {node.id for node in inner if isinstance(node, ast.Name)}
+        shared |= {
+            n for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for n in node.names
+        }
+        # An exception could leave a variable with a value that a link has used up.
+        self._may_wait = not any(isinstance(node, ast.Try | ast.TryStar) for node in nodes)
+        assigned = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        self._holders = assigned - shared if self._may_wait else set()
+        reads = sorted(_reads(definition), key=lambda name: (name.lineno, name.col_offset))
+        repeated = [
+            n for node in nodes if isinstance(node, ast.For | ast.While) for n in _reads(node)
+        ]
+        self._last_reads = set({name.id: name for name in reads}.values()) - set(repeated)
+        self._spent: set[ast.Name] = set()  # the present statement's reads that a link may use up
+        definition.body = self._block(definition.body)
+
+    def _spend(self, statement: ast.stmt, overwritten: str | None) -> None:
+        counts = Counter(name.id for name in _reads(statement))
+        self._spent = {
+            name
+            for name in _reads(statement)
+            if (counts[name.id] == 1 and overwritten in (name.id, "*"))
+            or (counts[name.id] == 1 and name in self._last_reads)
+        }
+
+    def _guarded(self, node: Any) -> Any:
+        """For an expression that is evaluated while others may be pending."""
+        if isinstance(node, ast.Starred):
+            return ast.Starred(self._guarded(node.value), ast.Load())
+        if _is_lookup(node) or isinstance(node, ast.Constant):
+            return self.visit(node)
+        return ast.BoolOp(ast.Or(), [_helper("settle"), self.visit(node)])
+
+    def _test(self, node: ast.expr) -> ast.expr:
+        match node:
+            case ast.BoolOp(op, values):
+                return ast.BoolOp(op, list(map(self._test, values)))
+            case ast.UnaryOp(ast.Not(), operand):
+                return ast.UnaryOp(ast.Not(), self._test(operand))
+            case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant()]) if _is_lookup(left):
+                return self.visit(node)
+        return _helper("tested", self._guarded(node))
+
+    def _open(self, node: ast.expr) -> ast.expr:
+        match node:
+            case ast.Name() if node in self._spent:
+                return node
+            case ast.IfExp(test, body, otherwise):
+                new: ast.expr = ast.IfExp(self._test(test), self._open(body), self._open(otherwise))
+            case _ if not _is_link(node):
+                return self._guarded(node)
+            case ast.BinOp(left, _, right):
+                new = _helper("add", self._open(left), self._open(right))
+            case ast.Call(ast.Attribute(value, name), []):
+                new = _helper("call_method", self._open(value), ast.Constant(name))
+            case ast.Call(function, [first, *others], keywords):
+                named = [ast.keyword(k.arg, self._guarded(k.value)) for k in keywords]
+                operands = self._guarded(function), self._open(first), *map(self._guarded, others)
+                new = _helper("call", *operands, keywords=named)
+        return ast.copy_location(new, node)
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.FunctionDef) and not any(
+            isinstance(n, ast.Yield | ast.YieldFrom) for n in ast.walk(node)
+        ):
+            _Nested(node)
+        if isinstance(node, _SCOPES + _COMPREHENSIONS + (ast.pattern,)):
+            return node
+        if isinstance(node, ast.stmt):
+            return self._statement(node)
+        if (
+            isinstance(node, ast.Name)
+            and node.id in self._holders
+            and isinstance(node.ctx, ast.Load)
+        ):
+            return ast.copy_location(_helper("force", node), node)
+        if _is_link(node):
+            return ast.copy_location(_helper("settled", self._open(node)), node)
+        return self.generic_visit(node)
+
+    def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        visited = map(self.visit, statements)
+        return [s for new in visited for s in (new if isinstance(new, list) else [new])]
+
+    def _statement(self, node: ast.stmt) -> list[ast.stmt]:
+        settle, self._spent = ast.Expr(_helper("settle")), set()
+        new: list[ast.stmt] = [node]
+        match node:
+            case ast.Assign([ast.Name(name)], value) if name in self._holders:
+                self._spend(node, name)
+                node.value = self._open(value)
+            case ast.AugAssign(ast.Name(name) as target, ast.Add(), value) if name in self._holders:
+                self._spend(node, name)
+                read: ast.expr = ast.Name(name, ast.Load())
+                read = read if target in self._spent else _helper("force", read)
+                new = [ast.Assign([target], _helper("add_in_place", read, self._open(value)))]
+            case ast.Return(value) if value is not None and self._may_wait:
+                self._spend(node, "*")
+                node.value = self._open(value)
+            case ast.If(test, body, otherwise):
+                node.test, node.body, node.orelse = (
+                    self._test(test),
+                    self._block(body),
+                    self._block(otherwise),
+                )
+            case ast.For(ast.Name() | ast.Tuple(), steps, body, otherwise):
+                node.iter = _helper("stepped", self._guarded(steps))
+                node.body, node.orelse = self._block(body), self._block(otherwise)
+            case ast.With() | ast.While() | ast.For():
+                # No value may wait while a context is left, or a loop's test runs.
+                may_wait, self._may_wait = self._may_wait, False
+                self.generic_visit(node)
+                node.body.append(settle)
+                self._may_wait, new = may_wait, [settle, node]
+            case ast.AugAssign(ast.Name(name) as target) if name in self._holders:
+                forced = ast.Assign([target], _helper("force", ast.Name(name, ast.Load())))
+                self.generic_visit(node)
+                new = [settle, forced, node]
+            case ast.Global() | ast.Nonlocal() | ast.Expr(ast.Constant()):
+                pass
+            case _:
+                self.generic_visit(node)
+                new = [settle, node]
+        return [ast.copy_location(statement, node) for statement in new]
 
 
-def _guard(program: Program, step: Step) -> None:
-    if step.child is None:
-        return
-    if _is_norm(step):
-        program.guard(f"_runtime.is_norm({step.child.text})")
-    elif runtime.is_producer_class(type(step.child.value)):
-        program.guard(f"_runtime.is_producer({step.child.text})")
-    else:
-        program.guard(f"_runtime.is_exactly({step.child.text}, _nn.{type(_called(step)).__name__})")
+class _Nested(Rewriter):
+    """Any code may call an inner function, so it leaves nothing pending."""
 
+    def __init__(self, definition: ast.FunctionDef) -> None:
+        super().__init__(definition)
+        definition.body = [ast.Try(definition.body, [], [], [ast.Expr(_helper("settle"))])]
 
-def _replace(program: Program, pattern: list[Step], place: Step, new: Step) -> None:
-    for step in pattern:
-        _guard(program, step)
-    program.steps[program.steps.index(place)] = new
-    program.steps[:] = [step for step in program.steps if step not in pattern]
-    for step in program.steps:
-        step.inputs = [new if used is pattern[-1] else used for used in step.inputs]
-
-
-def _fuse_without_add(program: Program, norm: Step, to_relu: list[Step]) -> None:
-    assert norm.child is not None
-    pattern, (source,) = [norm, *to_relu], norm.inputs
-    code = f"_runtime.normalize({norm.child.text}, {source.text}, {bool(to_relu)})"
-    _replace(program, pattern, norm, Step(pattern[-1].text, code, [source], child=norm.child))
-
-
-def _fuse_with_add(program: Program, norm: Step, to_add: list[Step]) -> bool:
-    """Returns whether a ReLU was taken in too."""
-    assert norm.child is not None
-    add, (source,) = to_add[-1], norm.inputs
-    is_first = add.inputs[0] is [norm, *to_add][-2]
-    residual, to_relu = add.inputs[is_first], _up_to_relu(program, add)
-    if program.steps.index(add) - program.steps.index(norm) > len(to_add):
-        _guard(program, source)
-    form = add.kind if is_first else "radd"
-    arguments = f"{norm.child.text}, {source.text}, {residual.text}, {form!r}, {bool(to_relu)}"
-    pattern = [norm, *to_add, *to_relu]
-    code = f"_runtime.normalize_and_add({arguments})"
-    _replace(
-        program, pattern, add, Step(pattern[-1].text, code, [source, residual], child=norm.child)
-    )
-    return bool(to_relu)
-
-
-def _producer(step: Step) -> Step:
-    return _producer(step.inputs[0]) if type(_called(step)) is nn.Identity else step
-
-
-def _rewrite(program: Program) -> Outcome:
-    outcome = Outcome()
-    for add in [s for s in program.steps if s.kind in ("add", "iadd") and len(s.inputs) == 2]:
-        # In `shortcut += norm(x)` the sum lands in the shortcut, which others may hold.
-        for side in (0,) if add.kind == "iadd" else (0, 1):
-            norm, other = _producer(add.inputs[side]), _producer(add.inputs[1 - side])
-            to_add = _following(program, norm) if _is_norm(norm) else []
-            if not to_add:
-                continue
-            if reason := _why_it_cannot_wait(program, norm, to_add):
-                outcome.skipped[_called(norm)] = reason
-                continue
-            has_relu = _fuse_with_add(program, norm, to_add)
-            outcome.fused[_called(norm)] = pattern_name(add=True, relu=has_relu)
-            # A shortcut's norm gains little time, but ends a chain of replays under `save_memory`.
-            if _is_norm(other) and not _up_to_relu(program, other):
-                _fuse_without_add(program, other, [])
-                outcome.fused[_called(other)] = pattern_name()
-            break
-    for norm in list(filter(_is_norm, program.steps)):
-        if to_relu := _up_to_relu(program, norm):
-            _fuse_without_add(program, norm, to_relu)
-            outcome.fused[_called(norm)] = pattern_name(relu=True)
-        else:
-            is_shared = len(program.users(norm)) > 1
-            outcome.skipped.setdefault(
-                _called(norm), "its output is used twice" if is_shared else BARE
-            )
-    for step in program.steps:
-        if step.child and type(conv := _called(step)) is nn.Conv2d and supports_layer(conv):
-            step.code = f"_runtime.call({step.child.text}, {step.inputs[0].text})"
-    return outcome
-
-
-class _Source(NamedTuple):
-    text: str
-    names: tuple[tuple[str, int], ...]  # what the text refers to, by identity
-
-
-_forwards: dict[_Source, Callable[..., Any]] = {}
-
-
-def _compiled(text: str, names: dict[str, Any], original: Any) -> Callable[..., Any]:
-    key = _Source(text, tuple((name, id(value)) for name, value in names.items()))
-    if key not in _forwards:
-        file = f"<fused {original.__qualname__} {len(_forwards)}>"
-        linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file  # tracebacks
-        exec(compile(text, file, "exec"), names := dict(names))
-        forward = _forwards[key] = names["forward"]
-        forward.__defaults__ = original.__defaults__
-        functools.update_wrapper(forward, original, ("__doc__", "__annotations__"), ())
-        del forward.__wrapped__
-    return _forwards[key]
-
-
-def _parameters(forward: Any) -> list[str]:
-    if not inspect.isfunction(forward):
-        raise Refusal("forward is not a plain method")
-    _, *parameters = inspect.signature(forward, follow_wrapped=False).parameters.values()
-    for parameter in parameters:
-        is_reserved = parameter.name.startswith("_") or parameter.name in ("self", "slice")
-        if is_reserved or parameter.kind is not parameter.POSITIONAL_OR_KEYWORD:
-            raise Refusal(f"forward takes `{parameter}`, which is no plain argument")
-    return [parameter.name for parameter in parameters]
-
-
-def rewritten(module: nn.Module, base: Any) -> Outcome:
-    """A forward for both modes, and what it fuses in the present one."""
-    names = {"_base": base, "_nn": nn, "_operator": operator, "_runtime": runtime}
-    parameters, branches, outcomes = _parameters(base.forward), [], {}
-    for training in (True, False):
-        try:
-            program = Tracer(module, base, training, names).trace(parameters)
-        except Refusal as refusal:
-            outcomes[training] = Outcome(reason=str(refusal))
-            continue
-        outcomes[training] = outcome = _rewrite(program)
-        if not outcome.fused:
-            continue
-        condition = " and ".join(program.guards)
-        body = "".join(f"        {line}\n" for line in program.statements())
-        if (branch := f"    if {condition}:\n{body}") not in branches:
-            branches.append(branch)
-        if training == module.training and not eval(condition, names | {"self": module}):
-            outcomes[training] = outcome.suspended()
-
-    outcome = outcomes[module.training]
-    if branches:
-        listed = ", ".join(["self", *parameters])
-        text = f"def forward({listed}):\n{''.join(branches)}    return _base.forward({listed})\n"
-        outcome.forward = _compiled(text, names, base.forward)
-    return outcome
+    def _statement(self, node: ast.stmt) -> list[ast.stmt]:
+        self._may_wait = False
+        return super()._statement(node)

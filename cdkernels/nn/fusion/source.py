@@ -1,22 +1,25 @@
-"""Finds a function's syntax tree, and makes sure that it is the code that runs."""
+"""Compiles a changed copy of a function, once its source has proved to be the code that runs."""
+
+import __future__
 
 import ast
 import bisect
 import dis
-import functools
 import inspect
-from types import CodeType
+from collections.abc import Callable, Mapping
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 
 class Refusal(Exception):
-    """Says why a module's forward is left as it is."""
+    """Says why a function is left as it is."""
 
 
 # A function compiled alone differs from one compiled in its file in how it reaches a name or a method.
 _PADDING = {"COPY_FREE_VARS", "EXTENDED_ARG", "MAKE_CELL", "NOP", "PUSH_NULL"}
-_SAME = {"LOAD_DEREF": "LOAD_GLOBAL", "LOAD_METHOD": "LOAD_ATTR"}
+_SAME = {"LOAD_METHOD": "LOAD_ATTR"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_IS_RESUMED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def _fingerprint(code: CodeType) -> list[tuple[str, Any]]:
@@ -26,35 +29,72 @@ def _fingerprint(code: CodeType) -> list[tuple[str, Any]]:
     def operand(step: dis.Instruction) -> Any:
         if step.opcode in _JUMPS:
             return bisect.bisect_left(offsets, step.argval)
-        return None if isinstance(step.argval, CodeType) else repr(step.argval)
+        return _fingerprint(step.argval) if isinstance(step.argval, CodeType) else repr(step.argval)
 
     return [(_SAME.get(step.opname, step.opname), operand(step)) for step in instructions]
 
 
-def _parsed(code: CodeType) -> ast.stmt:
+def _definition(code: CodeType) -> ast.FunctionDef:
     try:
-        text = inspect.getsource(code)
+        lines, first = inspect.getsourcelines(code)
         # Removing the indentation would fail on a comment or a string that has less of it.
-        tree: Any = ast.parse(f"if True:\n{text}" if text[0].isspace() else text).body[0]
-    except (OSError, SyntaxError) as error:
+        is_indented = lines[0][0].isspace()
+        tree: Any = ast.parse("if True:\n" * is_indented + "".join(lines)).body[0]
+    except (OSError, SyntaxError, IndexError) as error:
         raise Refusal(f"the source of {code.co_name} cannot be read") from error
-    return tree.body[0] if isinstance(tree, ast.If) else tree
-
-
-@functools.cache
-def definition_of(code: CodeType) -> ast.FunctionDef:
-    definition = _parsed(code)
-    if not isinstance(definition, ast.FunctionDef):
+    definition = ast.increment_lineno(
+        tree.body[0] if is_indented else tree, first - 1 - is_indented
+    )
+    if not isinstance(definition, ast.FunctionDef) or code.co_flags & _IS_RESUMED:
         raise Refusal(f"{code.co_name} is not a plain function")
-    if code.co_flags & inspect.CO_GENERATOR:
-        raise Refusal(f"{code.co_name} is a generator")
-    if definition.args.vararg or definition.args.kwarg:
-        raise Refusal(f"{code.co_name} takes *args or **kwargs, as a decorator's wrapper does")
-    try:
-        module = compile(ast.Module([definition], []), code.co_filename, "exec")
-    except SyntaxError as error:
-        raise Refusal(f"{code.co_name} assigns to an enclosing function's variable") from error
-    compiled = [constant for constant in module.co_consts if isinstance(constant, CodeType)]
-    if _fingerprint(compiled[-1]) != _fingerprint(code):
-        raise Refusal(f"the source of {code.co_name} is not the code that runs")
     return definition
+
+
+def _compiled(definition: ast.FunctionDef, original: CodeType, names: list[str]) -> CodeType:
+    """Within a function that has the free variables, and a class for `super()` and private names.
+
+    Neither is run, so no decorator, default or annotation is evaluated.
+    """
+    scopes = original.co_qualname.split(".")[:-1]
+    classes = [
+        name
+        for name, inner in zip(scopes, [*scopes[1:], ""], strict=False)
+        if "<locals>" not in (name, inner)
+    ]
+    free = [name for name in (*original.co_freevars, *names) if name != "__class__"]
+    shell: Any = ast.parse(
+        f"def outer({', '.join(free)}):\n class _{classes[-1] if classes else ''}: pass"
+    )
+    shell.body[0].body[0].body = [definition]
+    flags = original.co_flags & __future__.annotations.compiler_flag
+    code = compile(
+        ast.fix_missing_locations(shell), original.co_filename, "exec", flags, dont_inherit=True
+    )
+    for _ in range(3):
+        code = [constant for constant in code.co_consts if isinstance(constant, CodeType)][-1]
+    return code.replace(co_qualname=original.co_qualname)
+
+
+def changed_copy(
+    function: Any, change: Callable[[ast.FunctionDef], object], helpers: Mapping[str, Any]
+) -> FunctionType:
+    """The copy shares the function's globals and closure, and also sees `helpers`."""
+    if not isinstance(function, FunctionType):
+        raise Refusal("forward is not a plain function")
+    definition = _definition(code := function.__code__)
+    if not {"locals", "vars", "eval", "exec", "dir"}.isdisjoint(code.co_names):
+        raise Refusal(f"{code.co_name} may look at its own variables")
+    try:
+        is_running = _fingerprint(_compiled(definition, code, [])) == _fingerprint(code)
+    except SyntaxError:
+        is_running = False
+    if not is_running:
+        raise Refusal(f"the source of {code.co_name} is not the code that runs")
+    change(definition)
+    new = _compiled(definition, code, list(helpers))
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    cells |= {name: CellType(helper) for name, helper in helpers.items()}
+    closure = tuple(cells[name] for name in new.co_freevars)
+    copy = FunctionType(new, function.__globals__, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -1,33 +1,40 @@
-"""3 x 3 convolutions on the CPU with a quarter of the multiplications. See Note [Winograd] in csrc/.
+"""Convolutions on the CPU, whose epilogue applies a norm or gathers its statistics.
 
-torch's CPU library sums directly. cuDNN has this algorithm itself, so the GPU back ends call torch's.
+csrc/conv/params.h has the three algorithms. The GPU back ends call torch's convolution.
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import has_torch_function
 
 from cdkernels._backends import FUSED_DTYPES, active_instruction_set, has_amx, select
-from cdkernels._internals import is_observed
-from cdkernels.ops._fused import Launch, apply, fused_op, refuse_double_backward
+from cdkernels._internals import is_observed, mark_without_gradient
+from cdkernels.ops._activations import NONE
+from cdkernels.ops._fused import Launch, apply, fused_op
 from cdkernels.ops._tensors import memory_format
 from cdkernels.ops.conv import reference
 
-_GEOMETRY = (3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"
-# Of pixels x input channels x output channels. Below it a batch gains a millisecond, and one image loses.
-LEAST_WORK = 1 << 20
+DIRECT, DEPTHWISE, WINOGRAD = range(3)
+STRIP = 16
 
 
-def supports_layer(conv: nn.Conv2d) -> bool:
-    """With fewer channels, the transforms take most of what the products save."""
-    geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
-    is_wide = all(
-        count >= 32 and count % 16 == 0 for count in (conv.in_channels, conv.out_channels)
-    )
-    return is_wide and (*geometry, conv.padding_mode) == _GEOMETRY
+class Window(NamedTuple):
+    algorithm: int
+    side: int
+    stride: int
+    padding: int
+
+    def output_shape(self, x: Tensor, outputs: int) -> tuple[int, ...]:
+        rows, _, *sides = x.shape
+        return (
+            rows,
+            outputs,
+            *((s + 2 * self.padding - self.side) // self.stride + 1 for s in sides),
+        )
 
 
 def _computes_in_own_dtype(x: Tensor, *parameters: Tensor) -> bool:
@@ -38,88 +45,155 @@ def _computes_in_own_dtype(x: Tensor, *parameters: Tensor) -> bool:
     return x.dtype in FUSED_DTYPES and all(parameter.dtype is x.dtype for parameter in parameters)
 
 
-def supports_input(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether the kernel is faster than torch's. It ignores the batch size, so that changes no result.
+def _suits_winograd(inputs: int, outputs: int, height: int, width: int) -> bool:
+    """With fewer channels or emptier tiles, the transforms take most of what the products save."""
+    is_wide = min(inputs, outputs) >= 32 and inputs % 16 == outputs % 16 == 0
+    return is_wide and height * width >= 8 * math.ceil(height / 4) * math.ceil(width / 4)
+
+
+def window_for(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Any, groups: int
+) -> Window | None:
+    """None where torch's convolution serves better. The batch size has no say, so it changes no result.
 
     Tracers and tensor subclasses get torch's op, which they know, and so does input that torch refuses.
     """
     tensors = (x, weight) if bias is None else (x, weight, bias)
-    if not all(tensor.is_cpu for tensor in tensors) or not _computes_in_own_dtype(*tensors):
-        return False
-    if is_observed() or has_torch_function(tensors):
-        return False
-    if x.layout is not torch.strided or x.dim() != 4 or x.numel() == 0:
-        return False
-    channels, height, width = x.shape[1:]
-    fills_half_its_tiles = height * width >= 8 * math.ceil(height / 4) * math.ceil(width / 4)
-    return (
-        fills_half_its_tiles
-        and height * width * channels * len(weight) >= LEAST_WORK
-        and x.is_contiguous(memory_format=torch.channels_last)
-        and weight.shape[1:] == (channels, 3, 3)
-        and channels % 16 == len(weight) % 16 == 0
-        and select(x) == "cpu"
-        and active_instruction_set() != "portable"
-        and (x.dtype is torch.float32 or not has_amx())
-    )
+    if (
+        not (weight.is_cpu and _computes_in_own_dtype(*tensors))
+        or is_observed()
+        or has_torch_function(tensors)
+    ):
+        return None
+    (_, inputs, height, width), (outputs, each, side, other_side) = x.shape, weight.shape
+    if isinstance(padding, str) or (side, stride[0], padding[0]) != (
+        other_side,
+        stride[-1],
+        padding[-1],
+    ):
+        return None
+    shape = side, int(stride[0]), int(padding[0])
+    fits = each * groups == inputs and 0 <= shape[2] < side <= min(height, width) + 2 * shape[2]
+    if not (fits and max(shape) < 256 and outputs) or active_instruction_set() == "portable":
+        return None
+    if groups == 1 and shape == (3, 1, 1) and _suits_winograd(inputs, outputs, height, width):
+        return Window(WINOGRAD, *shape) if x.dtype is torch.float32 or not has_amx() else None
+    if x.dtype is not torch.float32:
+        return None
+    if groups == 1:
+        return Window(DIRECT, *shape)
+    is_depthwise = groups == inputs == outputs and side in (3, 5, 7) and shape[1] <= 2
+    return Window(DEPTHWISE, *shape) if is_depthwise else None
 
 
 def _as_stored(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).contiguous()
 
 
-def _new_map(like: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=torch.channels_last)
+def _new_map(like: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.empty(
+        shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
+    )
+
+
+def _in_kernel_order(weight: Tensor, algorithm: int) -> Tensor:
+    """A view of the filters. Winograd's reads them in either memory format."""
+    if algorithm == DEPTHWISE:
+        return weight[:, 0].permute(1, 2, 0)
+    return (
+        weight if algorithm == WINOGRAD and weight.is_contiguous() else weight.permute(0, 2, 3, 1)
+    )
 
 
 @fused_op
-def winograd_convolve(
-    launch: Launch,
-    x: Tensor,
-    weight: Tensor,
-    adjoint: bool,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    relu: bool,
+def conv_pack(launch: Launch, matrix: Tensor, is_transposed: bool) -> Tensor:
+    depth, columns = matrix.shape[::-1] if is_transposed else matrix.shape
+    out = matrix.new_empty(-(-columns // STRIP), depth, STRIP)
+    launch(matrix.contiguous(), is_transposed, out)
+    return out
+
+
+def filters_of(weight: Tensor, algorithm: int, is_forward: bool = True) -> Tensor:
+    filters = _in_kernel_order(weight, algorithm).contiguous()
+    return conv_pack("cpu", filters.flatten(1), is_forward) if algorithm == DIRECT else filters
+
+
+@fused_op
+def conv_forward(
+    launch: Launch, x: Tensor, filters: Tensor, window: Sequence[int], outputs: int, gathers: bool,
+    scale: Tensor | None, shift: Tensor | None, residual: Tensor | None, activation: int,
+    slopes: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """activation(conv(x) scale + shift + residual) and, with `gathers`, its mean and variance."""
+    out = _new_map(x, Window(*window).output_shape(x, outputs))
+    moments = x.new_empty(2 * gathers, outputs, dtype=torch.float32)
+    epilogue = scale, shift, None if residual is None else _as_stored(residual), activation, slopes
+    launch(_as_stored(x), filters, window, *epilogue, _as_stored(out), moments if gathers else None)
+    return out, moments
+
+
+@fused_op
+def conv_input_gradient(
+    launch: Launch, upstream: Tensor, filters: Tensor, window: Sequence[int], shape: Sequence[int]
 ) -> Tensor:
-    """relu(conv(x) + bias + residual). The `adjoint` convolution gives the input's gradient."""
-    out = _new_map(x, x.dtype, x.shape[0], weight.shape[1 if adjoint else 0], *x.shape[2:])
-    bias = None if bias is None else bias.contiguous()
-    residual = None if residual is None else _as_stored(residual)
-    launch(_as_stored(x), _as_stored(weight), adjoint, bias, residual, relu, _as_stored(out))
+    out = _new_map(upstream, shape)
+    launch(_as_stored(upstream), filters, window, _as_stored(out))
     return out
 
 
 @fused_op
-def winograd_weight_gradient(launch: Launch, x: Tensor, upstream: Tensor) -> Tensor:
-    out = _new_map(x, torch.float32, upstream.shape[1], x.shape[1], 3, 3)
-    launch(_as_stored(x), _as_stored(upstream), _as_stored(out))
+def conv_filter_gradient(
+    launch: Launch, x: Tensor, upstream: Tensor, window: Sequence[int], weight: Tensor
+) -> Tensor:
+    """In the strides of `weight`, as autograd and DistributedDataParallel want it."""
+    out = torch.empty_like(weight, dtype=torch.float32)
+    view = _in_kernel_order(out, window[0])
+    written = view if view.is_contiguous() else view.new_empty(view.shape)
+    launch(_as_stored(x), _as_stored(upstream), window, written)
+    if written is not view:
+        view.copy_(written)
     return out
 
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # Autocast's casts are made here, so the weight's gradient need not pass through 16 bits.
-        weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, gathers: bool
+    ) -> tuple[Tensor, Tensor]:
+        ctx.window = window
         ctx.save_for_backward(x, weight)
-        return winograd_convolve("cpu", x, weight, False, bias, None, False)
+        # Autocast's casts are made here, so the weight's gradient need not pass through 16 bits.
+        filters = filters_of(weight.to(x.dtype), window.algorithm)
+        shift = None if bias is None else bias.to(x.dtype).float().contiguous()
+        out, moments = conv_forward(
+            "cpu", x, filters, window, len(weight), gathers, None, shift, None, NONE, None
+        )
+        mark_without_gradient(ctx, moments)
+        return out, moments
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("convolution")
-        x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad
+    def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+        (x, weight), window = ctx.saved_tensors, ctx.window
+        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
         upstream = upstream.contiguous(memory_format=torch.channels_last)
-        return (
-            winograd_convolve("cpu", upstream, weight, True, None, None, False) if for_x else None,
-            winograd_weight_gradient("cpu", x, upstream) if for_weight else None,
-            upstream.sum((0, 2, 3)) if for_bias else None,
-        )
+        of_x, of_weight, cast = None, None, weight.to(x.dtype)
+        if torch.is_grad_enabled():  # torch's gradients can be differentiated again
+            of_x, of_weight = reference.gradients(x, cast, upstream, *window[2:])
+        if for_x and of_x is None:
+            filters = filters_of(cast, window.algorithm, is_forward=False)
+            of_x = conv_input_gradient("cpu", upstream, filters, window, x.shape)
+        if for_weight and of_weight is None:
+            of_weight = conv_filter_gradient("cpu", x, upstream, window, weight)
+        of_x = None if of_x is None else of_x.contiguous(memory_format=memory_format(x))
+        return of_x, of_weight, upstream.sum((0, 2, 3)) if for_bias else None, None, None
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.conv2d` with a padding of 1. A NaN or an infinity spoils each 4 x 4 tile that it reaches."""
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, gathers: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """`torch.conv2d`, channels-last. With `gathers`, also its mean and variance where they come cheap."""
     if select(x) != "cpu":
-        return reference.convolve(x, weight, bias)
-    return apply(_Convolve, x, weight, bias).contiguous(memory_format=memory_format(x))
+        return reference.convolve(x, weight, bias, *window[2:]), None
+    gathers = gathers and window.algorithm != WINOGRAD
+    out, moments = apply(_Convolve, x, weight, bias, window, gathers)
+    return out, moments if gathers else None

@@ -1,6 +1,5 @@
-"""Batch norm per domain and per group of rows, with the residual add and ReLU that follow it."""
+"""Batch norm per domain and per group of rows, with the residual add and activation that follow it."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +10,9 @@ from torch import Tensor
 from cdkernels._backends import select
 from cdkernels._errors import InputError
 from cdkernels._internals import mark_without_gradient
+from cdkernels.ops._activations import PRELU, RELU
 from cdkernels.ops._fused import Launch, apply, fused_op, refuse_double_backward
-from cdkernels.ops._replay import current_scope, note_plain_norm
+from cdkernels.ops._recipes import current_recipes
 from cdkernels.ops._tensors import (
     check_floating,
     check_same_device,
@@ -28,8 +28,13 @@ from cdkernels.ops.dsbn import reference
 _LAYOUTS = {1: "[batch]", 2: "[source; target]", 3: "[source; target; mixed]"}
 
 
-# In the passes, `affine` lists every domain's weight and then every bias, and `running` every mean and
-# then every variance. Each is a dense float32 vector, wherever its module keeps it.
+# In the passes, `affine` lists every domain's weight, then every bias, then the activation's slopes if
+# it has any. `running` lists every mean and then every variance. Each is a dense float32 vector, wherever
+# its module keeps it. Only a ReLU may follow a residual.
+#
+# Forward leaves a group's `moments`: its mean, 1 / sqrt(var + eps), weight times that, bias and slopes.
+# They fix the output, whatever becomes of the parameters before backward.
+MOMENTS = 5
 
 
 @fused_op
@@ -42,16 +47,25 @@ def dsbn_forward(
     groups: int,
     frozen: int,
     eps: float,
-    relu: bool,
+    activation: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, each group's moments for backward, and each domain's statistics."""
     channels, layout = x.shape[1], memory_format(x)
     outputs = (
         torch.empty_like(x, memory_format=layout),
-        affine[0].new_empty(2, len(affine) // 2 * groups, channels),
-        affine[0].new_empty(len(affine), channels),
+        affine[0].new_empty(MOMENTS, len(affine) // 2 * groups, channels),
+        affine[0].new_empty(len(affine) // 2 * 2, channels),
     )
-    launch(dense(x, layout), affine, dense(residual, layout), running, frozen, eps, relu, *outputs)
+    launch(
+        dense(x, layout),
+        affine,
+        dense(residual, layout),
+        running,
+        frozen,
+        eps,
+        activation,
+        *outputs,
+    )
     return outputs
 
 
@@ -63,20 +77,25 @@ def dsbn_forward_and_track(
     residual: Tensor | None,
     running: Sequence[Tensor],
     counts: Sequence[Tensor],
+    gathered: Tensor | None,
     groups: int,
     momentum: float,
     eps: float,
-    relu: bool,
+    activation: int,
 ) -> tuple[Tensor, Tensor]:
     """`dsbn_forward` with no frozen domain, whose statistics move `running` and add 1 to `counts`.
 
     As in torch's batch norm, autograd does not see the update. torch's layer saves these buffers for
-    backward, which a visible update would make raise.
+    backward, which a visible update would make raise. `gathered` is the mean and variance of a single
+    group, where a convolution has found them.
     """
     x = dense_map(x)
     residual = None if residual is None else dense_as(residual, x)
-    out, moments = torch.empty_like(x), running[0].new_empty(2, len(counts) * groups, x.shape[1])
-    launch(x, affine, residual, running, counts, momentum, eps, relu, out, moments)
+    out, moments = (
+        torch.empty_like(x),
+        running[0].new_empty(MOMENTS, len(counts) * groups, x.shape[1]),
+    )
+    launch(x, affine, residual, running, counts, gathered, momentum, eps, activation, out, moments)
     return out, moments
 
 
@@ -84,22 +103,15 @@ def dsbn_forward_and_track(
 def dsbn_replay(
     launch: Launch,
     x: Tensor,
-    affine: Sequence[Tensor],
     moments: Tensor,
     residual: Tensor | None,
-    relu: bool,
+    activation: int,
 ) -> Tensor:
     """The output of `dsbn_forward` from its `moments`, bit for bit."""
     layout = memory_format(x)
     out = torch.empty_like(x, memory_format=layout)
-    launch(dense(x, layout), affine, moments, dense(residual, layout), relu, out)
+    launch(dense(x, layout), moments, dense(residual, layout), activation, out)
     return out
-
-
-def _replay(
-    backend: str, relu: bool, residual: Tensor | None, x: Tensor, moments: Tensor, *affine: Tensor
-) -> Tensor:
-    return dsbn_replay(backend, x, affine, moments, residual, relu)
 
 
 @fused_op
@@ -107,43 +119,50 @@ def dsbn_backward(
     launch: Launch,
     grad_out: Tensor,
     x: Tensor,
-    affine: Sequence[Tensor],
+    weights: Sequence[Tensor],
     moments: Tensor,
     out: Tensor | None,
     frozen: int,
-    relu: bool,
+    activation: int,
 ) -> list[Tensor]:
     """The gradients of x, of `affine` as one matrix and, given `out`, of the residual."""
     x, grad_residual = dense_map(x), None
-    grad_x, grad_affine = torch.empty_like(x), moments.new_empty(len(affine), x.shape[1])
+    grad_x, grad_affine = (
+        torch.empty_like(x),
+        moments.new_empty(2 * len(weights) + (activation == PRELU), x.shape[1]),
+    )
     grads = [grad_x, grad_affine]
     if out is not None:
         out, grad_residual = dense_as(out, x), torch.empty_like(x)
         grads.append(grad_residual)
     grad_out = dense_as(grad_out, x)
-    launch(grad_out, x, affine, moments, out, frozen, relu, grad_x, grad_residual, grad_affine)
+    launch(
+        grad_out, x, weights, moments, out, frozen, activation, grad_x, grad_residual, grad_affine
+    )
     return grads
 
 
 def _save_for_backward(
-    ctx: Any, backend: str, frozen: int, relu: bool, x: Tensor, residual: Tensor | None,
+    ctx: Any, backend: str, frozen: int, activation: int, x: Tensor, residual: Tensor | None,
     out: Tensor, moments: Tensor, affine: Sequence[Tensor],
 ) -> None:  # fmt: skip
-    ctx.options = backend, frozen, relu, residual is not None
-    if (scope := current_scope()) is not None and any(ctx.needs_input_grad):
-        scope.offer(out, functools.partial(_replay, backend, relu), residual, x, moments, *affine)
-    # Without a residual, backward finds the ReLU's mask from x.
-    ctx.save_for_backward(x, moments, out if relu and residual is not None else None, *affine)
+    ctx.options = backend, frozen, activation, residual is not None, len(affine)
+    if (recipes := current_recipes()) is not None and any(ctx.needs_input_grad):
+        recipes.record(out, dsbn_replay, backend, x, moments, residual, activation)
+    # Without a residual, backward finds the activation's input from x.
+    gate = out if activation == RELU and residual is not None else None
+    ctx.save_for_backward(x, moments, gate, *affine[: len(affine) // 2])
 
 
 def _gradients(ctx: Any, grad_out: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     """One for each argument of either function below."""
     refuse_double_backward("batch norm")
-    backend, frozen, relu, has_residual = ctx.options
-    x, moments, out, *affine = ctx.saved_tensors
-    grads = dsbn_backward(backend, grad_out, x, affine, moments, out, frozen, relu)
-    grad_residual = (grads[2] if relu else grad_out) if has_residual else None
-    return None, grads[0], grad_residual, *grads[1].unbind()
+    backend, frozen, activation, has_residual, vectors = ctx.options
+    x, moments, out, *weights = ctx.saved_tensors
+    grads = dsbn_backward(backend, grad_out, x, weights, moments, out, frozen, activation)
+    grad_residual = (grad_out if out is None else grads[2]) if has_residual else None
+    of_affine = grads[1].unbind()
+    return None, grads[0], grad_residual, *of_affine, *[None] * (vectors - len(of_affine))
 
 
 class _Normalize(torch.autograd.Function):
@@ -156,11 +175,11 @@ class _Normalize(torch.autograd.Function):
     def forward(
         ctx: Any, options: tuple[Any, ...], x: Tensor, residual: Tensor | None, *affine: Tensor
     ) -> tuple[Tensor, Tensor]:
-        backend, running, groups, frozen, eps, relu = options
+        backend, running, groups, frozen, eps, activation = options
         out, moments, statistics = dsbn_forward(
-            backend, x, affine, residual, running, groups, frozen, eps, relu
+            backend, x, affine, residual, running, groups, frozen, eps, activation
         )
-        _save_for_backward(ctx, backend, frozen, relu, x, residual, out, moments, affine)
+        _save_for_backward(ctx, backend, frozen, activation, x, residual, out, moments, affine)
         mark_without_gradient(ctx, statistics)
         return out, statistics
 
@@ -172,11 +191,21 @@ class _NormalizeAndTrack(torch.autograd.Function):
     def forward(
         ctx: Any, options: tuple[Any, ...], x: Tensor, residual: Tensor | None, *affine: Tensor
     ) -> Tensor:
-        backend, running, counts, groups, momentum, eps, relu = options
+        backend, running, counts, gathered, groups, momentum, eps, activation = options
         out, moments = dsbn_forward_and_track(
-            backend, x, affine, residual, running, counts, groups, momentum, eps, relu
+            backend,
+            x,
+            affine,
+            residual,
+            running,
+            counts,
+            gathered,
+            groups,
+            momentum,
+            eps,
+            activation,
         )
-        _save_for_backward(ctx, backend, 0, relu, x, residual, out, moments, affine)
+        _save_for_backward(ctx, backend, 0, activation, x, residual, out, moments, affine)
         return out
 
     backward = staticmethod(_gradients)
@@ -241,7 +270,7 @@ def normalize_domains(
     running: list[Tensor],
     frozen: list[bool],
     residual: Tensor | None,
-    relu: bool,
+    activation: int,
     group_size: int | None,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
@@ -260,8 +289,9 @@ def normalize_domains(
     groups, backend = count_groups(x, frozen, group_size), select(x)
     if backend == "reference":
         _check_rows(affine + running, x)
-        note_plain_norm()
-        return reference.normalize_domains(x, affine, running, frozen, residual, relu, groups, eps)
+        return reference.normalize_domains(
+            x, affine, running, frozen, residual, activation, groups, eps
+        )
 
     if not _are_kernel_vectors(affine + running, x.shape[1], x.device):
         _check_rows(affine + running, x)
@@ -271,10 +301,10 @@ def normalize_domains(
         frozen_bits |= frozen[domain] << domain
     if not torch.is_grad_enabled():
         out, _, statistics = dsbn_forward(
-            backend, x, affine, residual, running, groups, frozen_bits, eps, relu
+            backend, x, affine, residual, running, groups, frozen_bits, eps, activation
         )
         return out, statistics
-    options = backend, running, groups, frozen_bits, eps, relu
+    options = backend, running, groups, frozen_bits, eps, activation
     return apply(_Normalize, options, x, residual, *affine)
 
 
@@ -305,10 +335,11 @@ def normalize_and_track(
     counts: list[Tensor],
     momentum: float,
     residual: Tensor | None,
-    relu: bool,
+    activation: int,
     group_size: int | None,
     eps: float,
     backend: str | None = None,
+    gathered: Tensor | None = None,
 ) -> Tensor:
     """A training step of every domain, which also moves `running` and adds 1 to each of `counts`.
 
@@ -316,10 +347,14 @@ def normalize_and_track(
     """
     frozen, backend = [False] * len(counts), backend or select(x)
     if backend != "reference" and _is_usual_step(x, residual, affine, running, counts):
-        options = backend, running, counts, count_groups(x, frozen, group_size), momentum, eps, relu
+        groups = count_groups(x, frozen, group_size)
+        gathered = gathered if groups * len(counts) == 1 else None
+        options = backend, running, counts, gathered, groups, momentum, eps, activation
         return apply(_NormalizeAndTrack, options, x, residual, *affine)
 
-    out, statistics = normalize_domains(x, affine, [], frozen, residual, relu, group_size, eps)
+    out, statistics = normalize_domains(
+        x, affine, [], frozen, residual, activation, group_size, eps
+    )
     _check_rows(running, x)
     for index, count in enumerate(counts):
         rows = slice(index, None, len(counts))
@@ -380,5 +415,7 @@ def domain_batch_norm(
         check_shape("running_var", running_var, domains, channels)
         running = [*running_mean.unbind(), *running_var.unbind()]
     affine = [*weight.unbind(), *bias.unbind()]
-    out, statistics = normalize_domains(x, affine, running, frozen, residual, relu, group_size, eps)
+    out, statistics = normalize_domains(
+        x, affine, running, frozen, residual, int(relu), group_size, eps
+    )
     return out, statistics[:domains], statistics[domains:]

@@ -22,6 +22,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from cdkernels.ops._activations import PRELU
 from cdkernels.ops._triton import (
     PROGRAMS,
     TILE,
@@ -33,6 +34,7 @@ from cdkernels.ops._triton import (
     program_id,
     relu,
 )
+from cdkernels.ops._triton.activation import activated, behind
 from cdkernels.ops._triton.launch import Launch, planned
 
 # A thread then holds 16 values, of a tile or of the spans to merge, and a program has 16 KB of
@@ -61,12 +63,17 @@ def _tile(part, tile, channels, rows, C, S, BLOCK_P: tl.constexpr):
 
 
 @triton.jit
+def _pick(vectors, domain, FIRST: tl.constexpr, DOMAINS: tl.constexpr):
+    vector = vectors[FIRST]
+    for index in tl.static_range(1, DOMAINS):
+        vector = tl.where(domain == index, vectors[FIRST + index], vector)
+    return vector
+
+
+@triton.jit
 def _of_domain(vectors, domain, HALF: tl.constexpr):
     """One domain's vector from a tuple of two halves: weights and biases, or means and variances."""
-    vector = vectors[HALF * (len(vectors) // 2)]
-    for index in tl.static_range(1, len(vectors) // 2):
-        vector = tl.where(domain == index, vectors[HALF * (len(vectors) // 2) + index], vector)
-    return vector
+    return _pick(vectors, domain, HALF * (len(vectors) // 2), len(vectors) // 2)
 
 
 @triton.jit
@@ -135,9 +142,7 @@ def _track(running, counts, domain, channels, C, mean, var, momentum):
     means, variances = _of_domain(running, domain, 0), _of_domain(running, domain, 1)
     mean = _lerp(load_float(means + channels, channels < C), mean, momentum)
     var = _lerp(load_float(variances + channels, channels < C), var, momentum)
-    counter, is_first = counts[0], tl.min(channels, 0) == 0
-    for index in tl.static_range(1, len(counts)):
-        counter = tl.where(domain == index, counts[index], counter)
+    counter, is_first = _pick(counts, domain, 0, len(counts)), tl.min(channels, 0) == 0
     count = tl.load(counter, mask=is_first)
     tl.debug_barrier()  # several warps read each value, and one writes it
     tl.store(means + channels, mean, mask=channels < C)
@@ -146,25 +151,18 @@ def _track(running, counts, domain, channels, C, mean, var, momentum):
 
 
 @triton.jit
-def _scale_and_shift(affine, domain, channels, C, rstd):
-    weight = load_float(_of_domain(affine, domain, 0) + channels, channels < C)
-    bias = load_float(_of_domain(affine, domain, 1) + channels, channels < C)
-    return (weight * rstd)[:, None], bias[:, None]
-
-
-@triton.jit
 def _write_output(
-    x, residual, out, mean, scale, shift, part, span, channels, rows, C, S, span_tiles,
-    RELU: tl.constexpr, BLOCK_P: tl.constexpr,
+    x, residual, out, mean, scale, shift, slope, part, span, channels, rows, C, S, span_tiles,
+    ACTIVATION: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
     """From the span's end, since what was read last is likeliest to be in L2."""
     tile = (span + 1) * span_tiles - 1
     while tile >= span * span_tiles:
         at, mask = _tile(part, tile, channels, rows, C, S, BLOCK_P)
-        y = tl.fma(load_float(x + at, mask) - mean[:, None], scale, shift)
+        y = tl.fma(load_float(x + at, mask) - mean[:, None], scale[:, None], shift[:, None])
         if residual is not None:
             y += load_float(residual + at, mask)
-        tl.store(out + at, relu(y) if RELU else y, mask=mask)
+        tl.store(out + at, activated(y, slope[:, None], ACTIVATION), mask=mask)
         tile -= 1
 
 
@@ -172,7 +170,7 @@ def _write_output(
 def _norm_forward_kernel(
     x, residual, affine, running, counts, partial, out, moments, statistics,
     gathers, applies, rows, c_units, S, spans, span_tiles, parts, groups, frozen, eps, momentum,
-    RELU: tl.constexpr, C_UNIT: tl.constexpr,
+    ACTIVATION: tl.constexpr, C_UNIT: tl.constexpr,
     BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_S: tl.constexpr,
 ):  # fmt: skip
     """With `counts`, the batch's statistics move `running`. Without, they go to `statistics`, and
@@ -223,8 +221,16 @@ def _norm_forward_kernel(
             domain_mean = tl.where(is_frozen, running_mean, domain_mean)
             domain_var = tl.where(is_frozen, running_var, domain_var)
     rstd = 1 / tl.sqrt_rn(var + eps)
-    tl.store(moments + part * C + channels, mean, mask=present & (span == 0))
-    tl.store(moments + (part + parts) * C + channels, rstd, mask=present & (span == 0))
+    scale = load_float(_of_domain(affine, domain, 0) + channels, present) * rstd
+    shift = load_float(_of_domain(affine, domain, 1) + channels, present)
+    slope = tl.zeros_like(shift)
+    if len(affine) % 2 == 1:
+        slope = load_float(affine[len(affine) - 1] + channels, present)
+    kept = mean, rstd, scale, shift, slope
+    for index in tl.static_range(5):
+        tl.store(
+            moments + (part + index * parts) * C + channels, kept[index], mask=present & (span == 0)
+        )
     if leads_domain:
         if counts is not None:
             _track(running, counts, domain, channels, C, domain_mean, domain_var, momentum)
@@ -233,33 +239,40 @@ def _norm_forward_kernel(
             tl.store(row, domain_mean, mask=present)
             tl.store(row + len(affine) // 2 * C, domain_var, mask=present)
 
-    scale, shift = _scale_and_shift(affine, domain, channels, C, rstd)
     _write_output(
-        x, residual, out, mean, scale, shift, part, span, channels, rows, C, S, span_tiles,
-        RELU, BLOCK_P,
+        x, residual, out, mean, scale, shift, slope, part, span, channels, rows, C, S, span_tiles,
+        ACTIVATION, BLOCK_P,
     )  # fmt: skip
 
 
 @triton.jit
-def _load_moments(moments, part, parts, channels, C):
-    """A part's mean and 1 / sqrt(var + eps), as forward left them."""
-    mean = load_float(moments + part * C + channels, channels < C)
-    return mean, load_float(moments + (part + parts) * C + channels, channels < C)
+def _moment(moments, INDEX: tl.constexpr, part, parts, channels, C):
+    return load_float(moments + (part + INDEX * parts) * C + channels, channels < C)
+
+
+@triton.jit
+def _output_terms(moments, part, parts, channels, C):
+    """A part's mean, scale, shift and slope, as forward left them."""
+    return (
+        _moment(moments, 0, part, parts, channels, C),
+        _moment(moments, 2, part, parts, channels, C),
+        _moment(moments, 3, part, parts, channels, C),
+        _moment(moments, 4, part, parts, channels, C),
+    )
 
 
 @triton.jit(do_not_specialize=SIZES)
 def _norm_replay_kernel(
-    x, residual, affine, moments, out, rows, c_units, S, spans, span_tiles, parts, groups,
-    RELU: tl.constexpr, C_UNIT: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
+    x, residual, moments, out, rows, c_units, S, spans, span_tiles, parts, groups,
+    ACTIVATION: tl.constexpr, C_UNIT: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
     """Forward's output again, rounded as it was."""
     C = c_units * C_UNIT
     part, span, channels = _locate(spans, C, BLOCK_C)
-    mean, rstd = _load_moments(moments, part, parts, channels, C)
-    scale, shift = _scale_and_shift(affine, part // groups, channels, C, rstd)
+    mean, scale, shift, slope = _output_terms(moments, part, parts, channels, C)
     _write_output(
-        x, residual, out, mean, scale, shift, part, span, channels, rows, C, S, span_tiles,
-        RELU, BLOCK_P,
+        x, residual, out, mean, scale, shift, slope, part, span, channels, rows, C, S, span_tiles,
+        ACTIVATION, BLOCK_P,
     )  # fmt: skip
 
 
@@ -267,31 +280,33 @@ def _norm_replay_kernel(
 def _merged_gradients(partial, moments, part, parts, channels, spans, C, BLOCK_S: tl.constexpr):
     """A part's shares of the gradients of bias and weight."""
     totals, span_moments = _load_spans(partial, part, parts, spans, channels, C, BLOCK_S)
-    _, rstd = _load_moments(moments, part, parts, channels, C)
+    rstd = _moment(moments, 1, part, parts, channels, C)
     return tl.sum(totals, 0), tl.sum(span_moments, 0) * rstd
 
 
 @triton.jit(do_not_specialize=SIZES + PHASES)
 def _norm_backward_kernel(
-    grad_out, x, out, affine, moments, partial, grad_x, gated, grad_affine,
+    grad_out, x, out, weights, moments, partial, grad_x, gated, grad_affine, slope_sums,
     gathers, applies, rows, c_units, S, spans, span_tiles, parts, groups, frozen,
-    RELU: tl.constexpr, C_UNIT: tl.constexpr,
+    ACTIVATION: tl.constexpr, C_UNIT: tl.constexpr,
     BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_S: tl.constexpr,
 ):  # fmt: skip
-    """Gathers the sums of g and of g (x - mean), with g the gradient behind the ReLU.
+    """Gathers the sums of g and of g (x - mean), with g the gradient behind the activation.
 
     After a residual, `out` tells where the ReLU was open and g goes to `gated`. Otherwise the
-    fused multiply-add tells, which rounds as it did in forward.
+    fused multiply-add tells, which rounds as it did in forward. For a PReLU, `slope_sums` gets each
+    span's share of the slopes' gradient.
     """
     C = c_units * C_UNIT
     part, span, channels = _locate(spans, C, BLOCK_C)
     part = tl.where(gathers != 0, part, parts - 1 - part)
     domain, present = part // groups, channels < C
-    mean, rstd = _load_moments(moments, part, parts, channels, C)
-    scale, shift = _scale_and_shift(affine, domain, channels, C, rstd)
+    mean, scale, shift, slope = _output_terms(moments, part, parts, channels, C)
+    scale, shift, slope = scale[:, None], shift[:, None], slope[:, None]
     if gathers != 0:
         totals = tl.zeros((BLOCK_C, BLOCK_P), tl.float32)
         products = tl.zeros((BLOCK_C, BLOCK_P), tl.float32)
+        below_zero = tl.zeros((BLOCK_C, BLOCK_P), tl.float32)
         tile = span * span_tiles
         while tile < (span + 1) * span_tiles:
             at, mask = _tile(part, tile, channels, rows, C, S, BLOCK_P)
@@ -300,11 +315,20 @@ def _norm_backward_kernel(
             if out is not None:
                 grad = tl.where(load_float(out + at, mask) <= 0, 0.0, grad)
                 tl.store(gated + at, grad, mask=mask)
-            elif RELU:
-                grad = tl.where(tl.fma(centred, scale, shift) <= 0, 0.0, grad)
+            else:
+                y = tl.fma(centred, scale, shift)
+                if slope_sums is not None:
+                    below_zero += tl.where(y > 0, 0.0, y * grad)
+                grad = behind(grad, y, slope, ACTIVATION)
             totals += grad
             products = tl.fma(grad, centred, products)
             tile += 1
+        if slope_sums is not None:
+            tl.store(
+                slope_sums + (part * spans + span) * C + channels,
+                tl.sum(below_zero, 1),
+                mask=present,
+            )
         _store_span(
             partial, tl.sum(totals, 1), tl.sum(products, 1), part, parts, span, spans, channels, C
         )
@@ -325,19 +349,21 @@ def _norm_backward_kernel(
             other += 1
         row = grad_affine + domain * C + channels
         tl.store(row, grad_weight, mask=present)
-        tl.store(row + len(affine) // 2 * C, grad_bias, mask=present)
+        tl.store(row + len(weights) * C, grad_bias, mask=present)
 
     count, is_frozen = tl.maximum(rows.to(tl.int64) * S, 1), (frozen >> domain & 1) != 0
-    offset, slope = (total / count)[:, None], (moment * rstd / count)[:, None]
+    rstd = _moment(moments, 1, part, parts, channels, C)
+    gain = (load_float(_pick(weights, domain, 0, len(weights)) + channels, present) * rstd)[:, None]
+    offset, tilt = (total / count)[:, None], (moment * rstd / count)[:, None]
     tile = (span + 1) * span_tiles - 1
     while tile >= span * span_tiles:
         at, mask = _tile(part, tile, channels, rows, C, S, BLOCK_P)
         centred = load_float(x + at, mask) - mean[:, None]
         grad = load_float((grad_out if out is None else gated) + at, mask)
-        if RELU and out is None:
-            grad = tl.where(tl.fma(centred, scale, shift) <= 0, 0.0, grad)
-        grad = tl.where(is_frozen, grad, tl.fma(-centred, slope, grad - offset))
-        tl.store(grad_x + at, grad * scale, mask=mask)
+        if out is None:
+            grad = behind(grad, tl.fma(centred, scale, shift), slope, ACTIVATION)
+        grad = tl.where(is_frozen, grad, tl.fma(-centred, tilt, grad - offset))
+        tl.store(grad_x + at, grad * gain, mask=mask)
         tile -= 1
 
 
@@ -385,23 +411,23 @@ def _grid(shape: Sequence[int], contiguous: bool, domains: int, parts: int, merg
 @planned
 def _plan_forward(
     shape: Sequence[int], contiguous: bool, domains: int, parts: int, frozen: int, eps: float,
-    momentum: float, relu: bool,
+    momentum: float, activation: int,
 ) -> tuple[int | None, Launch]:  # fmt: skip
     gathers = frozen != 2**domains - 1
     grid = _grid(shape, contiguous, domains, parts, merges=gathers)
     normalize = Launch(
         _norm_forward_kernel, grid.programs, *grid.phases, **grid.numbers, BLOCK_S=grid.block_s,
-        frozen=frozen, eps=float(eps), momentum=float(momentum), RELU=relu,
+        frozen=frozen, eps=float(eps), momentum=float(momentum), ACTIVATION=int(activation),
     )  # fmt: skip
     return grid.partial_size if gathers else None, normalize
 
 
 def dsbn_forward(
     x: Tensor, affine: Sequence[Tensor], residual: Tensor | None, running: Sequence[Tensor],
-    frozen: int, eps: float, relu: bool, out: Tensor, moments: Tensor, statistics: Tensor,
+    frozen: int, eps: float, activation: int, out: Tensor, moments: Tensor, statistics: Tensor,
 ) -> None:  # fmt: skip
     partial_size, normalize = _plan_forward(
-        x.shape, x.is_contiguous(), len(affine) // 2, moments.shape[1], frozen, eps, 0.0, relu
+        x.shape, x.is_contiguous(), len(affine) // 2, moments.shape[1], frozen, eps, 0.0, activation
     )
     partial = moments.new_empty(partial_size) if partial_size else moments
     normalize(
@@ -413,10 +439,11 @@ def dsbn_forward(
 
 def dsbn_forward_and_track(
     x: Tensor, affine: Sequence[Tensor], residual: Tensor | None, running: Sequence[Tensor],
-    counts: Sequence[Tensor], momentum: float, eps: float, relu: bool, out: Tensor, moments: Tensor,
+    counts: Sequence[Tensor], gathered: None, momentum: float, eps: float, activation: int,
+    out: Tensor, moments: Tensor,
 ) -> None:  # fmt: skip
     partial_size, normalize = _plan_forward(
-        x.shape, x.is_contiguous(), len(counts), moments.shape[1], 0, eps, momentum, relu
+        x.shape, x.is_contiguous(), len(counts), moments.shape[1], 0, eps, momentum, activation
     )
     normalize(
         x=x, residual=residual, affine=tuple(affine), running=tuple(running), counts=tuple(counts),
@@ -426,41 +453,43 @@ def dsbn_forward_and_track(
 
 
 @planned
-def _plan_replay(
-    shape: Sequence[int], contiguous: bool, domains: int, parts: int, relu: bool
-) -> Launch:
-    grid = _grid(shape, contiguous, domains, parts, merges=False)
-    return Launch(_norm_replay_kernel, grid.programs, **grid.numbers, RELU=relu)
+def _plan_replay(shape: Sequence[int], contiguous: bool, parts: int, activation: int) -> Launch:
+    grid = _grid(shape, contiguous, 1, parts, merges=False)
+    return Launch(_norm_replay_kernel, grid.programs, **grid.numbers, ACTIVATION=int(activation))
 
 
 def dsbn_replay(
-    x: Tensor, affine: Sequence[Tensor], moments: Tensor, residual: Tensor | None, relu: bool,
-    out: Tensor,
-) -> None:  # fmt: skip
-    replay = _plan_replay(x.shape, x.is_contiguous(), len(affine) // 2, moments.shape[1], relu)
-    replay(x=x, residual=residual, affine=tuple(affine), moments=moments, out=out)
+    x: Tensor, moments: Tensor, residual: Tensor | None, activation: int, out: Tensor
+) -> None:
+    replay = _plan_replay(x.shape, x.is_contiguous(), moments.shape[1], activation)
+    replay(x=x, residual=residual, moments=moments, out=out)
 
 
 @planned
 def _plan_backward(
-    shape: Sequence[int], contiguous: bool, domains: int, parts: int, frozen: int, relu: bool
-) -> tuple[int, Launch]:
+    shape: Sequence[int], contiguous: bool, domains: int, parts: int, frozen: int, activation: int
+) -> tuple[_Grid, Launch]:
     grid = _grid(shape, contiguous, domains, parts, merges=True)
-    return grid.partial_size, Launch(
+    return grid, Launch(
         _norm_backward_kernel, grid.programs, *grid.phases, **grid.numbers, BLOCK_S=grid.block_s,
-        frozen=frozen, RELU=relu,
+        frozen=frozen, ACTIVATION=int(activation),
     )  # fmt: skip
 
 
 def dsbn_backward(
-    grad_out: Tensor, x: Tensor, affine: Sequence[Tensor], moments: Tensor, out: Tensor | None,
-    frozen: int, relu: bool, grad_x: Tensor, grad_residual: Tensor | None, grad_affine: Tensor,
+    grad_out: Tensor, x: Tensor, weights: Sequence[Tensor], moments: Tensor, out: Tensor | None,
+    frozen: int, activation: int, grad_x: Tensor, grad_residual: Tensor | None, grad_affine: Tensor,
 ) -> None:  # fmt: skip
-    partial_size, differentiate = _plan_backward(
-        x.shape, x.is_contiguous(), len(affine) // 2, moments.shape[1], frozen, relu
+    parts, slope_sums = moments.shape[1], None
+    grid, differentiate = _plan_backward(
+        x.shape, x.is_contiguous(), len(weights), parts, frozen, activation
     )
+    if activation == PRELU:
+        slope_sums = moments.new_empty(parts * grid.numbers["spans"], x.shape[1])
     differentiate(
-        grad_out=grad_out, x=x, out=out, affine=tuple(affine), moments=moments,
-        partial=moments.new_empty(partial_size) if partial_size else grad_affine,
-        grad_x=grad_x, gated=grad_residual, grad_affine=grad_affine,
+        grad_out=grad_out, x=x, out=out, weights=tuple(weights), moments=moments,
+        partial=moments.new_empty(grid.partial_size) if grid.partial_size else grad_affine,
+        grad_x=grad_x, gated=grad_residual, grad_affine=grad_affine, slope_sums=slope_sums,
     )  # fmt: skip
+    if slope_sums is not None:
+        grad_affine[-1] = slope_sums.sum(0)

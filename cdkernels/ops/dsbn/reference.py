@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import batch_norm
 
 from cdkernels._internals import is_transformed
+from cdkernels.ops._activations import activated
 from cdkernels.ops._tensors import accumulation_dtype, memory_format
 
 
@@ -38,17 +39,17 @@ def normalize_domains(
     running: Sequence[Tensor],
     frozen: Sequence[bool],
     residual: Tensor | None,
-    relu: bool,
+    activation: int,
     groups: int,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
     """Domain-specific batch norm (Chang et al., CVPR 2019) of x, [N, C, ...].
 
     The rows form D equal domains, and each domain forms `groups` equal groups. `affine` has D
-    weights, then D biases, each [C]. A group is normalised by its own mean and biased variance, or,
+    weights, then D biases, then any slopes, each [C]. A group is normalised by its own mean and biased variance, or,
     where its domain is `frozen`, by the `running` statistics: D means, then D variances.
 
-        out = relu(weight (x - mean) / sqrt(var + eps) + bias + residual)
+        out = activation(weight (x - mean) / sqrt(var + eps) + bias + residual)
 
     Also returns the domains' means, then their unbiased variances, each averaged over the groups,
     [2D, C]. For a frozen domain those are the running statistics.
@@ -71,7 +72,7 @@ def normalize_domains(
     if residual is not None:
         out = out + residual
     statistics = torch.stack(means + variances).unflatten(0, (-1, groups)).mean(1)
-    return out.relu_() if relu else out, statistics.detach()
+    return activated(out, activation, affine[-1]), statistics.detach()
 
 
 def track(

@@ -3,20 +3,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cdkernels.ops._activations import ACTIVATIONS, LEAKY_RELU, PRELU, RELU
 from cdkernels.ops._samples import Arguments, Sample
 from cdkernels.ops.dsbn import domain_batch_norm, normalize_and_track
 
 
 def _training_step(
     x: Tensor, weight: Tensor, bias: Tensor, running: Tensor, momentum: float, relu: bool,
-    residual: Tensor | None = None, group_size: int | None = None,
+    residual: Tensor | None = None, group_size: int | None = None, activation: int = 0,
+    slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """What a layer does. Returns the output, and the running statistics and counts after it."""
     buffers = [row.clone(memory_format=torch.contiguous_format) for row in running.unbind()]
     counts = [x.new_full((), 5 * domain, dtype=torch.int64) for domain in range(len(weight))]
     affine = [*weight.contiguous().unbind(), *bias.contiguous().unbind()]
+    affine += [] if slopes is None else [slopes]
     out = normalize_and_track(
-        x, affine, buffers, counts, momentum, residual, relu, group_size, eps=1e-5
+        x,
+        affine,
+        buffers,
+        counts,
+        momentum,
+        residual,
+        activation or int(relu),
+        group_size,
+        eps=1e-5,
     )
     return out, torch.stack(buffers), torch.stack(counts)
 
@@ -45,10 +56,12 @@ def _sample(
             }
         if "momentum" in options:
             arguments["running"] = torch.rand(2 * domains, shape[1]) + 0.5
+        if options.get("activation") in (LEAKY_RELU, PRELU):
+            arguments["slopes"] = torch.randn(shape[1])
         return arguments | options | {"relu": relu}
 
     maps = ("x", "residual") if residual else ("x",)
-    leaves = (*maps, "weight", "bias")
+    leaves = (*maps, "weight", "bias", *["slopes"] * (options.get("activation") == PRELU))
     op = _training_step if "momentum" in options else domain_batch_norm
     return Sample(f"dsbn-{name}", op, build, maps, leaves, model_sized=model_sized)
 
@@ -57,6 +70,14 @@ SAMPLES = [
     _sample("residual-relu-groups", 12, 19, 5, 7, residual=True, group_size=2),
     _sample("tracked", 4, 35, 3, 2, domains=2, residual=True, momentum=0.1),
     _sample("tracked-groups", 12, 9, 2, 3, group_size=2, momentum=0.75),
+    *(
+        _sample(
+            name.replace(" ", "-").lower(), 4, 19, 3, 3, domains=2, momentum=0.1, activation=index
+        )
+        for index, (name, _) in enumerate(ACTIVATIONS)
+        if index > RELU
+    ),
+    _sample("prelu-spans", 4, 6, 33, 35, domains=1, momentum=0.1, activation=PRELU, group_size=2),
     _sample("relu", 6, 33, 3, 6, domains=2),
     _sample("residual", 6, 5, 4, 4, residual=True, relu=False),
     _sample("plain", 9, 16, 2, 2, relu=False, eps=0.01),

@@ -24,10 +24,10 @@ from support.layer_calls import BUILDERS
 
 
 def replays():
-    x, row = torch.empty(48, 512, 16, 8), [torch.empty(512)] * 3
+    x = torch.empty(48, 512, 16, 8)
     for maps in (x, x.to(torch.bfloat16, memory_format=torch.channels_last)):
         for residual in (None, maps):
-            dsbn_replay("triton", maps, row * 2, torch.empty(2, 3, 512), residual, True)
+            dsbn_replay("triton", maps, torch.empty(5, 3, 512), residual, 1)
 
 
 def sample_calls(folder, dtypes, layouts):

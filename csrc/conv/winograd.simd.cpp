@@ -1,11 +1,10 @@
 // See Note [Winograd]. Channels go in groups of 64. A transform costs little beside one group's
 // products, so each job repeats the transforms that it needs, and nothing transformed reaches
 // memory.
-#include <functional>
 #include <numeric>
 
 #include "common/product.h"
-#include "conv/params.h"
+#include "conv/epilogue.h"
 #include "conv/transforms.h"
 
 namespace cdk {
@@ -21,17 +20,18 @@ constexpr int64_t kTilesPerSum = 48;    // the depth of one product for the filt
 template <class T>
 alignas(64) constexpr T kZeros[kGroup] = {};
 
-// One loop with all its lambdas inlined, whose registers the caller does not share.
-#define CDK_LOOP __attribute__((noinline)) CDK_FLATTEN
-
-// A run of channels or tiles.
-struct Range {
-  int64_t first, count;
+// out = epilogue(conv(x)). If `adjoint`, the filters are those of the convolution from `outputs` to
+// `inputs`, and are turned by half a circle, which gives the gradient of its input.
+struct Task {
+  Planes planes;
+  int64_t inputs, outputs;
+  const void *x, *weight;
+  bool taps_last, adjoint;
+  Epilogue epilogue;
+  void* out;
 };
 
-Range part(int64_t index, int64_t size, int64_t total) {
-  return {index * size, std::min(size, total - index * size)};
-}
+using WeightGradient = FilterGradient<Algorithm::winograd>;
 
 // For each of the 36 points, a [rows, kGroup] matrix. A spare line keeps the points in different
 // cache sets.
@@ -95,21 +95,35 @@ CDK_LOOP void read_tiles(const Planes& planes, const void* map, int64_t channels
 
 // Transforms the filters between two groups, one input channel to each row of `out`.
 template <class T>
-CDK_LOOP void read_filters(const Convolution& p, Range from, Range to, const Transformed& out) {
+CDK_LOOP void read_filters(const Task& p, Range from, Range to, const Transformed& out) {
   const T* const weight = static_cast<const T*>(p.weight);
   for (int64_t o = 0; o < to.count; o += kLanes) {
     for (int64_t i = 0; i < from.count; i += kLanes) {
       Square taps[9];  // [tap][input], with the outputs along each vector
-      for (int tap = 0; tap < 9; ++tap) {
-        const int64_t input = from.first + i, output = to.first + o;
-        if (p.adjoint) {
-          taps[8 - tap] =
-              load_square(weight + (input * 9 + tap) * p.outputs + output, 9 * p.outputs);
-        } else {
-          taps[tap] =
-              transposed(load_square(weight + (output * 9 + tap) * p.inputs + input, 9 * p.inputs));
+      const int64_t input = from.first + i, output = to.first + o;
+      // The stored filters are [row][column], and these are the first of each.
+      const int64_t row = p.adjoint ? input : output, column = p.adjoint ? output : input;
+      const int64_t stride = 9 * (p.adjoint ? p.outputs : p.inputs);
+      const T* const first = weight + row * stride + column * (p.taps_last ? 9 : 1);
+      for (int k = 0; k < 9; ++k) {
+        const Square rows = load_square(first + k * (p.taps_last ? kLanes : stride / 9), stride);
+        for (int lane = 0; lane < kLanes; ++lane) {  // the next square, since rows are far apart
+          __builtin_prefetch(
+              first + lane * stride + (p.taps_last ? (9 + k) * kLanes : k * stride / 9 + kLanes), 0,
+              2);
+        }
+        if (!p.taps_last) {
+          taps[p.adjoint ? 8 - k : k] = p.adjoint ? rows : transposed(rows);
+          continue;
+        }
+        const Square columns = transposed(rows);
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const int place = k * kLanes + lane;
+          taps[p.adjoint ? 8 - place % 9 : place % 9][place / 9] = columns[lane];
         }
       }
+      for (int tap = 0; p.taps_last && p.adjoint && tap < 9; ++tap)
+        taps[tap] = transposed(taps[tap]);
       for (int lane = 0; lane < kLanes; ++lane) {
         transform_square(
             from_filter, [&](int tap) { return taps[tap][lane]; },
@@ -120,24 +134,29 @@ CDK_LOOP void read_filters(const Convolution& p, Range from, Range to, const Tra
 }
 
 template <class T>
-CDK_LOOP void write_tiles(const Convolution& p, Range group, Range tiles, const Transformed& sums,
+CDK_LOOP void write_tiles(const Task& p, Range group, Range tiles, const Transformed& sums,
                           int64_t first_row) {
-  const T* const bias = p.bias ? static_cast<const T*>(p.bias) + group.first : kZeros<T>;
-  const T* const residual = static_cast<const T*>(p.residual);
+  const Epilogue& e = p.epilogue;
+  const T* const residual = static_cast<const T*>(e.residual);
   T* const out = static_cast<T*>(p.out);
-  const Vec lowest = broadcast(p.relu ? 0 : -kInfinity);
+  const Clamp clamp(e.activation);
   for (int64_t t = 0; t < tiles.count; ++t) {
     const auto pixels = pixels_of<4>(p.planes, tiles.first + t);
     for (int64_t c = 0; c < group.count; c += kLanes) {
+      const int64_t channel = group.first + c;
+      const Vec scale = e.scale ? load(e.scale + channel) : broadcast(1);
+      const Vec shift = e.shift ? load(e.shift + channel) : Vec{};
+      const Vec slope = e.slopes ? load(e.slopes + channel) : Vec{};
+      Vec values[16];
       transform_square(
           to_tile, [&](int point) { return load(sums.at(point, first_row + t, c)); },
-          [&](int cell, Vec value) {
-            if (pixels[cell] < 0) return;
-            const int64_t place = pixels[cell] * p.outputs + group.first + c;
-            value += load(bias + c);
-            if (residual) value += load(residual + place);
-            store(out + place, maximum(lowest, value));
-          });
+          [&](int cell, Vec value) { values[cell] = value * scale + shift; });
+      for (int cell = 0; cell < 16; ++cell) {
+        if (pixels[cell] < 0) continue;
+        const int64_t place = pixels[cell] * p.outputs + channel;
+        const Vec y = residual ? values[cell] + load(residual + place) : values[cell];
+        store(out + place, is_clamp(e.activation) ? clamp(y) : activated(e.activation, y, slope));
+      }
     }
   }
 }
@@ -146,7 +165,7 @@ CDK_LOOP void write_tiles(const Convolution& p, Range group, Range tiles, const 
 template <class T>
 class Convolver {
  public:
-  Convolver(const Convolution& p, int64_t tiles_per_job)
+  Convolver(const Task& p, int64_t tiles_per_job)
       : p_(p),
         is_one_group_(p.inputs <= kGroup),
         sums_(is_one_group_ ? kTilesPerBlock : tiles_per_job) {}
@@ -181,7 +200,7 @@ class Convolver {
   }
 
  private:
-  const Convolution& p_;
+  const Task& p_;
   const bool is_one_group_;  // then the filters are kept between jobs, and no sum has to wait
   const Transformed filters_{kGroup}, patches_{kTilesPerBlock}, sums_;
   int64_t held_outputs_ = -1;
@@ -194,10 +213,12 @@ class GradientSummer {
 
   template <class T>
   void run(Range inputs, Range outputs, Range job, float* out) const {
+    const Planes& in = p_.geometry.in;
     for (int64_t done = 0; done < job.count; done += kTilesPerSum) {
       const Range tiles{job.first + done, std::min(kTilesPerSum, job.count - done)};
-      read_tiles<T, 6, from_patch>(p_.planes, p_.x, p_.inputs, inputs, tiles, patches_);
-      read_tiles<T, 4, from_tile>(p_.planes, p_.upstream, p_.outputs, outputs, tiles, upstream_);
+      read_tiles<T, 6, from_patch>(in, p_.x, in.channels, inputs, tiles, patches_);
+      read_tiles<T, 4, from_tile>(in, p_.upstream, p_.geometry.out.channels, outputs, tiles,
+                                  upstream_);
       for (int point = 0; point < kPoints; ++point) {
         float* const sums = sums_.at(point);
         multiply({outputs.count,
@@ -217,12 +238,21 @@ class GradientSummer {
 
  private:
   CDK_LOOP void write_filters(Range inputs, Range outputs, float* out) const {
+    const int64_t channels = p_.geometry.in.channels;
     for (int64_t o = 0; o < outputs.count; ++o) {
-      float* const taps = out + (outputs.first + o) * 9 * p_.inputs + inputs.first;
+      float* const row = out + (outputs.first + o) * 9 * channels;
       for (int64_t i = 0; i < inputs.count; i += kLanes) {
+        float taps[9][kLanes];
         transform_square(
             to_filter, [&](int point) { return load(sums_.at(point, o, i)); },
-            [&](int tap, Vec value) { store(taps + tap * p_.inputs + i, value); });
+            [&](int tap, Vec value) {
+              store(p_.geometry.taps_last ? taps[tap] : row + tap * channels + inputs.first + i,
+                    value);
+            });
+        for (int lane = 0; p_.geometry.taps_last && lane < kLanes; ++lane) {
+          for (int tap = 0; tap < 9; ++tap)
+            row[(inputs.first + i + lane) * 9 + tap] = taps[tap][lane];
+        }
       }
     }
   }
@@ -241,50 +271,60 @@ int64_t even_share(int64_t tiles, int64_t groups, int64_t parts) {
 
 constexpr int64_t kJobCost = kPoints * kGroup * kGroup;
 
-}  // namespace
-
-template <Isa>
-void Convolution::run() const {
-  const int64_t tiles = tile_count(planes), groups = ceil_div(outputs, kGroup);
-  const int64_t share = even_share(tiles, groups, ceil_div(tiles, kTilesPerJob));
-  const int64_t parts = ceil_div(tiles, share);
-  parallel_for(groups * parts, kJobCost, [&](int64_t begin, int64_t end) {
-    with_dtype(planes.dtype, [&]<class T>(T) {
-      Convolver<T> convolver(*this, share);
+void convolve(const Task& p, Dtype dtype) {
+  const int64_t tiles = tile_count(p.planes), groups = ceil_div(p.outputs, kGroup);
+  const int64_t size = even_share(tiles, groups, ceil_div(tiles, kTilesPerJob));
+  parallel_for(groups * ceil_div(tiles, size), kJobCost, [&](int64_t begin, int64_t end) {
+    with_dtype(dtype, [&]<class T>(T) {
+      Convolver<T> convolver(p, size);
       for (int64_t job = begin; job < end; ++job) {
-        convolver.run(part(job % groups, kGroup, outputs), part(job / groups, share, tiles));
+        convolver.run(part(job % groups, kGroup, p.outputs), part(job / groups, size, tiles));
       }
     });
   });
 }
 
+}  // namespace
+
+template <>
 template <Isa>
-void WeightGradient::run() const {
-  const int64_t tiles = tile_count(planes), size = outputs * 9 * inputs;
+void Convolution<Algorithm::winograd>::run() const {
+  const Geometry& g = geometry;
+  convolve({g.in, g.in.channels, g.out.channels, x, filters, g.taps_last, false, epilogue, out},
+           g.dtype);
+}
+
+template <>
+template <Isa>
+void InputGradient<Algorithm::winograd>::run() const {
+  const Geometry& g = geometry;
+  convolve({g.in, g.out.channels, g.in.channels, upstream, filters, g.taps_last, true, {}, out},
+           g.dtype);
+}
+
+template <>
+template <Isa>
+void FilterGradient<Algorithm::winograd>::run() const {
+  const int64_t tiles = tile_count(geometry.in), inputs = geometry.in.channels,
+                outputs = geometry.out.channels;
   const int64_t across = ceil_div(inputs, kGroup), pairs = across * ceil_div(outputs, kGroup);
-  const int64_t share = even_share(tiles, pairs, 1), parts = ceil_div(tiles, share);
-  const Words spare((parts - 1) * size);
-  const auto partial = [&](int64_t index) {
-    return index ? reinterpret_cast<float*>(spare.data()) + (index - 1) * size : out;
-  };
+  const int64_t size = even_share(tiles, pairs, 1), parts = ceil_div(tiles, size);
+  const PartialSums partials(out, outputs * 9 * inputs, parts);
   parallel_for(pairs * parts, kJobCost, [&](int64_t begin, int64_t end) {
     const GradientSummer summer(*this);
     for (int64_t job = begin; job < end; ++job) {
       const int64_t pair = job % pairs, index = job / pairs;
-      with_dtype(planes.dtype, [&]<class T>(T) {
+      with_dtype(geometry.dtype, [&]<class T>(T) {
         summer.run<T>(part(pair % across, kGroup, inputs), part(pair / across, kGroup, outputs),
-                      part(index, share, tiles), partial(index));
+                      part(index, size, tiles), partials.at(index));
       });
     }
   });
-  parallel_for(size, parts - 1, [&](int64_t begin, int64_t end) {
-    for (int64_t index = 1; index < parts; ++index) {
-      std::transform(out + begin, out + end, partial(index) + begin, out + begin, std::plus{});
-    }
-  });
+  partials.finish();
 }
 
-template void Convolution::run<kIsa>() const;
-template void WeightGradient::run<kIsa>() const;
+template void Convolution<Algorithm::winograd>::run<kIsa>() const;
+template void InputGradient<Algorithm::winograd>::run<kIsa>() const;
+template void FilterGradient<Algorithm::winograd>::run<kIsa>() const;
 
 }  // namespace cdk

@@ -1,0 +1,126 @@
+"""Runs a contiguous model channels-last, unseen.
+
+A map is "marked" if it is channels-last where torch's would be contiguous. A function mode sees whatever is
+done with it. Ops that mean the same in any layout pass the mark on. Before any other op, and when the
+forward pass ends, the map is made contiguous in place. So views, strides and random masks are eager's.
+"""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from cdkernels._internals import SetAside, innermost_pack_hook
+
+_ATTRIBUTES = (
+    "shape",
+    "ndim",
+    "dtype",
+    "device",
+    "requires_grad",
+    "is_cpu",
+    "is_cuda",
+    "is_nested",
+    "layout",
+)
+_QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES} | {
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
+    *(Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones),
+}
+_NAMES = """add sub mul div __add__ __radd__ __iadd__ __sub__ __rsub__ __mul__ __rmul__ __imul__ __truediv__
+    relu relu6 leaky_relu prelu elu silu gelu mish hardtanh hardswish hardsigmoid sigmoid tanh clamp pow
+    cat concat mean sum amax float pad interpolate conv2d group_norm
+    max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d"""
+_ALIKE_IN_ANY_LAYOUT = {
+    getattr(owner, name + ending, None)
+    for owner in (torch, Tensor, functional)
+    for name in _NAMES.split()
+    for ending in ("", "_")
+}
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """As torch's convolution judges a map or a weight, also where it is dense in both layouts."""
+    strides = x.stride()
+    return (
+        len(strides) == 4
+        and strides[1] == 1
+        and strides[2] > 1
+        and (strides[3] > 1 or x.shape[2] > 1)
+    )
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+class Layouts(TorchFunctionMode):
+    """Marks go by storage, since autograd makes aliases that no function mode sees."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hook = innermost_pack_hook()
+        self._storages: Any = weakref.WeakSet()
+        self._tensors: list[weakref.ref[Tensor]] = []
+
+    def is_marked(self, x: Tensor) -> bool:
+        return (
+            type(x) is Tensor
+            and x.layout is torch.strided
+            and x.untyped_storage() in self._storages
+        )
+
+    def mark(self, x: Tensor) -> None:
+        self._storages.add(x.untyped_storage())
+        self._tensors.append(weakref.ref(x))
+
+    def _restore(self, x: Tensor) -> None:
+        if self.is_marked(x):
+            with torch.inference_mode(x.is_inference()):
+                x.data = x.detach().clone(memory_format=torch.contiguous_format)
+
+    def restore_all(self, *others: Any) -> None:
+        """Autograd holds aliases, so the tensors that are alive are those that a user may see."""
+        with SetAside(self, None):
+            for tensor in tensors_in([[alive() for alive in self._tensors], others]):
+                self._restore(tensor)
+        self._tensors.clear()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not self._storages or function in _QUERIES:
+            return function(*args, **kwargs)
+        tensors = list(tensors_in([args, kwargs]))
+        marked = [self.is_marked(tensor) for tensor in tensors]
+        if not any(marked):
+            return function(*args, **kwargs)
+        # A checkpoint runs its ops again later, on restored maps, and must get the same results.
+        is_alike = (
+            function in _ALIKE_IN_ANY_LAYOUT
+            and "out" not in kwargs
+            and innermost_pack_hook() is self.hook
+        )
+        others = (
+            tensor for tensor, is_marked in zip(tensors, marked, strict=True) if not is_marked
+        )
+        if not (is_alike and all(t.is_contiguous() and not is_channels_last(t) for t in others)):
+            for tensor in tensors:
+                self._restore(tensor)
+            return function(*args, **kwargs)
+        results = function(*args, **kwargs)
+        for out in tensors_in(results):
+            if all(out is not tensor for tensor in tensors) and (
+                is_channels_last(out) or not out.is_contiguous()
+            ):
+                self.mark(out)
+        return results

@@ -1,0 +1,275 @@
+"""What a rewritten forward calls. Each link looks at what its objects are at that moment."""
+
+import functools
+import operator
+from collections.abc import Iterable, Iterator
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import batch_norm
+
+from cdkernels._backends import select
+from cdkernels._internals import (
+    SetAside,
+    child_of,
+    convolution_of,
+    innermost_pack_hook,
+    is_bypassable,
+)
+from cdkernels.nn.dsbn import ranks_of
+from cdkernels.nn.fusion import layers
+from cdkernels.nn.fusion.pending import Fixed, Pending, Training, patterns, reasons, state
+from cdkernels.nn.fusion.rewrite import PREFIX, Rewriter
+from cdkernels.nn.fusion.source import Refusal, changed_copy
+from cdkernels.ops._activations import RELU
+
+_PLAIN_SEQUENCES = (
+    list,
+    tuple,
+    range,
+    nn.ModuleList,
+    nn.Sequential,
+    type({}.values()),
+    type({}.items()),
+)
+
+
+def force(value: Any) -> Any:
+    return value.finish() if type(value) is Pending else value
+
+
+def settle() -> None:
+    waiting = state.waiting
+    while waiting:
+        waiting[0].finish()
+
+
+def settled(value: Any) -> Any:
+    settle()
+    return value.finish() if type(value) is Pending else value
+
+
+def tested(value: Any) -> Any:
+    """A tensor's truth might be that of a statistic which a pending norm has yet to move."""
+    return settled(value) if isinstance(value, Tensor) else value
+
+
+def _settling(steps: Iterable[Any]) -> Iterator[Any]:
+    settle()
+    for step in steps:
+        yield step
+        settle()
+
+
+def stepped(steps: Any) -> Any:
+    """An iterator may run any code between two turns of a loop."""
+    return steps if type(steps) in _PLAIN_SEQUENCES else _settling(steps)
+
+
+def _takes_addend(value: Any) -> bool:
+    if type(value) is not Pending or value.value is not None or value.residual is not None:
+        return False
+    return value.norm is not None or not torch.is_grad_enabled()
+
+
+def _added(pending: Pending, addend: Any, combine: Any) -> Any:
+    if type(addend := force(addend)) is not Tensor:
+        return combine(settled(pending), addend)
+    pending.residual, pending.combine = addend, combine
+    return pending
+
+
+def _reversed_add(second: Any, first: Any) -> Any:
+    return first + second
+
+
+def add(first: Any, second: Any) -> Any:
+    if _takes_addend(first):
+        return _added(first, second, operator.add)
+    if _takes_addend(second):
+        second.residual_leads = type(first := force(first)) is Tensor
+        return _added(second, first, _reversed_add)
+    return settled(first) + force(second)
+
+
+def add_in_place(first: Any, second: Any) -> Any:
+    if _takes_addend(first):
+        return _added(first, second, operator.iadd)
+    return operator.iadd(settled(first), force(second))
+
+
+def backend_for(x: Any) -> str:
+    if (
+        type(x) is not Tensor
+        or not x.is_floating_point()
+        or x.numel() == 0
+        or x.layout is not torch.strided
+    ):
+        return "reference"
+    return select(x)
+
+
+def _convolved(conv: nn.Conv2d, x: Any) -> Any:
+    with SetAside(state.layouts, state.recipes):
+        backend = backend_for(x)
+        if backend == "cpu" and x.dim() == 4:
+            (pending := Pending(x, backend)).conv = conv
+            return pending
+        if backend == "triton":
+            return conv.forward(x)
+    return conv(settled(x))
+
+
+def _normalized(
+    owner: Any, norm: Fixed | Training | str, x: Any, ranks: tuple[int, ...]
+) -> Pending | None:
+    """None where the norm must be called as it is."""
+    for other in state.waiting:  # statistics must move in the order of the calls
+        if other.owner is owner or (
+            other.owner is not None and Tensor in (type(owner), type(other.owner))
+        ):
+            settle()
+            break
+    if (
+        type(x) is Pending
+        and x.value is x.norm is x.residual is None
+        and 4 in ranks
+        and not isinstance(norm, str)
+    ):
+        x.norm, x.owner = norm, owner
+        return x
+    x = force(x)
+    with SetAside(state.layouts, None):
+        if (backend := backend_for(x)) == "reference":
+            norm = "the reference back end ran, as it does for float64"
+        elif x.dim() not in ranks or (isinstance(norm, Training) and len(x) % len(norm.branches)):
+            norm = f"it got input of shape {list(x.shape)}"
+    if isinstance(norm, str):
+        reasons[owner] = norm
+        patterns.pop(owner, None)
+        return None
+    pending = Pending(x, backend)
+    pending.norm, pending.owner = norm, owner
+    return pending
+
+
+def _activated(x: Any, activation: layers.Activation | None) -> Tensor | None:
+    if activation is None or type(x) is not Pending or not x.takes_activation(activation[0]):
+        return None
+    if (
+        isinstance(activation[1], Tensor)
+        and torch.is_autocast_enabled(x.x.device.type)
+        and x.x.itemsize == 4
+    ):
+        return None  # autocast would narrow a PReLU's result
+    return x.finish(*activation)
+
+
+def call_norm(layer: Any, kind: str, x: Any) -> Any:
+    norm = layers.norm_of(layer, kind)
+    first = layer if isinstance(layer, nn.BatchNorm2d) else getattr(layer, "BN_T", layer)
+    if (
+        pending := _normalized(layer, norm, x, (4,) if "frozen" in kind else ranks_of(first))
+    ) is None:
+        return None
+    if "timm" in kind:
+        return call(child_of(layer, "act"), call(child_of(layer, "drop"), pending))
+    return pending.finish(RELU) if kind == "own norm" and layer.relu else pending
+
+
+def _call_layer(layer: Any, x: Any) -> Any:
+    fused_from = getattr(type(layer), "_fused_from", None)
+    forward = (fused_from or type(layer)).forward
+    kind, result = layers.kind_of(forward) or "dsbn" * layers.is_authors_dsbn(layer, forward), None
+    if kind == "convolution":
+        if fused_from is None and layers.kind_of(convolution_of(layer)) == kind:
+            return _convolved(layer, force(x))
+    elif "norm" in kind or kind == "dsbn":
+        result = call_norm(layer, kind, x)
+    elif kind == "identity" or (kind == "dropout" and not (layer.training and layer.p)):
+        return x
+    elif fused_from is None:
+        result = _activated(x, layers.activation_of_layer(layer, kind))
+    elif (
+        layer._fuse_options is state.options
+        and state.hook is innermost_pack_hook()
+        and callable(method := rewritten(forward))
+    ):
+        return method(layer, force(x))
+    return layer(settled(x)) if result is None else result
+
+
+def _call_batch_norm(
+    x: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Pending | None:
+    if training or type(running_mean) is not Tensor or type(running_var) is not Tensor:
+        return None
+    return _normalized(
+        running_mean, Fixed(weight, bias, running_mean, running_var, eps), x, (2, 3, 4)
+    )
+
+
+def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """function(x, ...). The argument and the result may be pending."""
+    kind, result = type(function), None
+    if isinstance(function, nn.Module):
+        if not (args or kwargs) and is_bypassable(function):
+            return _call_layer(function, x)
+    elif kind is MethodType:
+        if hasattr(type(function.__self__), "_fused_from") and callable(
+            method := rewritten(function.__func__)
+        ):
+            return method(function.__self__, force(x), *args, **kwargs)
+    elif function is batch_norm:
+        result = _call_batch_norm(x, *args, **kwargs)
+    elif type(x) is Pending and (kind is FunctionType or kind is BuiltinFunctionType):
+        result = _activated(x, layers.activation_of_call(function, args, kwargs))
+    return function(settled(x), *args, **kwargs) if result is None else result
+
+
+def call_method(x: Any, name: str) -> Any:
+    """x.relu() or x.relu_()."""
+    result = _activated(x, (RELU, None))
+    return getattr(settled(x), name)() if result is None else result
+
+
+def _sequence_forward(self: nn.Sequential, input: Any) -> Any:
+    for layer in self:
+        input = call(layer, input)
+    return input
+
+
+_HELPERS = force, settle, settled, tested, stepped, add, add_in_place, call, call_method
+
+
+@functools.cache
+def _rewritten_or_why_not(function: Any, code: Any) -> Any:
+    """`code` is part of the key, since reloading a module gives its functions new code."""
+    if layers.kind_of(function) == "sequence":
+        return _sequence_forward
+    if (
+        getattr(function, "__globals__", {})
+        .get("__name__", "")
+        .startswith(("torch.", "cdkernels.nn."))
+    ):
+        return "forward is a library's own"
+    try:
+        return changed_copy(
+            function, Rewriter, {PREFIX + helper.__name__: helper for helper in _HELPERS}
+        )
+    except Refusal as refusal:
+        return str(refusal)
+
+
+def rewritten(function: Any) -> Any:
+    """A copy of a method whose result may be pending, or the reason that there is none."""
+    return _rewritten_or_why_not(function, getattr(function, "__code__", None))

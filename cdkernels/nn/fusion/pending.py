@@ -1,0 +1,238 @@
+"""A convolution, a norm and an add that wait for what follows, and then run in as few kernels as can be."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from cdkernels._internals import SetAside, innermost_pack_hook, parameter_of
+from cdkernels.nn.dsbn import normalize_branches
+from cdkernels.nn.fusion.layouts import Layouts, is_channels_last
+from cdkernels.ops import conv as convolution
+from cdkernels.ops._activations import ACTIVATIONS, NONE, RELU, activated
+from cdkernels.ops._recipes import Recipes
+from cdkernels.ops._tensors import dense_float
+from cdkernels.ops.dsbn import normalize_domains
+
+
+class Options(NamedTuple):
+    save_memory: bool = False
+    frozen: bool = False
+
+
+class State(threading.local):
+    """Of the fused forward pass that this thread is in."""
+
+    options: Options | None = None
+    hook: Any = None  # the saved-tensor hook under which it began
+    layouts: Layouts | None = None
+    recipes: Recipes | None = None
+
+    def __init__(self) -> None:
+        self.waiting: list[Pending] = []
+
+
+class Fixed(NamedTuple):
+    """A norm that uses its running statistics."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    mean: Tensor
+    variance: Tensor
+    eps: float
+
+    def scale_and_shift(self, bias_before: Tensor | None) -> tuple[Tensor, Tensor]:
+        scale = (self.variance.double() + self.eps).rsqrt()
+        scale = scale if self.weight is None else scale * self.weight
+        shift = scale * (-self.mean if bias_before is None else bias_before.double() - self.mean)
+        return scale.float(), (shift if self.bias is None else shift + self.bias).float()
+
+
+class Training(NamedTuple):
+    branches: Sequence[Any]
+    group_size: int | None
+
+
+state = State()
+# For the report. By norm, or by the running mean of `F.batch_norm`: its last pattern, or why it had none.
+patterns, reasons = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+PATTERNS = [
+    ["norm" + add + (name and f" + {name}") for name, _ in ACTIVATIONS] for add in ("", " + add")
+]
+_frozen: Any = weakref.WeakKeyDictionary()  # by convolution: its filters, scale and shift
+
+
+def _prepared(
+    conv: nn.Conv2d, norm: Fixed | None, algorithm: int, dtype: torch.dtype
+) -> tuple[Any, ...]:
+    weight, bias = parameter_of(conv, "weight"), parameter_of(conv, "bias")
+    is_kept = state.options is not None and state.options.frozen
+    key = algorithm, dtype, weight.data_ptr(), id(norm and norm.mean)
+    if is_kept and (known := _frozen.get(conv)) and known[0] == key:
+        return known[1]
+    terms = (
+        norm.scale_and_shift(bias) if norm else (None, None if bias is None else dense_float(bias))
+    )
+    if is_kept and algorithm == convolution.WINOGRAD:  # it reads this layout sooner
+        weight = weight.contiguous(memory_format=torch.channels_last)
+    prepared = convolution.filters_of(weight.to(dtype), algorithm), *terms
+    if is_kept:
+        _frozen[conv] = key, prepared
+    return prepared
+
+
+def forget_frozen(module: nn.Module, *_: Any) -> None:
+    _frozen.pop(module, None)
+
+
+def _active_layouts() -> Layouts | None:
+    if (layouts := state.layouts) is None or layouts.hook is innermost_pack_hook():
+        return layouts
+    layouts.restore_all()  # a checkpoint has begun, and will run again without the marks
+    return None
+
+
+class Pending:
+    """Stands for combine(norm(conv(x)), residual), of which any step may be missing."""
+
+    conv: nn.Conv2d | None = None
+    norm: Fixed | Training | None = None
+    owner: Any = None  # what the report knows the norm by
+    residual: Tensor | None = None
+    combine: Callable[[Tensor, Tensor], Tensor]  # the user's own operator
+    residual_leads = False  # whether it is the sum's first operand, which decides the layout
+    value: Tensor | None = None
+
+    def __init__(self, x: Tensor, backend: str) -> None:
+        self.x: Any = x
+        self.backend = backend
+        state.waiting.append(self)
+
+    def takes_activation(self, activation: int) -> bool:
+        if self.value is not None:
+            return False
+        has_backward = self.norm is not None and (self.residual is None or activation == RELU)
+        return has_backward or not torch.is_grad_enabled()
+
+    def finish(self, activation: int = NONE, slopes: Tensor | float | None = None) -> Tensor:
+        if self.value is None:
+            state.waiting.remove(self)
+            if state.layouts is None and state.recipes is None:
+                self.value = self._run(activation, slopes, None)
+            else:
+                with SetAside(state.layouts, state.recipes):
+                    self.value = self._run(activation, slopes, _active_layouts())
+            self.x = self.residual = None
+        return self.value
+
+    def _run(self, activation: int, slopes: Any, layouts: Layouts | None) -> Tensor:
+        """Computes the value, in the layout that torch would give it, or marked."""
+        x, conv = self.x, self.conv
+        if conv is None and layouts is None and not self.residual_leads:
+            return self._normalized(x, None, activation, slopes)
+
+        def is_seen_channels_last(tensor: Tensor) -> bool:
+            return is_channels_last(tensor) and not (layouts and layouts.is_marked(tensor))
+
+        wanted = is_seen_channels_last(x) or (conv is not None and is_channels_last(conv.weight))
+        if conv is None:
+            out = self._normalized(x, None, activation, slopes)
+        else:
+            out = self._convolved(conv, wanted or layouts is not None, activation, slopes)
+        if self.residual_leads and self.residual is not None and self.residual.shape == out.shape:
+            wanted = is_seen_channels_last(self.residual)
+        if out.dim() != 4 or wanted == is_channels_last(out):
+            return out
+        if layouts is not None and not wanted:
+            layouts.mark(out)
+            return out
+        return out.contiguous(
+            memory_format=torch.channels_last if wanted else torch.contiguous_format
+        )
+
+    def _is_addend(self, shape: Sequence[int], like: Tensor) -> bool:
+        added = self.residual
+        return added is None or (
+            added.shape == shape and added.dtype is like.dtype and added.device == like.device
+        )
+
+    def _convolved(
+        self, conv: nn.Conv2d, may_be_channels_last: bool, activation: int, slopes: Any
+    ) -> Tensor:
+        x, norm, window = self.x, self.norm, None
+        weight, bias = parameter_of(conv, "weight"), parameter_of(conv, "bias")
+        if may_be_channels_last and conv.dilation == (1, 1) and conv.padding_mode == "zeros":
+            window = convolution.window_for(x, weight, bias, conv.stride, conv.padding, conv.groups)
+        if window is None:
+            x = x.contiguous(memory_format=torch.channels_last) if may_be_channels_last else x
+            return self._normalized(conv.forward(x), None, activation, slopes)
+        outputs = len(weight)
+        is_foldable = norm is None or (isinstance(norm, Fixed) and norm.mean.shape == (outputs,))
+        if (
+            is_foldable
+            and not torch.is_grad_enabled()
+            and self._is_addend(window.output_shape(x, outputs), x)
+        ):
+            assert not isinstance(norm, Training)
+            filters, scale, shift = _prepared(conv, norm, window.algorithm, x.dtype)
+            slopes = None if slopes is None else _per_channel(slopes, outputs, x)
+            self._note(self.residual is not None, activation)
+            epilogue = scale, shift, self.residual, activation, slopes
+            return convolution.conv_forward("cpu", x, filters, window, outputs, False, *epilogue)[0]
+        gathers = isinstance(norm, Training) and len(norm.branches) == 1 and norm.group_size is None
+        return self._normalized(
+            *convolution.convolve(x, weight, bias, window, gathers), activation, slopes
+        )
+
+    def _normalized(
+        self, x: Tensor, gathered: Tensor | None, activation: int, slopes: Any
+    ) -> Tensor:
+        norm, residual = self.norm, self.residual
+        slopes = None if slopes is None else _per_channel(slopes, x.shape[1], x)
+        if norm is not None:
+            added = residual if self._is_addend(x.shape, x) else None
+            joined = (
+                activation
+                if residual is None or (added is not None and activation == RELU)
+                else NONE
+            )
+            vectors = [slopes] if joined and slopes is not None else []
+            if isinstance(norm, Training):
+                x = normalize_branches(
+                    norm.branches,
+                    x,
+                    added,
+                    joined,
+                    norm.group_size,
+                    self.backend,
+                    vectors,
+                    gathered,
+                )
+            else:
+                weight = torch.ones_like(norm.mean) if norm.weight is None else norm.weight
+                bias = torch.zeros_like(norm.mean) if norm.bias is None else norm.bias
+                running = [norm.mean, norm.variance]
+                x, _ = normalize_domains(
+                    x, [weight, bias, *vectors], running, [True], added, joined, None, norm.eps
+                )
+            self._note(added is not None, joined)
+            residual, activation = (
+                residual if added is None else None,
+                NONE if joined else activation,
+            )
+        x = x if residual is None else self.combine(x, residual)
+        return activated(x, activation, slopes) if activation else x
+
+    def _note(self, has_add: bool, activation: int) -> None:
+        if self.owner is not None:
+            patterns[self.owner] = PATTERNS[has_add][activation]
+
+
+def _per_channel(slopes: Tensor | float, channels: int, x: Tensor) -> Tensor:
+    if isinstance(slopes, Tensor):
+        return dense_float(slopes if len(slopes) == channels else slopes.expand(channels))
+    return torch.full((channels,), slopes, dtype=torch.float32, device=x.device)

@@ -1,0 +1,260 @@
+"""Keeps for backward how to compute a cheap op's output again, in place of that output.
+
+A dispatch mode sees every op of a forward pass. For a cheap one it notes the call, by the storage of its
+output, so views cost nothing. When autograd saves such a tensor, a hook keeps the call instead, if what
+that holds anew is smaller. Backward rebuilds a chain of calls once, and frees it link by link.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from cdkernels import _internals
+from cdkernels._internals import innermost_pack_hook, version_of
+
+LONGEST_CHAIN = 64  # bounds the recursion, and the maps that one replay brings back
+
+_NORMS = {"native_batch_norm", "cudnn_batch_norm", "native_layer_norm", "native_group_norm"}
+_CHEAP = {
+    *("relu", "hardtanh", "hardswish", "hardsigmoid", "silu", "gelu", "mish", "elu", "leaky_relu"),
+    *("sigmoid", "tanh", "_prelu_kernel", "add", "sub", "mul", "div", "addcmul"),
+    *("cat", "clone", "_to_copy", "roll", "constant_pad_nd"),
+    *("max_pool2d_with_indices", "avg_pool2d", "upsample_nearest2d"),
+    *_NORMS,
+}
+
+
+def _check_version(tensor: Tensor, version: int) -> None:
+    if version_of(tensor) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: it is at version {version_of(tensor)}; expected version {version} instead"
+        )
+
+
+class _Contents:
+    """What one storage holds between two writes: the storage itself, or the call that fills it."""
+
+    storage: UntypedStorage | None = None
+    call: Callable[..., Tensor] | None = None
+    arguments: Any = ()
+    parents: list["_Contents"]
+    watched: tuple[Tensor, int | None] | None = None  # an alias, and its version after forward
+    overwritten: UntypedStorage | None = None  # if a write followed, which saved tensors must see
+    depth = readers = 0
+    is_paid = False  # whether backward holds it anyway
+    is_in_place = wins_ties = False
+
+    def __init__(self, storage: UntypedStorage) -> None:
+        self.size, self.parents = storage.nbytes(), []
+
+    def hold(self, storage: UntypedStorage) -> None:
+        self.storage, self.call, self.arguments, self.parents, self.depth = storage, None, (), [], 0
+
+    def filled(self) -> UntypedStorage:
+        if self.call is not None:
+            arguments = [_rebuilt(argument) for argument in self.arguments]
+            target = self.parents[0]
+            if self.is_in_place and (target.readers > 1 or target.watched):
+                arguments[0] = self.arguments[0].over(target.filled().clone())
+            with torch.no_grad(), torch.autocast(target.filled().device.type, enabled=False):
+                self.hold(self.call(*arguments).untyped_storage())
+        elif self.watched and self.watched[1] is not None:
+            _check_version(self.watched[0], self.watched[1])
+        assert self.storage is not None
+        return self.storage
+
+
+class _View:
+    def __init__(self, contents: _Contents, tensor: Tensor) -> None:
+        contents.readers += 1
+        self.contents, self._dtype = contents, tensor.dtype
+        self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def over(self, storage: UntypedStorage) -> Tensor:
+        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(
+            storage, *self._geometry
+        )
+
+
+def _rebuilt(argument: Any) -> Any:
+    if type(argument) is list:
+        return list(map(_rebuilt, argument))
+    return argument.over(argument.contents.filled()) if type(argument) is _View else argument
+
+
+class Saved:
+    """What autograd holds in a tensor's place. Its hooks turn off its own check for in-place changes."""
+
+    view: _View | None = None
+    contents: _Contents | None = None
+
+    def __init__(self, tensor: Tensor) -> None:
+        with _internals.without_function_modes(), _internals.without_dispatch_modes():
+            self.alias, self._saved_version = tensor.detach(), version_of(tensor)
+
+    def unpack(self) -> Tensor:
+        with _internals.without_function_modes():
+            _check_version(self.alias, self._saved_version)
+        if self.view is None:
+            return self.alias
+        overwritten = self.view.contents.overwritten
+        return _rebuilt(self.view) if overwritten is None else self.view.over(overwritten)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
+
+
+@functools.cache
+def _facts(op: Any) -> tuple[bool, list[tuple[int, str]], bool]:
+    """Whether an op is cheap, the arguments that it changes, and whether it is a norm."""
+    name, written = op.overloadpacket.__name__.removesuffix("_"), _internals.written_arguments(op)
+    is_cheap = op.namespace == "aten" and name in _CHEAP and all(place == 0 for place, _ in written)
+    return is_cheap, written, name in _NORMS
+
+
+def _output(op: Any, options: dict[str, Any], index: int | None, *arguments: Any) -> Tensor:
+    results = op(*arguments, **options)
+    return results if index is None else results[index]
+
+
+class Recipes(_internals.DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: Any = weakref.WeakKeyDictionary()  # by their output's storage
+        self._held: Any = weakref.WeakValueDictionary()  # by the id of their storage
+
+    def _hold(self, contents: _Contents, tensor: Tensor) -> _Contents:
+        contents.hold(storage := tensor.untyped_storage())
+        contents.watched = _internals.alias_with_version(tensor), None
+        self._held[id(storage)] = contents
+        return contents
+
+    def _contents_of(self, tensor: Tensor) -> _Contents:
+        storage = tensor.untyped_storage()
+        # Once NumPy shares a storage, it cannot be resized, and can be written unseen.
+        if storage in self._calls and not storage.resizable():
+            self._before_write(tensor)
+        known = self._calls.get(storage) or self._held.get(id(storage))
+        return known or self._hold(_Contents(storage), tensor)
+
+    def _referred(self, argument: Any, copied_below: int = 0) -> Any:
+        """Small tensors are copied, since parameters and statistics may change unseen before backward."""
+        if type(argument) in (list, tuple):
+            return [self._referred(item) for item in argument]
+        if not isinstance(argument, Tensor):
+            return argument
+        if copied_below and (argument.dim() < 2 or argument.numel() < copied_below):
+            return argument.detach().clone()
+        return _View(self._contents_of(argument), argument)
+
+    def _note(self, out: Tensor, call: Callable[..., Tensor], arguments: list[Any]) -> _Contents:
+        contents = _Contents(storage := out.untyped_storage())
+        views = (v for a in arguments for v in (a if type(a) is list else [a]) if type(v) is _View)
+        contents.call, contents.arguments, contents.parents = (
+            call,
+            arguments,
+            [v.contents for v in views],
+        )
+        contents.depth = 1 + max(
+            (parent.depth for parent in contents.parents), default=LONGEST_CHAIN
+        )
+        if contents.depth <= LONGEST_CHAIN:
+            self._calls[storage] = contents
+        return contents
+
+    def record(self, out: Tensor, call: Callable[..., Tensor], *arguments: Any) -> None:
+        """Notes that `out` is `call(*arguments)`, for an op that the mode does not see."""
+        with _internals.without_function_modes(), _internals.without_dispatch_modes():
+            if all(_is_plain(a) for a in arguments if isinstance(a, Tensor)):
+                self._note(out, call, self._referred(arguments))
+
+    def _before_write(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if (contents := self._calls.pop(storage, None)) and contents.is_paid:
+            contents.overwritten = storage
+        if (contents := self._held.pop(id(storage), None)) and contents.readers:
+            contents.storage, contents.watched = storage.clone(), (tensor.new_empty(0), None)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        (is_cheap, written, is_norm), kwargs = _facts(op), kwargs or {}
+        if is_cheap := is_cheap and torch.is_grad_enabled() and current_recipes() is self:
+            tensors = [
+                t for a in args for t in (a if type(a) is list else [a]) if isinstance(t, Tensor)
+            ]
+            is_cheap = all(map(_is_plain, tensors)) and max(t.dim() for t in tensors) > 1
+            is_cheap = is_cheap and not (written and args[0].untyped_storage() not in self._calls)
+        if is_cheap:
+            small = max(t.numel() for t in tensors) // 16 + 1
+            arguments = [
+                self._referred(a, 0 if place == 0 and written else small)
+                for place, a in enumerate(args)
+            ]
+        for place, name in written:
+            target = args[place] if place < len(args) else kwargs.get(name)
+            for tensor in filter(_is_plain, target if type(target) in (list, tuple) else [target]):
+                self._before_write(tensor)
+        results = op(*args, **kwargs)
+        if is_cheap:
+            # A norm's other outputs are small.
+            indices = range(1 if is_norm else len(results)) if type(results) is tuple else [None]
+            for index in indices:
+                out = results if index is None else results[index]
+                contents = self._note(out, functools.partial(_output, op, kwargs, index), arguments)
+                # The parts of a concatenation are usually parts of the next one too.
+                contents.is_in_place, contents.wins_ties = (
+                    bool(written),
+                    op is torch.ops.aten.cat.default,
+                )
+        return results
+
+    def _choose(self, saved: Saved) -> None:
+        contents = self._contents_of(saved.alias)
+        unpaid, waiting = set(), [contents]
+        while waiting:
+            if not (link := waiting.pop()).is_paid and link not in unpaid:
+                unpaid.add(link)
+                waiting += link.parents
+        held = [link.storage for link in unpaid if link.storage is not None]
+        is_smaller = sum(s.nbytes() for s in held) < contents.size + contents.wins_ties
+        if contents.call is not None and is_smaller and all(s.resizable() for s in held):
+            for link in unpaid:
+                link.is_paid = True
+            saved.view = _View(contents, saved.alias)
+            saved.alias.data = saved.alias.new_empty(0)  # it keeps the version, but not the memory
+            return
+        if self._calls.pop(saved.alias.untyped_storage(), None):
+            self._hold(contents, saved.alias)
+        contents.is_paid, saved.contents = True, contents
+
+    def pack(self, tensor: Tensor) -> Saved:
+        saved = Saved(tensor)
+        with _internals.without_function_modes(), _internals.without_dispatch_modes():
+            if type(tensor) is Tensor and _is_plain(tensor):
+                self._choose(saved)
+        return saved
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """The mode sees every write within the block. Later ones are found by their versions."""
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(self.pack, Saved.unpack), self:
+                yield
+        finally:
+            self._calls.clear()
+            for contents in list(self._held.values()):
+                contents.watched = contents.watched[0], version_of(contents.watched[0])
+
+
+def current_recipes() -> Recipes | None:
+    """None also within a checkpoint or other hooks that were opened inside the recording."""
+    if torch.compiler.is_dynamo_compiling() or (hook := innermost_pack_hook()) is None:
+        return None
+    owner = getattr(hook, "__self__", None)
+    return owner if isinstance(owner, Recipes) else None

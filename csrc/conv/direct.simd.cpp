@@ -1,0 +1,417 @@
+// A convolution as a product: [pixels, taps x inputs] times [taps x inputs, outputs]. For a
+// pointwise one the left side is the map itself. Otherwise a few of its rows at a time are gathered
+// in cache.
+#include <numeric>
+
+#include "common/product.h"
+#include "conv/epilogue.h"
+
+namespace cdk {
+namespace {
+
+constexpr int64_t kBlockPixels = 8 * kTileRows;  // they meet each part of the filters in cache
+constexpr int64_t kChunk = 256;                  // the terms that are summed in registers
+constexpr int64_t kLine = 16;                    // floats
+
+bool is_pointwise(const Geometry& g) { return g.kernel == 1 && g.stride == 1 && g.padding == 0; }
+
+int64_t depth_of(const Geometry& g) { return g.kernel * g.kernel * g.in.channels; }
+
+// Rows of a multiple of 4 KiB would share their cache sets.
+int64_t padded(int64_t count) { return round_up(count, 2 * kLine) + kLine; }
+
+// Calls f(row, term, offset, count) for each run of a patch that lies within the input. `row`
+// counts from the first pixel, `term` is the run's place in the patch, and `offset` its place in
+// the map. Calls at_border(row) first for a patch that does not lie within it whole.
+template <class Border, class F>
+CDK_INLINE void for_each_run(const Geometry& g, Range pixels, const Border& at_border, const F& f) {
+  const int64_t channels = g.in.channels;
+  int64_t x = pixels.first % g.out.width, y = pixels.first / g.out.width % g.out.height;
+  int64_t image = pixels.first / (g.out.width * g.out.height);
+  for (int64_t row = 0; row < pixels.count; ++row) {
+    const int64_t top = y * g.stride - g.padding, left = x * g.stride - g.padding;
+    const int64_t from = std::max<int64_t>(0, -left), to = std::min(g.kernel, g.in.width - left);
+    const int64_t first = std::max<int64_t>(0, -top), last = std::min(g.kernel, g.in.height - top);
+    if (to - from < g.kernel || last - first < g.kernel) at_border(row);
+    for (int64_t line = first; line < last && from < to; ++line) {
+      const int64_t pixel = (image * g.in.height + top + line) * g.in.width + left + from;
+      f(row, (line * g.kernel + from) * channels, pixel * channels, (to - from) * channels);
+    }
+    if (++x == g.out.width) x = 0, ++y;
+    if (y == g.out.height) y = 0, ++image;
+  }
+}
+
+// Copies some terms of each pixel's patch into a row of `out`. A run's last vector ends in zeros, which
+// the next run overwrites.
+CDK_LOOP void gather(const Geometry g, const float* x, Range pixels, Range terms, float* out, int64_t stride) {
+  for_each_run(
+      g, pixels, [&](int64_t row) { for (int64_t i = 0; i < terms.count; i += kLanes) store(out + row * stride + i, Vec{}); },
+      [&](int64_t row, int64_t term, int64_t offset, int64_t count) {
+        const int64_t first = std::max(term, terms.first),
+                      last = std::min(term + count, terms.last());
+        float* const to = out + row * stride + first - terms.first;
+        if (first >= last) return;
+        for_each_vector(last - first, [&](int64_t i, auto lanes) { store(to + i, load(x + offset + first - term + i, lanes)); });
+      });
+}
+
+// The adjoint of `gather`, for whole patches.
+CDK_LOOP void scatter(const Geometry g, const float* patches, int64_t stride, Range pixels,
+                      float* x) {
+  for_each_run(
+      g, pixels, [](int64_t) {},
+      [&](int64_t row, int64_t term, int64_t offset, int64_t count) {
+        for_each_vector(count, [&](int64_t i, auto lanes) {
+          const Vec added = load(patches + row * stride + term + i, lanes);
+          store(x + offset + i, load(x + offset + i, lanes) + added, lanes);
+        });
+      });
+}
+
+// One side of the filters' gradient: some terms of the patches of a few pixels at a time.
+class Operand {
+ public:
+  static constexpr int64_t kPixels = 64, kMostTerms = 256;
+
+  Operand(const Geometry& g, const void* map) : g_(g), map_(static_cast<const float*>(map)) {
+    std::fill_n(copy_.data(), kPixels * padded(kMostTerms), 0.0f);  // idle lanes must not be subnormal
+  }
+
+  // A narrow map serves as it is. The rows of a wide one would share their cache sets.
+  void read(Range pixels, Range terms) {
+    const int64_t channels = g_.in.channels;
+    if (is_pointwise(g_) && channels % kLanes == 0 && channels % 128 != 0) {
+      data = map_ + pixels.first * channels + terms.first, stride = channels;
+    } else {
+      data = copy_.data(), stride = padded(kMostTerms);
+      gather(g_, map_, pixels, terms, copy_.data(), stride);
+    }
+    width_ = terms.count, column_ = 0;
+    upcoming_ = map_ + pixels.last() * channels + terms.first;
+    lines_ = is_pointwise(g_) ? kPixels * ceil_div(width_, kLine) : 0;
+  }
+
+  int64_t lines() const { return lines_; }
+
+  // Requests the next few lines of the pixels that follow.
+  CDK_INLINE void fetch(int64_t count) {
+    for (count = std::min(count, lines_), lines_ -= count; count > 0; --count) {
+      __builtin_prefetch(upcoming_ + column_, 0, 2);
+      if ((column_ += kLine) >= width_) column_ = 0, upcoming_ += g_.in.channels;
+    }
+  }
+
+  const float* data;
+  int64_t stride;
+
+ private:
+  const Geometry g_;
+  const float *const map_, *upcoming_;
+  int64_t width_, column_, lines_;
+  const Floats copy_{kPixels * padded(kMostTerms)};
+};
+
+struct Tile {
+  const float* left;
+  int64_t left_stride, rows;
+  const float* right;
+  int64_t strip_stride, depth;
+  float* out;
+  int64_t out_stride, columns;
+  bool accumulates;
+  const float* upcoming;  // a line of it is requested with each term
+};
+
+template <int kVectors>
+CDK_LOOP void multiply_strips(const Tile& t) {
+  const auto for_each_sum = [](const auto& f) {
+#pragma GCC unroll 6
+    for (int r = 0; r < kTileRows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) f(r, v);
+    }
+  };
+  const float* left[kTileRows];  // a short tile repeats its last row
+  for (int r = 0; r < kTileRows; ++r)
+    left[r] = t.left + std::min<int64_t>(r, t.rows - 1) * t.left_stride;
+  float* const out = t.out;
+  const int64_t stride = t.out_stride, strip = t.strip_stride;
+  for_each_sum([&](int r, int v) { __builtin_prefetch(out + r * stride + v * kLanes, 1); });
+  Vec sums[kTileRows][kVectors] = {};
+  const float *right = t.right, *upcoming = t.upcoming;
+  for (int64_t k = 0, depth = t.depth; k < depth; ++k, right += kStrip, upcoming += kLine) {
+    __builtin_prefetch(upcoming, 0, 2);
+    for_each_sum([&](int r, int v) {
+      sums[r][v] +=
+          broadcast(left[r][k]) * load(right + v * kLanes / kStrip * strip + v * kLanes % kStrip);
+    });
+  }
+  const auto write = [&, accumulates = t.accumulates](int r, int v, auto lanes) {
+    float* const place = out + r * stride + v * kLanes;
+    store(place, accumulates ? sums[r][v] + load(place, lanes) : sums[r][v], lanes);
+  };
+  if (t.rows == kTileRows && t.columns == kVectors * kLanes) {
+    return for_each_sum([&](int r, int v) { write(r, v, AllLanes{}); });
+  }
+  for_each_sum([&](int r, int v) {
+    const int lanes = t.columns - v * kLanes;
+    if (r < t.rows) lanes >= kLanes ? write(r, v, AllLanes{}) : write(r, v, lanes);
+  });
+}
+
+template <int kVectors = kTileVectors>
+void multiply_narrowest(const Tile& tile) {
+  if constexpr (kVectors > 1) {
+    if (tile.columns <= (kVectors - 1) * kLanes) return multiply_narrowest<kVectors - 1>(tile);
+  }
+  multiply_strips<kVectors>(tile);
+}
+
+// Some columns of the product of up to kBlockPixels rows and a packed matrix.
+struct Block {
+  const float* left;
+  int64_t left_stride, rows;
+  const float* packed;
+  int64_t depth;
+  Range columns;
+  float* out;
+  int64_t out_stride;
+
+  // Calls before(rows, columns) and after(rows, columns) around a tile's last terms, and
+  // done(columns) when all rows have them. The first tiles of a chunk fetch the next, and the
+  // others the next block.
+  template <class Before, class After, class Done>
+  void run(const Before& before, const After& after, const Done& done) const {
+    constexpr int64_t kStrips = ceil_div(kTileColumns, kStrip);
+    const int64_t strip = depth * kStrip, size = ceil_div(depth, ceil_div(depth, kChunk));
+    const auto right_at = [&](int64_t column, int64_t term) {
+      return packed + column / kStrip * strip + term * kStrip + column % kStrip;
+    };
+    const float *ahead = left + rows * left_stride, *const end = ahead + rows * left_stride;
+    for (int64_t column = columns.first; column < columns.last(); column += kTileColumns) {
+      const Range panel{column, std::min<int64_t>(kTileColumns, columns.last() - column)};
+      for (int64_t term = 0; term < depth; term += size) {
+        const bool is_last = term + size >= depth;
+        const int64_t terms = std::min(size, depth - term);
+        const int64_t following = panel.last() < columns.last() ? panel.last() : columns.first;
+        const float* const next = is_last ? right_at(following, 0) : right_at(column, term + size);
+        for (int64_t row = 0, index = 0; row < rows; row += kTileRows, ++index) {
+          const Range own{row, std::min<int64_t>(kTileRows, rows - row)};
+          const float* upcoming = right_at(column, term);
+          if (index < kStrips && depth * columns.count > 32768) {
+            upcoming = next + index * strip;
+          } else if (ahead < end) {
+            upcoming = std::exchange(ahead, ahead + terms * kLine);
+          }
+          if (is_last) before(own, panel);
+          multiply_narrowest({left + row * left_stride + term, left_stride, own.count,
+                              right_at(column, term), strip, terms, out + row * out_stride + column,
+                              out_stride, panel.count, term > 0, upcoming});
+          if (is_last) after(own, panel);
+        }
+      }
+      done(panel);
+    }
+  }
+};
+
+constexpr auto kNothing = [](auto...) {};
+
+// Divides a product among the threads, by rows and by columns, so that the slowest reads and sums
+// least.
+class Grid {
+ public:
+  Grid(int64_t rows, int64_t columns, int64_t depth)
+      : rows_(rows), columns_(columns), jobs_(threads_for(rows * columns * depth)) {
+    const auto cost = [&](int64_t across) {
+      const int64_t height = ceil_div(ceil_div(rows, kTileRows), jobs_ / across) * kTileRows;
+      const int64_t width =
+          std::min(columns, ceil_div(ceil_div(columns, kTileColumns), across) * kTileColumns);
+      return height * width + 16 * (height + width);
+    };
+    for (int64_t across = 2; across <= jobs_; ++across) {
+      if (jobs_ % across == 0 && cost(across) < cost(across_)) across_ = across;
+    }
+  }
+
+  int64_t jobs() const { return jobs_; }
+
+  // Calls f(pixels, columns) for each of a job's blocks.
+  template <class F>
+  void for_each_block(int64_t job, const F& f) const {
+    const Range rows = share(job / across_, jobs_ / across_, rows_, kTileRows);
+    const Range columns = share(job % across_, across_, columns_, kTileColumns);
+    const int64_t blocks =
+        columns.count ? std::max<int64_t>(rows.count / kBlockPixels, rows.count > 0) : 0;
+    for (int64_t block = 0; block < blocks; ++block) {
+      const Range own = share(block, blocks, rows.count, kTileRows);
+      f(Range{rows.first + own.first, own.count}, columns);
+    }
+  }
+
+  static constexpr int64_t kMostPixels = 2 * kBlockPixels;  // in a block
+
+ private:
+  int64_t rows_, columns_, jobs_, across_ = 1;
+};
+
+}  // namespace
+
+template <Isa>
+void Packing::run() const {
+  parallel_for(ceil_div(columns, kStrip), depth * kStrip, [&](int64_t begin, int64_t end) {
+    for (int64_t column = begin * kStrip; column < end * kStrip; column += kLanes) {
+      float* const to = out + column / kStrip * depth * kStrip + column % kStrip;
+      const int present = std::clamp<int64_t>(columns - column, 0, kLanes);
+      int64_t term = 0;
+      for (; present == kLanes && is_transposed && term + kLanes <= depth; term += kLanes) {
+        const Square square = transposed(load_square(matrix + column * depth + term, depth));
+        for (int i = 0; i < kLanes; ++i) store(to + (term + i) * kStrip, square[i]);
+      }
+      for (; present == kLanes && !is_transposed && term < depth; ++term) {
+        __builtin_prefetch(matrix + (term + 16) * columns + column);
+        store(to + term * kStrip, load(matrix + term * columns + column));
+      }
+      for (; term < depth; ++term) {
+        for (int i = 0; i < kLanes; ++i) {
+          const int64_t at =
+              is_transposed ? (column + i) * depth + term : term * columns + column + i;
+          to[term * kStrip + i] = i < present ? matrix[at] : 0;
+        }
+      }
+    }
+  });
+}
+
+template <>
+template <Isa>
+void Convolution<Algorithm::direct>::run() const {
+  const Geometry& g = geometry;
+  const int64_t depth = depth_of(g), outputs = g.out.channels;
+  const float *const input = static_cast<const float*>(x), *const residual =
+                                                               static_cast<const float*>(
+                                                                   epilogue.residual);
+  float* const map = static_cast<float*>(out);
+  const Grid grid(g.out.pixels(), outputs, depth);
+  std::vector<Moments> gathered(moments ? grid.jobs() : 0, Moments(outputs));
+  for_each_job(grid.jobs(), [&](int64_t job) {
+    const int64_t stride = is_pointwise(g) ? depth : padded(depth);
+    const Floats patches(is_pointwise(g) ? 0 : Grid::kMostPixels * stride);
+    grid.for_each_block(job, [&](Range pixels, Range columns) {
+      if (!is_pointwise(g)) gather(g, input, pixels, {0, depth}, patches.data(), stride);
+      const Block block{is_pointwise(g) ? input + pixels.first * depth : patches.data(),
+                        stride,
+                        pixels.count,
+                        static_cast<const float*>(filters),
+                        depth,
+                        columns,
+                        map + pixels.first * outputs,
+                        outputs};
+      block.run(
+          [&](Range rows, Range panel) {
+            for (int64_t row = rows.first; residual && row < rows.last(); ++row) {
+              for (int64_t c = panel.first; c < panel.last(); c += kLine)
+                __builtin_prefetch(residual + (pixels.first + row) * outputs + c);
+            }
+          },
+          [&](Range rows, Range panel) {
+            if (!is_empty(epilogue))
+              apply(epilogue, map, outputs, {pixels.first + rows.first, rows.count}, panel);
+          },
+          [&](Range panel) {
+            if (moments) gathered[job].add(map, pixels, panel);
+          });
+    });
+  });
+  if (moments) Moments::finish(gathered, moments);
+}
+
+// Patches overlap, so unless the convolution is pointwise, a thread takes whole images.
+template <>
+template <Isa>
+void InputGradient<Algorithm::direct>::run() const {
+  const Geometry& g = geometry;
+  if (is_pointwise(g)) {
+    const Geometry backward{g.out, g.in, 1, 1, 0, g.dtype, false};
+    return Convolution<Algorithm::direct>{backward, upstream, filters, {}, out, nullptr}
+        .run<kIsa>();
+  }
+  const int64_t depth = depth_of(g), stride = padded(depth), outputs = g.out.channels;
+  const int64_t area = g.out.height * g.out.width, size = g.in.height * g.in.width * g.in.channels;
+  float* const map = static_cast<float*>(out);
+  parallel_for(g.in.rows, area * depth, [&](int64_t begin, int64_t end) {
+    const Floats patches(kBlockPixels * stride);
+    for (int64_t first = begin * area, cleared = begin; first < end * area; first += kBlockPixels) {
+      const Range pixels{first, std::min(kBlockPixels, end * area - first)};
+      for (; cleared * area < pixels.last(); ++cleared)
+        std::fill_n(map + cleared * size, size, 0.0f);
+      const Block block{static_cast<const float*>(upstream) + first * outputs,
+                        outputs,
+                        pixels.count,
+                        static_cast<const float*>(filters),
+                        outputs,
+                        {0, depth},
+                        patches.data(),
+                        stride};
+      block.run(kNothing, kNothing, kNothing);
+      scatter(g, patches.data(), stride, pixels, map);
+    }
+  });
+}
+
+// A job sums one square of the gradient, which stays in cache, over some of the pixels.
+template <>
+template <Isa>
+void FilterGradient<Algorithm::direct>::run() const {
+  constexpr int64_t kSide = Operand::kMostTerms, kPixels = Operand::kPixels;
+  const Geometry& g = geometry;
+  const Geometry pointwise{g.out, g.out, 1, 1, 0, g.dtype, false};
+  const int64_t depth = depth_of(g), outputs = g.out.channels, stride = padded(kSide);
+  const int64_t across = ceil_div(depth, kSide), down = ceil_div(outputs, kSide),
+                squares = across * down;
+  const int64_t threads = threads_for(g.out.pixels() * depth * outputs);
+  const int64_t parts =
+      std::min(squares >= 4 * threads ? 1 : threads / std::gcd(threads, squares), g.out.pixels());
+  // Vectors run along the outputs where the terms would leave more of their lanes idle.
+  const auto used = [](int64_t count) {
+    return count / double(round_up(count, count > kTileColumns ? kTileColumns / 2 : kTileColumns));
+  };
+  const bool is_turned = used(outputs) > 1.05 * used(depth);
+  const PartialSums partials(out, outputs * depth, parts);
+  parallel_for(squares * parts, kSide * kSide, [&](int64_t begin, int64_t end) {
+    Operand patches(g, x), grads(pointwise, upstream);
+    Operand &left = is_turned ? patches : grads, &right = is_turned ? grads : patches;
+    const Floats sums(kSide * stride);
+    for (int64_t job = begin; job < end; ++job) {
+      const Range terms = share(job % across, across, depth, kLine),
+                  own = share(job / across % down, down, outputs, kLine);
+      const Range all = share(job / squares, parts, g.out.pixels());
+      for (int64_t done = 0; done < all.count; done += kPixels) {
+        const Range pixels{all.first + done, std::min(kPixels, all.count - done)};
+        patches.read(pixels, terms);
+        grads.read(pixels, own);
+        const int64_t rows = is_turned ? terms.count : own.count, width = is_turned ? own.count : terms.count;
+        const int64_t tiles = ceil_div(rows, kTileRows) * ceil_div(width, kTileColumns);
+        const int64_t of_left = ceil_div(left.lines(), tiles), of_right = ceil_div(right.lines(), tiles);
+        multiply({rows, width, pixels.count, {left.data, 1, left.stride}, right.data, right.stride,
+                  sums.data(), stride, done ? sums.data() : nullptr, stride},
+                 [&] { left.fetch(of_left), right.fetch(of_right); });
+      }
+      for (int64_t o = 0; o < own.count; ++o) {
+        float* const row = partials.at(job / squares) + (own.first + o) * depth + terms.first;
+        if (!is_turned) copy(sums.data() + o * stride, terms.count, row);
+        for (int64_t term = 0; is_turned && term < terms.count; ++term)
+          row[term] = sums.data()[term * stride + o];
+      }
+    }
+  });
+  partials.finish();
+}
+
+template void Packing::run<kIsa>() const;
+template void Convolution<Algorithm::direct>::run<kIsa>() const;
+template void InputGradient<Algorithm::direct>::run<kIsa>() const;
+template void FilterGradient<Algorithm::direct>::run<kIsa>() const;
+
+}  // namespace cdk

@@ -1,0 +1,172 @@
+// What happens to a convolution's sums before they leave the cache.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "common/activation.h"
+#include "common/distance.h"
+#include "conv/params.h"
+
+namespace cdk {
+inline namespace CDK_ISA {
+
+// One loop with all its lambdas inlined, whose registers the caller does not share.
+#define CDK_LOOP __attribute__((noinline)) CDK_FLATTEN
+
+// A run of channels, pixels or tiles.
+struct Range {
+  int64_t first, count;
+
+  int64_t last() const { return first + count; }
+};
+
+inline Range part(int64_t index, int64_t size, int64_t total) {
+  return {index * size, std::min(size, total - index * size)};
+}
+
+// One of `parts` nearly equal runs, which start at multiples of `unit`.
+inline Range share(int64_t index, int64_t parts, int64_t total, int64_t unit = 1) {
+  const auto start = [&](int64_t i) {
+    return std::min(ceil_div(total, unit) * i / parts * unit, total);
+  };
+  return {start(index), start(index + 1) - start(index)};
+}
+
+inline bool is_empty(const Epilogue& e) {
+  return !e.scale && !e.shift && !e.residual && e.activation == Activation::none;
+}
+
+// Applies an epilogue in place, to some channels of some pixels of a map.
+CDK_LOOP inline void apply(const Epilogue& e, float* map, int64_t stride, Range pixels,
+                           Range channels) {
+  const float* const residual = static_cast<const float*>(e.residual);
+  const auto with = [&](const auto& activate) {
+    for_each_vector(channels.count, [&](int64_t offset, auto lanes) {
+      const int64_t c = channels.first + offset;
+      const Vec scale = e.scale ? load(e.scale + c, lanes) : broadcast(1);
+      const Vec shift = e.shift ? load(e.shift + c, lanes) : Vec{};
+      const Vec slope = e.slopes ? load(e.slopes + c, lanes) : Vec{};
+      for (int64_t at = pixels.first * stride + c; at < pixels.last() * stride; at += stride) {
+        Vec y = load(map + at, lanes) * scale + shift;
+        if (residual) y += load(residual + at, lanes);
+        store(map + at, activate(y, slope), lanes);
+      }
+    });
+  };
+  if (is_clamp(e.activation))
+    return with([clamp = Clamp(e.activation)](Vec y, Vec) { return clamp(y); });
+  with([kind = e.activation](Vec y, Vec slope) { return activated(kind, y, slope); });
+}
+
+// Each channel's count, mean and sum of squared deviations, over the pixels that one thread wrote.
+class Moments {
+ public:
+  explicit Moments(int64_t channels) : counts_(channels), means_(channels), squares_(channels) {}
+
+  // For a few dozen pixels. They are summed about the first, so a large mean does not cancel.
+  CDK_LOOP void add(const float* map, Range pixels, Range channels) {
+    const int64_t stride = counts_.size();
+    for_each_vector(channels.count, [&](int64_t offset, auto lanes) {
+      const float* const column = map + pixels.first * stride + channels.first + offset;
+      const Vec first = load(column, lanes), pivot = first - first == 0 ? first : Vec{};
+      Vec sums[2] = {}, squares[2] = {};
+      for_each_block<2>(pixels.count, [&](int64_t pixel, auto block) {
+        for (int r = 0; r < block; ++r) {
+          const Vec deviation = load(column + (pixel + r) * stride, lanes) - pivot;
+          sums[r] += deviation;
+          squares[r] += deviation * deviation;
+        }
+      });
+      float pivots[kLanes], totals[kLanes], powers[kLanes];
+      store(pivots, pivot), store(totals, sums[0] + sums[1]),
+          store(powers, squares[0] + squares[1]);
+      const int64_t c = channels.first + offset;
+      const double count = pixels.count, each = 1 / count, before = counts_[c];
+      const double weight = count / (before + count);
+      for (int i = 0; i < lanes; ++i) {
+        const double shift = totals[i] * each;
+        merge(c + i, pivots[i] + shift, powers[i] - shift * totals[i], before, weight);
+      }
+      std::fill_n(&counts_[c], int{lanes}, before + count);
+    });
+  }
+
+  // Writes the mean and the variance over all threads' pixels.
+  static void finish(std::vector<Moments>& all, float* out) {
+    Moments& sum = all[0];
+    const int64_t channels = sum.counts_.size();
+    for (int64_t c = 0; c < channels; ++c) {
+      for (size_t other = 1; other < all.size(); ++other) {
+        const double before = sum.counts_[c], count = all[other].counts_[c];
+        if (count == 0) continue;
+        sum.merge(c, all[other].means_[c], all[other].squares_[c], before,
+                  count / (before + count));
+        sum.counts_[c] += count;
+      }
+      out[c] = sum.means_[c];
+      out[channels + c] = sum.squares_[c] / sum.counts_[c];
+    }
+  }
+
+ private:
+  // The pairwise update of Chan et al. `weight` is the new pixels' share of all.
+  CDK_INLINE void merge(int64_t c, double mean, double squares, double before, double weight) {
+    const double gap = mean - means_[c];
+    squares_[c] += squares + gap * gap * before * weight;
+    means_[c] = means_[c] * (1 - weight) + mean * weight;
+  }
+
+  std::vector<double> counts_, means_, squares_;
+};
+
+// Uninitialised, cache-line aligned floats.
+class Floats : Words {
+ public:
+  using Words::Words;
+  float* data() const { return reinterpret_cast<float*>(Words::data()); }
+};
+
+// A gradient that several threads sum, each over its own pixels. The first writes the result
+// itself.
+class PartialSums {
+ public:
+  PartialSums(float* out, int64_t size, int64_t parts)
+      : out_(out), size_(size), parts_(parts), spare_((parts - 1) * size) {}
+
+  float* at(int64_t index) const { return index ? spare_.data() + (index - 1) * size_ : out_; }
+
+  void finish() const {
+    parallel_for(size_, parts_ - 1, [&](int64_t begin, int64_t end) {
+      for (int64_t index = 1; index < parts_; ++index) {
+        std::transform(out_ + begin, out_ + end, at(index) + begin, out_ + begin, std::plus{});
+      }
+    });
+  }
+
+ private:
+  float* const out_;
+  const int64_t size_, parts_;
+  const Floats spare_;
+};
+
+CDK_INLINE void copy(const float* from, int64_t count, float* to) {
+  for_each_vector(count,
+                  [&](int64_t i, auto lanes) { store(to + i, load(from + i, lanes), lanes); });
+}
+
+// The threads worth starting for this many multiplications.
+inline int64_t threads_for(int64_t work) {
+  return std::clamp<int64_t>(work >> 17, 1, thread_count());
+}
+
+// Calls f(index) for each of `count` jobs, however small.
+template <class F>
+void for_each_job(int64_t count, const F& f) {
+  parallel_for(count, 1 << 20, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) f(index);
+  });
+}
+
+}  // namespace CDK_ISA
+}  // namespace cdk
