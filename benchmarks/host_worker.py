@@ -21,7 +21,7 @@ def resnet50_steps():
     """Forward and backward on [6, 3, 1, 1]. Convolutions hand on their input, so every norm has three
     channels, torch's own kernels take no time, and nothing that both sides share hides the difference.
     """
-    torch.nn.Conv2d._conv_forward = lambda _, x, *parameters: x
+    torch.nn.functional.conv2d = lambda x, *parameters: x
     plain = torchvision.models.resnet50(norm_layer=lambda _: torch.nn.BatchNorm2d(3))
     plain.fc = torch.nn.Identity()
     images = torch.randn(6, 3, 1, 1, requires_grad=True)

@@ -195,6 +195,14 @@ def active_instruction_set() -> str:
     return INSTRUCTION_SETS[torch.ops.cdkernels_cpu.get_instruction_set()]
 
 
+_supported_once = functools.cache(supported_instruction_sets)
+
+
+def instruction_set_is_portable() -> bool:
+    """Without a call into the library."""
+    return (_instruction_set.latest or _supported_once()[-1]) == "portable"
+
+
 @functools.cache
 def has_amx() -> bool:
     require("cpu")

@@ -165,8 +165,10 @@ def is_call_patched() -> bool:
 
 def is_bypassable(module: nn.Module) -> bool:
     """Whether calling the module's `forward` does all that calling the module would."""
-    is_compiled = "_compiled_call_impl" in module.__dict__
-    return type(module).__call__ is _module_call and not is_compiled and is_called_plainly(module)
+    is_usual = (
+        type(module).__call__ is _module_call and "_compiled_call_impl" not in module.__dict__
+    )
+    return is_usual and is_called_plainly(module)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -209,6 +211,7 @@ class SetAside:
 
 function_modes = torch._C._len_torch_function_stack
 without_function_modes = torch._C.DisableTorchFunction
+without_autocast = torch._C._DisableAutocast
 without_dispatch_modes = torch._C._DisableTorchDispatch
 
 

@@ -86,12 +86,30 @@ def test_the_quick_readers_give_what_attributes_give():
     assert _internals.every_child(twice) == [("0", norm), ("1", _internals.child_of(twice, "1"))]
 
 
-def test_a_convolution_can_be_overridden_and_restored():
-    conv, x = nn.Conv2d(1, 2, 1), torch.ones(1, 1, 1, 1)
-    _internals.override_convolution(conv, lambda x, *_: x)
-    assert conv(x) is x
-    _internals.override_convolution(conv, None)
-    assert conv(x).shape[1] == 2
+def test_a_call_that_does_more_than_forward_is_noticed():
+    conv = nn.Conv2d(1, 2, 1)
+    assert _internals.convolution_of(conv) is nn.Conv2d._conv_forward
+    assert (_internals.is_bypassable(conv), _internals.is_call_patched()) == (True, False)
+    conv.compile(backend="eager")
+    assert not _internals.is_bypassable(conv)
+
+
+def test_a_mode_can_be_set_aside_and_an_alias_counts_writes():
+    aliases = []
+
+    class Keeps(_internals.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            aliases.append(_internals.alias_with_version(args[0]))
+            return op(*args, **kwargs or {})
+
+    x = torch.zeros(2)
+    with Keeps() as mode:
+        with _internals.SetAside(None, mode):
+            x.neg()
+        x.neg()
+    x += 1
+    assert list(map(_internals.version_of, aliases)) == [1]
+    assert _internals.written_arguments(torch.ops.aten.add_.Tensor) == [(0, "self")]
 
 
 def test_an_unchecked_triton_takes_its_own_path():

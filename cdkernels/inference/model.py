@@ -44,7 +44,7 @@ class LoadedModel:
     dtype: torch.dtype  # of the convolutions
     classes: list[str] | None = None  # a classifier's, for the columns of its logits
     source: str = ""  # the data that a classifier was trained on
-    _copies: dict[Any, nn.Module] = field(default_factory=dict, init=False, repr=False)
+    frozen_copies: dict[Any, nn.Module] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def takes_landmarks(self) -> bool:
@@ -56,10 +56,10 @@ class LoadedModel:
 
     def frozen(self) -> nn.Module:
         """A copy for inference. It is made anew when the network's layers, hooks or weights have changed."""
-        if (stamp := state_stamp(self.network)) not in self._copies:
-            self._copies.clear()
-            self._copies[stamp] = frozen_copy(self.network)
-        return self._copies[stamp]
+        if (stamp := state_stamp(self.network)) not in self.frozen_copies:
+            self.frozen_copies.clear()
+            self.frozen_copies[stamp] = frozen_copy(self.network)
+        return self.frozen_copies[stamp]
 
     def remark_on(self, origin: object, parts: Sequence[ImageSet]) -> None:
         if self.takes_landmarks:

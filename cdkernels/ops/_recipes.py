@@ -38,54 +38,57 @@ def _check_version(tensor: Tensor, version: int) -> None:
 
 
 class _Contents:
-    """What one storage holds between two writes: the storage itself, or the call that fills it."""
+    """What one storage holds between two writes: a tensor on it, or the call that fills it."""
 
-    storage: UntypedStorage | None = None
+    tensor: Any = None
+    version: int | None = None  # that tensor's after forward, if others can reach it
     call: Callable[..., Tensor] | None = None
     arguments: Any = ()
-    parents: list["_Contents"]
-    watched: tuple[Tensor, int | None] | None = None  # an alias, and its version after forward
-    overwritten: UntypedStorage | None = None  # if a write followed, which saved tensors must see
+    parents: Any = ()
+    overwritten: Tensor | None = None  # if a write followed, which saved tensors must see
     depth = readers = 0
     is_paid = False  # whether backward holds it anyway
-    is_in_place = wins_ties = False
+    is_computed = is_in_place = wins_ties = False
 
     def __init__(self, storage: UntypedStorage) -> None:
-        self.size, self.parents = storage.nbytes(), []
+        self.size = storage.nbytes()
 
-    def hold(self, storage: UntypedStorage) -> None:
-        self.storage, self.call, self.arguments, self.parents, self.depth = storage, None, (), [], 0
+    def hold(self, tensor: Tensor) -> None:
+        self.tensor, self.call, self.arguments, self.parents, self.depth = tensor, None, (), (), 0
 
-    def filled(self) -> UntypedStorage:
+    def filled(self) -> Tensor:
         if self.call is not None:
             arguments = [_rebuilt(argument) for argument in self.arguments]
             target = self.parents[0]
-            if self.is_in_place and (target.readers > 1 or target.watched):
-                arguments[0] = self.arguments[0].over(target.filled().clone())
-            with torch.no_grad(), torch.autocast(target.filled().device.type, enabled=False):
-                self.hold(self.call(*arguments).untyped_storage())
-        elif self.watched and self.watched[1] is not None:
-            _check_version(self.watched[0], self.watched[1])
-        assert self.storage is not None
-        return self.storage
+            if self.is_in_place and (target.readers > 1 or not target.is_computed):
+                arguments[0] = self.arguments[0].over(_copy_of_storage(target.filled()))
+            self.hold(self.call(*arguments))
+            self.is_computed = True
+        elif self.version is not None:
+            _check_version(self.tensor, self.version)
+        return self.tensor
+
+
+def _copy_of_storage(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(0).set_(tensor.untyped_storage().clone())
 
 
 class _View:
     def __init__(self, contents: _Contents, tensor: Tensor) -> None:
         contents.readers += 1
         self.contents, self._dtype = contents, tensor.dtype
-        self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self._geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
 
-    def over(self, storage: UntypedStorage) -> Tensor:
-        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(
-            storage, *self._geometry
-        )
+    def over(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype is not self._dtype:
+            tensor = tensor.new_empty(0, dtype=self._dtype).set_(tensor.untyped_storage())
+        return tensor.as_strided(*self._geometry)
 
 
 def _rebuilt(argument: Any) -> Any:
-    if type(argument) is list:
-        return list(map(_rebuilt, argument))
-    return argument.over(argument.contents.filled()) if type(argument) is _View else argument
+    if type(argument) is _View:
+        return argument.over(argument.contents.filled())
+    return list(map(_rebuilt, argument)) if type(argument) is list else argument
 
 
 class Saved:
@@ -94,17 +97,24 @@ class Saved:
     view: _View | None = None
     contents: _Contents | None = None
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, recipes: "Recipes | None" = None) -> None:
         with _internals.without_function_modes(), _internals.without_dispatch_modes():
             self.alias, self._saved_version = tensor.detach(), version_of(tensor)
+            if (
+                recipes is not None
+                and type(tensor) is Tensor
+                and tensor.layout is torch.strided
+                and tensor.ndim > 1
+            ):
+                recipes.choose(self)
 
     def unpack(self) -> Tensor:
         with _internals.without_function_modes():
             _check_version(self.alias, self._saved_version)
-        if self.view is None:
-            return self.alias
-        overwritten = self.view.contents.overwritten
-        return _rebuilt(self.view) if overwritten is None else self.view.over(overwritten)
+            if self.view is None:
+                return self.alias
+            overwritten = self.view.contents.overwritten
+            return _rebuilt(self.view) if overwritten is None else self.view.over(overwritten)
 
 
 def _is_plain(value: Any) -> bool:
@@ -120,7 +130,9 @@ def _facts(op: Any) -> tuple[bool, list[tuple[int, str]], bool]:
 
 
 def _output(op: Any, options: dict[str, Any], index: int | None, *arguments: Any) -> Tensor:
-    results = op(*arguments, **options)
+    """No argument requires a gradient, so this builds no graph."""
+    with _internals.without_autocast():
+        results = op(*arguments, **options)
     return results if index is None else results[index]
 
 
@@ -130,19 +142,20 @@ class Recipes(_internals.DispatchMode):
         self._calls: Any = weakref.WeakKeyDictionary()  # by their output's storage
         self._held: Any = weakref.WeakValueDictionary()  # by the id of their storage
 
-    def _hold(self, contents: _Contents, tensor: Tensor) -> _Contents:
-        contents.hold(storage := tensor.untyped_storage())
-        contents.watched = _internals.alias_with_version(tensor), None
-        self._held[id(storage)] = contents
+    def _hold(self, contents: _Contents, alias: Tensor) -> _Contents:
+        contents.hold(alias)
+        self._held[id(alias.untyped_storage())] = contents
         return contents
 
     def _contents_of(self, tensor: Tensor) -> _Contents:
         storage = tensor.untyped_storage()
-        # Once NumPy shares a storage, it cannot be resized, and can be written unseen.
-        if storage in self._calls and not storage.resizable():
-            self._before_write(tensor)
-        known = self._calls.get(storage) or self._held.get(id(storage))
-        return known or self._hold(_Contents(storage), tensor)
+        if (contents := self._calls.get(storage)) is not None:
+            if storage.resizable():
+                return contents
+            self._before_write(tensor)  # NumPy shares it now, and can write to it unseen
+        return self._held.get(id(storage)) or self._hold(
+            _Contents(storage), _internals.alias_with_version(tensor)
+        )
 
     def _referred(self, argument: Any, copied_below: int = 0) -> Any:
         """Small tensors are copied, since parameters and statistics may change unseen before backward."""
@@ -156,31 +169,36 @@ class Recipes(_internals.DispatchMode):
 
     def _note(self, out: Tensor, call: Callable[..., Tensor], arguments: list[Any]) -> _Contents:
         contents = _Contents(storage := out.untyped_storage())
-        views = (v for a in arguments for v in (a if type(a) is list else [a]) if type(v) is _View)
-        contents.call, contents.arguments, contents.parents = (
+        parents, depth = [], 0
+        for argument in arguments:
+            for view in argument if type(argument) is list else (argument,):
+                if type(view) is _View:
+                    parents.append(view.contents)
+                    depth = max(depth, view.contents.depth + 1)
+        contents.call, contents.arguments, contents.parents, contents.depth = (
             call,
             arguments,
-            [v.contents for v in views],
+            parents,
+            depth,
         )
-        contents.depth = 1 + max(
-            (parent.depth for parent in contents.parents), default=LONGEST_CHAIN
-        )
-        if contents.depth <= LONGEST_CHAIN:
+        if 0 < depth <= LONGEST_CHAIN:
             self._calls[storage] = contents
         return contents
 
-    def record(self, out: Tensor, call: Callable[..., Tensor], *arguments: Any) -> None:
-        """Notes that `out` is `call(*arguments)`, for an op that the mode does not see."""
+    def record(self, out: Tensor, call: Callable[..., Tensor], *tensors: Tensor | None) -> None:
+        """Notes that `out` is `call(*tensors)`, for an op that the mode does not see."""
         with _internals.without_function_modes(), _internals.without_dispatch_modes():
-            if all(_is_plain(a) for a in arguments if isinstance(a, Tensor)):
-                self._note(out, call, self._referred(arguments))
+            if type(out) is Tensor:
+                self._note(
+                    out, call, [t if t is None else _View(self._contents_of(t), t) for t in tensors]
+                )
 
     def _before_write(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
         if (contents := self._calls.pop(storage, None)) and contents.is_paid:
-            contents.overwritten = storage
+            contents.overwritten = _internals.alias_with_version(tensor)
         if (contents := self._held.pop(id(storage), None)) and contents.readers:
-            contents.storage, contents.watched = storage.clone(), (tensor.new_empty(0), None)
+            contents.tensor = _copy_of_storage(contents.tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         (is_cheap, written, is_norm), kwargs = _facts(op), kwargs or {}
@@ -188,7 +206,11 @@ class Recipes(_internals.DispatchMode):
             tensors = [
                 t for a in args for t in (a if type(a) is list else [a]) if isinstance(t, Tensor)
             ]
-            is_cheap = all(map(_is_plain, tensors)) and max(t.dim() for t in tensors) > 1
+            is_cheap = (
+                all(map(_is_plain, tensors))
+                and not any(map(Tensor.is_inference, tensors))
+                and max(t.dim() for t in tensors) > 1
+            )
             is_cheap = is_cheap and not (written and args[0].untyped_storage() not in self._calls)
         if is_cheap:
             small = max(t.numel() for t in tensors) // 16 + 1
@@ -214,31 +236,40 @@ class Recipes(_internals.DispatchMode):
                 )
         return results
 
-    def _choose(self, saved: Saved) -> None:
-        contents = self._contents_of(saved.alias)
-        unpaid, waiting = set(), [contents]
+    def _is_worth_computing(self, contents: _Contents) -> bool:
+        """If so, all that it needs counts as paid from now on."""
+        unpaid, waiting, cost = set(), [contents], 0
         while waiting:
             if not (link := waiting.pop()).is_paid and link not in unpaid:
                 unpaid.add(link)
                 waiting += link.parents
-        held = [link.storage for link in unpaid if link.storage is not None]
-        is_smaller = sum(s.nbytes() for s in held) < contents.size + contents.wins_ties
-        if contents.call is not None and is_smaller and all(s.resizable() for s in held):
-            for link in unpaid:
-                link.is_paid = True
-            saved.view = _View(contents, saved.alias)
-            saved.alias.data = saved.alias.new_empty(0)  # it keeps the version, but not the memory
-            return
-        if self._calls.pop(saved.alias.untyped_storage(), None):
-            self._hold(contents, saved.alias)
+                if link.call is None:
+                    cost += (
+                        link.size
+                        if link.tensor.untyped_storage().resizable()
+                        else contents.size + 1
+                    )
+        if cost >= contents.size + contents.wins_ties:
+            return False
+        for link in unpaid:
+            link.is_paid = True
+        return True
+
+    def choose(self, saved: Saved) -> None:
+        """Decides whether backward gets the tensor itself, or its recipe."""
+        alias = saved.alias
+        contents = self._contents_of(alias)
+        if contents.call is not None:
+            if contents.is_paid or self._is_worth_computing(contents):
+                saved.view = _View(contents, alias)
+                alias.data = alias.new_empty(0)  # it keeps the version, but not the memory
+                return
+            del self._calls[alias.untyped_storage()]
+            self._hold(contents, alias)
         contents.is_paid, saved.contents = True, contents
 
     def pack(self, tensor: Tensor) -> Saved:
-        saved = Saved(tensor)
-        with _internals.without_function_modes(), _internals.without_dispatch_modes():
-            if type(tensor) is Tensor and _is_plain(tensor):
-                self._choose(saved)
-        return saved
+        return Saved(tensor, self)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -249,7 +280,7 @@ class Recipes(_internals.DispatchMode):
         finally:
             self._calls.clear()
             for contents in list(self._held.values()):
-                contents.watched = contents.watched[0], version_of(contents.watched[0])
+                contents.version = version_of(contents.tensor)
 
 
 def current_recipes() -> Recipes | None:

@@ -80,7 +80,9 @@ __attribute__((noinline)) CDK_FLATTEN void multiply(Product p, const Between& be
   }
 }
 
-inline void multiply(const Product& p) { multiply(p, [] {}); }
+inline void multiply(const Product& p) {
+  multiply(p, [] {});
+}
 
 }  // namespace CDK_ISA
 }  // namespace cdk

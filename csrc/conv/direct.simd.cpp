@@ -20,53 +20,80 @@ int64_t depth_of(const Geometry& g) { return g.kernel * g.kernel * g.in.channels
 // Rows of a multiple of 4 KiB would share their cache sets.
 int64_t padded(int64_t count) { return round_up(count, 2 * kLine) + kLine; }
 
-// Calls f(row, term, offset, count) for each run of a patch that lies within the input. `row`
-// counts from the first pixel, `term` is the run's place in the patch, and `offset` its place in
-// the map. Calls at_border(row) first for a patch that does not lie within it whole.
-template <class Border, class F>
-CDK_INLINE void for_each_run(const Geometry& g, Range pixels, const Border& at_border, const F& f) {
-  const int64_t channels = g.in.channels;
+// A pixel's patch: where it would start in the map, and the part of it that lies within the map.
+struct Patch {
+  int64_t corner, top, bottom, left, right;
+};
+
+// Calls f(row, patch) for each pixel. `row` counts from the first.
+template <class F>
+CDK_INLINE void for_each_patch(const Geometry& g, Range pixels, const F& f) {
   int64_t x = pixels.first % g.out.width, y = pixels.first / g.out.width % g.out.height;
   int64_t image = pixels.first / (g.out.width * g.out.height);
-  for (int64_t row = 0; row < pixels.count; ++row) {
-    const int64_t top = y * g.stride - g.padding, left = x * g.stride - g.padding;
-    const int64_t from = std::max<int64_t>(0, -left), to = std::min(g.kernel, g.in.width - left);
+  for (int64_t row = 0; row < pixels.count;
+       x = 0, image += ++y == g.out.height, y %= g.out.height) {
+    const int64_t top = y * g.stride - g.padding, start = (image * g.in.height + top) * g.in.width;
     const int64_t first = std::max<int64_t>(0, -top), last = std::min(g.kernel, g.in.height - top);
-    if (to - from < g.kernel || last - first < g.kernel) at_border(row);
-    for (int64_t line = first; line < last && from < to; ++line) {
-      const int64_t pixel = (image * g.in.height + top + line) * g.in.width + left + from;
-      f(row, (line * g.kernel + from) * channels, pixel * channels, (to - from) * channels);
+    for (; x < g.out.width && row < pixels.count; ++x, ++row) {
+      const int64_t left = x * g.stride - g.padding;
+      f(row, Patch{(start + left) * g.in.channels, first, last, std::max<int64_t>(0, -left),
+                   std::min(g.kernel, g.in.width - left)});
     }
-    if (++x == g.out.width) x = 0, ++y;
-    if (y == g.out.height) y = 0, ++image;
   }
 }
 
-// Copies some terms of each pixel's patch into a row of `out`. A run's last vector ends in zeros, which
-// the next run overwrites.
-CDK_LOOP void gather(const Geometry g, const float* x, Range pixels, Range terms, float* out, int64_t stride) {
-  for_each_run(
-      g, pixels, [&](int64_t row) { for (int64_t i = 0; i < terms.count; i += kLanes) store(out + row * stride + i, Vec{}); },
-      [&](int64_t row, int64_t term, int64_t offset, int64_t count) {
-        const int64_t first = std::max(term, terms.first),
-                      last = std::min(term + count, terms.last());
-        float* const to = out + row * stride + first - terms.first;
-        if (first >= last) return;
-        for_each_vector(last - first, [&](int64_t i, auto lanes) { store(to + i, load(x + offset + first - term + i, lanes)); });
+// Calls f(term, offset, count) for each line of a patch, with its place in the patch and in the
+// map.
+template <class F>
+CDK_INLINE void for_each_line(const Geometry& g, const Patch& p, const F& f) {
+  const int64_t channels = g.in.channels;
+  for (int64_t line = p.top; line < p.bottom; ++line) {
+    f((line * g.kernel + p.left) * channels, p.corner + (line * g.in.width + p.left) * channels,
+      (p.right - p.left) * channels);
+  }
+}
+
+// Copies some terms of each pixel's patch into a row of `out`. It writes whole vectors, and each
+// line overwrites the surplus of the one before.
+CDK_LOOP void gather(const Geometry g, const float* x, Range pixels, Range terms, float* out,
+                     int64_t stride) {
+  const int64_t run = g.kernel * g.in.channels, pitch = g.in.width * g.in.channels;
+  const int64_t last_safe =
+      terms.count == depth_of(g) ? (g.in.rows * g.in.height - g.kernel) * pitch - kLanes : -1;
+  for_each_patch(g, pixels, [&](int64_t row, const Patch& p) {
+    float* to = out + row * stride;
+    if (p.bottom - p.top < g.kernel || p.right - p.left < g.kernel) {
+      for (int64_t i = 0; i < terms.count; i += kLanes) store(to + i, Vec{});
+    } else if (p.corner <=
+               last_safe) {  // a stem's lines are so short that any more tests would show
+      const float* from = x + p.corner;
+      for (int64_t line = 0; line < g.kernel; ++line, from += pitch, to += run) {
+        store(to, load_ahead(from, AllLanes{}));
+        for (int64_t i = kLanes; i < run; i += kLanes) store(to + i, load(from + i));
+      }
+      return;
+    }
+    for_each_line(g, p, [&](int64_t term, int64_t offset, int64_t count) {
+      const int64_t first = std::max(term, terms.first),
+                    last = std::min(term + count, terms.last());
+      for_each_vector(last - first, [&](int64_t i, auto lanes) {
+        store(to + first - terms.first + i, load(x + offset + first - term + i, lanes));
       });
+    });
+  });
 }
 
 // The adjoint of `gather`, for whole patches.
 CDK_LOOP void scatter(const Geometry g, const float* patches, int64_t stride, Range pixels,
                       float* x) {
-  for_each_run(
-      g, pixels, [](int64_t) {},
-      [&](int64_t row, int64_t term, int64_t offset, int64_t count) {
-        for_each_vector(count, [&](int64_t i, auto lanes) {
-          const Vec added = load(patches + row * stride + term + i, lanes);
-          store(x + offset + i, load(x + offset + i, lanes) + added, lanes);
-        });
+  for_each_patch(g, pixels, [&](int64_t row, const Patch& p) {
+    for_each_line(g, p, [&](int64_t term, int64_t offset, int64_t count) {
+      for_each_vector(count, [&](int64_t i, auto lanes) {
+        const Vec added = load(patches + row * stride + term + i, lanes);
+        store(x + offset + i, load(x + offset + i, lanes) + added, lanes);
       });
+    });
+  });
 }
 
 // One side of the filters' gradient: some terms of the patches of a few pixels at a time.
@@ -75,7 +102,8 @@ class Operand {
   static constexpr int64_t kPixels = 64, kMostTerms = 256;
 
   Operand(const Geometry& g, const void* map) : g_(g), map_(static_cast<const float*>(map)) {
-    std::fill_n(copy_.data(), kPixels * padded(kMostTerms), 0.0f);  // idle lanes must not be subnormal
+    std::fill_n(copy_.data(), kPixels * padded(kMostTerms),
+                0.0f);  // idle lanes must not be subnormal
   }
 
   // A narrow map serves as it is. The rows of a wide one would share their cache sets.
@@ -310,9 +338,13 @@ void Convolution<Algorithm::direct>::run() const {
                         outputs};
       block.run(
           [&](Range rows, Range panel) {
-            for (int64_t row = rows.first; residual && row < rows.last(); ++row) {
+            const int64_t ahead = pixels.first + 2 * kTileRows;
+            for (int64_t row = ahead + rows.first; residual && row < ahead + rows.last(); ++row) {
+              const float* const line =
+                  residual + (row < pixels.last() ? row * outputs
+                                                  : (row - pixels.count) * outputs + kTileColumns);
               for (int64_t c = panel.first; c < panel.last(); c += kLine)
-                __builtin_prefetch(residual + (pixels.first + row) * outputs + c);
+                __builtin_prefetch(line + c, 0, 2);
             }
           },
           [&](Range rows, Range panel) {
@@ -391,11 +423,21 @@ void FilterGradient<Algorithm::direct>::run() const {
         const Range pixels{all.first + done, std::min(kPixels, all.count - done)};
         patches.read(pixels, terms);
         grads.read(pixels, own);
-        const int64_t rows = is_turned ? terms.count : own.count, width = is_turned ? own.count : terms.count;
+        const int64_t rows = is_turned ? terms.count : own.count,
+                      width = is_turned ? own.count : terms.count;
         const int64_t tiles = ceil_div(rows, kTileRows) * ceil_div(width, kTileColumns);
-        const int64_t of_left = ceil_div(left.lines(), tiles), of_right = ceil_div(right.lines(), tiles);
-        multiply({rows, width, pixels.count, {left.data, 1, left.stride}, right.data, right.stride,
-                  sums.data(), stride, done ? sums.data() : nullptr, stride},
+        const int64_t of_left = ceil_div(left.lines(), tiles),
+                      of_right = ceil_div(right.lines(), tiles);
+        multiply({rows,
+                  width,
+                  pixels.count,
+                  {left.data, 1, left.stride},
+                  right.data,
+                  right.stride,
+                  sums.data(),
+                  stride,
+                  done ? sums.data() : nullptr,
+                  stride},
                  [&] { left.fetch(of_left), right.fetch(of_right); });
       }
       for (int64_t o = 0; o < own.count; ++o) {

@@ -1,4 +1,4 @@
-// Every map comes as memory holds it, with the channels last. A `window` is the algorithm, the
+// Every map is channels-last. A `window` is the algorithm, the
 // filters' side, the stride and the padding.
 #include <vector>
 
@@ -13,7 +13,7 @@ using Window = std::vector<int64_t>;
 Planes planes_of(const Tensor& t, const char* name) {
   STD_TORCH_CHECK(size_of(t, name, 4, 0) > 0 && t.numel() > 0, name,
                   ": expected at least one value");
-  return {t.size(0), t.size(1), t.size(2), t.size(3)};
+  return {t.size(0), t.size(2), t.size(3), t.size(1)};
 }
 
 struct Layer {
@@ -57,7 +57,8 @@ struct Layer {
   }
 
   void* map(const Tensor& t, const char* name, const Planes& p) const {
-    return dense(t, name, {p.rows, p.height, p.width, p.channels}, scalar_type(g.dtype));
+    STD_TORCH_CHECK(size_of(t, name, 4, 2) == p.height, name, ": expected a height of ", p.height);
+    return map_data(t, name, {p.rows, p.channels, p.height * p.width, true, g.dtype});
   }
 
   void* output(const Tensor& t, const Planes& p) const {

@@ -1,11 +1,12 @@
-"""The CPU's 3 x 3 convolution, and where a fused model uses it."""
+"""The CPU's convolutions, and where a fused model uses them."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torchvision
-from support import TARGETS, assert_identical, assert_near, threads
+from support import TARGETS, assert_identical, assert_near, sweep, threads
 from support.fusing import assert_same_function, results, twins
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -14,31 +15,55 @@ from torchvision.models.resnet import BasicBlock
 
 import cdkernels
 from cdkernels import _backends
-from cdkernels.models.folded import folded_copy
 from cdkernels.ops import conv as convolution
-from cdkernels.ops._samples import evaluate
+from cdkernels.ops._activations import ACTIVATIONS, activated
+from cdkernels.ops._samples import evaluate, with_layout
+from cdkernels.ops.conv import DEPTHWISE, DIRECT, WINOGRAD, Window, reference
 
 pytestmark = pytest.mark.skipif(
     _backends.active_instruction_set() == "portable", reason="torch's convolution serves there"
 )
 BUILDS = [target for target in TARGETS if target.isa in ("avx2", "avx512")]
 LEAVES = "x", "weight", "bias"
-# rows, inputs, outputs, height, width
+THREE_BY_THREE = Window(WINOGRAD, 3, 1, 1)
+# window, rows, inputs, outputs, height, width
 SHAPES = {
-    "one pixel": (1, 16, 16, 1, 1),
-    "ragged tiles": (3, 32, 48, 7, 5),
-    "one group and several jobs": (5, 64, 80, 30, 21),
-    "several groups and jobs": (9, 144, 96, 19, 18),
-    "deep": (2, 512, 64, 8, 3),
+    "one pixel": (THREE_BY_THREE, 1, 16, 16, 1, 1),
+    "ragged tiles": (THREE_BY_THREE, 3, 32, 48, 7, 5),
+    "one group and several jobs": (THREE_BY_THREE, 5, 64, 80, 30, 21),
+    "several groups and jobs": (THREE_BY_THREE, 9, 144, 96, 19, 18),
+    "deep": (THREE_BY_THREE, 2, 512, 64, 8, 3),
+    "pointwise, one value": (Window(DIRECT, 1, 1, 0), 1, 1, 1, 1, 1),
+    "pointwise, narrow": (Window(DIRECT, 1, 1, 0), 5, 16, 23, 17, 9),
+    "pointwise, wide": (Window(DIRECT, 1, 1, 0), 2, 600, 272, 5, 3),
+    "pointwise, strided": (Window(DIRECT, 1, 2, 0), 3, 128, 70, 9, 8),
+    "stem": (Window(DIRECT, 7, 2, 3), 3, 3, 64, 37, 20),
+    "strided": (Window(DIRECT, 3, 2, 1), 4, 40, 24, 10, 7),
+    "patches": (Window(DIRECT, 4, 4, 0), 2, 3, 40, 18, 13),
+    "depthwise": (Window(DEPTHWISE, 3, 1, 1), 6, 40, 40, 19, 9),
+    "depthwise, strided": (Window(DEPTHWISE, 5, 2, 2), 3, 256, 256, 12, 7),
+    "depthwise, unpadded": (Window(DEPTHWISE, 3, 2, 0), 2, 7, 7, 8, 10),
+    "depthwise, tiny map": (Window(DEPTHWISE, 7, 1, 3), 2, 19, 19, 2, 1),
 }
+
+
+def layer_of(window, rows, inputs, outputs, height, width):
+    weight = torch.randn(
+        outputs, 1 if window.algorithm == DEPTHWISE else inputs, window.side, window.side
+    )
+    return {
+        "x": maps(rows, inputs, height, width).relu(),
+        "weight": weight,
+        "bias": torch.randn(outputs),
+    }
+
+
+def convolved(x, weight, bias=None, window=THREE_BY_THREE):
+    return convolution.convolve(x, weight, bias, window)[0]
 
 
 def maps(*shape):
     return torch.randn(shape).to(memory_format=torch.channels_last)
-
-
-def direct(x, weight, bias):
-    return torch.conv2d(x, weight, bias, padding=1)
 
 
 def block():
@@ -47,10 +72,10 @@ def block():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The arguments of each launch of the convolution."""
-    seen, convolve = [], convolution.winograd_convolve
+    """The arguments of each forward launch."""
+    seen, convolve = [], convolution.conv_forward
     monkeypatch.setattr(
-        convolution, "winograd_convolve", lambda *args: seen.append(args) or convolve(*args)
+        convolution, "conv_forward", lambda *args: seen.append(args) or convolve(*args)
     )
     return seen
 
@@ -58,19 +83,70 @@ def calls(monkeypatch):
 @pytest.mark.parametrize("build", BUILDS, ids=str)
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_values_and_gradients_match_float64(build, shape, poisoned_outputs):
-    rows, inputs, outputs, height, width = shape
-    arguments = {
-        "x": maps(rows, inputs, height, width).relu(),
-        "weight": torch.randn(outputs, inputs, 3, 3),
-        "bias": torch.randn(outputs),
-    }
-    want = evaluate(direct, {name: value.double() for name, value in arguments.items()}, LEAVES)
-    for count, layout in [(1, "strided"), (3, "channels_last")]:
+    arguments, window = layer_of(*shape), shape[0]
+    exact = functools.partial(reference.convolve, stride=window.stride, padding=window.padding)
+    want = evaluate(exact, {name: value.double() for name, value in arguments.items()}, LEAVES)
+    for count, layout in [(1, "strided"), (3, "channels_last"), (2, "contiguous")]:
+        arguments["weight"] = with_layout(arguments["weight"], layout)
         with build.active(), threads(count):
-            got = evaluate(convolution.convolve, arguments, LEAVES, layout)
+            got = evaluate(functools.partial(convolved, window=window), arguments, LEAVES, layout)
         for name in want:
             assert_near(got[name], want[name], 1e-5, name)
-            assert (got[name] - want[name]).norm() < 2e-6 * want[name].norm(), name
+            assert (got[name] - want[name]).norm() <= 2e-6 * want[name].norm(), name
+
+
+@pytest.mark.parametrize("build", BUILDS, ids=str)
+@pytest.mark.parametrize("name", ["pointwise, narrow", "pointwise, wide", "stem", "depthwise"])
+def test_the_gathered_statistics_survive_a_large_mean(build, name):
+    x, weight, bias = layer_of(*SHAPES[name]).values()
+    with build.active(), threads(3):
+        out, moments = convolution.convolve(x, weight, bias + 1e4, SHAPES[name][0], gathers=True)
+    variance, mean = torch.var_mean(out.double(), (0, 2, 3), correction=0)
+    torch.testing.assert_close(moments.double(), torch.stack([mean, variance]), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("build", BUILDS, ids=str)
+@pytest.mark.parametrize("name", ["ragged tiles", "pointwise, wide", "depthwise"])
+def test_the_epilogue_with_each_activation_keeps_a_nan(build, name):
+    (x, weight, _), window = layer_of(*SHAPES[name]).values(), SHAPES[name][0]
+    sums = reference.convolve(x.double(), weight, None, *window[2:])
+    (scale, shift, slopes), residual = torch.randn(3, len(weight)) / 5, maps(*sums.shape)
+    residual[0, 1, 2, 2] = torch.nan
+    before = sums * scale[:, None, None] + shift[:, None, None] + residual
+    filters = convolution.filters_of(weight, window.algorithm)
+    for activation in range(len(ACTIVATIONS)):
+        with build.active():
+            (got,) = convolution.conv_forward(
+                "cpu",
+                x,
+                filters,
+                window,
+                len(weight),
+                False,
+                scale,
+                shift,
+                residual,
+                activation,
+                slopes,
+            )
+        torch.testing.assert_close(
+            got.double(),
+            activated(before, activation, slopes),
+            atol=1e-4,
+            rtol=1e-5,
+            equal_nan=True,
+        )
+
+
+def test_a_gradient_can_be_differentiated_again():
+    penalties = []
+    for model in twins(
+        nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.Tanh(), nn.Conv2d(8, 8, 3, groups=8))
+    ):
+        x = torch.linspace(-1, 1, 486).view(2, 3, 9, 9).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        penalties.append(torch.autograd.grad(slope.view(2, -1).square().sum(), model[0].weight)[0])
+    assert_near(*penalties, 1e-5)
 
 
 @pytest.mark.parametrize("build", BUILDS, ids=str)
@@ -82,7 +158,7 @@ def test_16_bit_maps_give_the_float32_result_rounded_once(build, dtype, poisoned
     def passes(x, weight, bias):
         leaves = [leaf.detach().requires_grad_() for leaf in (x, weight, bias)]
         with build.active():
-            out = convolution.convolve(*leaves)
+            out = convolved(*leaves)
             return out, *torch.autograd.grad(out, leaves, upstream.to(out.dtype))
 
     out, of_x, of_weight, of_bias = passes(x, weight, bias)
@@ -96,9 +172,9 @@ def test_16_bit_maps_give_the_float32_result_rounded_once(build, dtype, poisoned
 def test_an_images_result_depends_on_neither_its_batch_nor_the_threads():
     x, weight = maps(40, 128, 9, 8), maps(64, 128, 3, 3)
     x[1, 5, 4, 4] = torch.nan
-    together = convolution.convolve(x, weight)
+    together = convolved(x, weight)
     with threads(5):
-        assert_identical(convolution.convolve(x[37:38], weight), together[37:38])
+        assert_identical(convolved(x[37:38], weight), together[37:38])
     assert together.isnan().flatten(1).any(1).nonzero().tolist() == [[1]]
     assert together[1, :, 3:6, 3:6].isnan().all()
 
@@ -114,7 +190,7 @@ def sequence(**options):
 def test_a_fused_model_uses_it_and_computes_the_same(build, convolutions, calls):
     fused, plain = twins(build())
     assert_same_function(fused, plain, maps(1, 256, 5, 4))
-    assert len(calls) == 4 * convolutions  # two modes, forward and backward
+    assert len(calls) == 3 * convolutions  # training, eval and inference
     assert {type(m) for m in fused.modules() if isinstance(m, nn.Conv2d)} == {nn.Conv2d}
 
 
@@ -135,21 +211,17 @@ def test_saving_memory_changes_no_bit(calls):
     model, x = nn.Sequential(block(), block()), maps(1, 256, 5, 4)
     saving = cdkernels.fuse(copy.deepcopy(model), save_memory=True)
     assert_identical(results(saving, x), results(cdkernels.fuse(model), x))
-    assert len(calls) == 16
+    assert len(calls) == 8
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {"stride": 2},
-        {"padding": 0},
         {"padding": "same"},
         {"dilation": 2},
         {"groups": 2},
         {"padding_mode": "reflect"},
         {"kernel_size": (3, 1)},
-        {"out_channels": 264},
-        {"out_channels": 128},
     ],
     ids=str,
 )
@@ -214,23 +286,18 @@ def test_compiling_and_exporting_see_torchs_convolution(calls):
     assert calls == []
 
 
-def test_a_folded_block_takes_its_residual_and_relu_in(calls):
-    model = BasicBlock(256, 256, norm_layer=cdkernels.FusedBatchNorm2d)
-    (fused, plain), x = twins(model.eval()), maps(2, 256, 7, 6)
-    folded = folded_copy(fused, lambda model: model(x), torch.float32)
-    with torch.no_grad():
-        assert_near(folded(x), plain(x))
-    assert [(residual is not None, relu) for *_, residual, relu in calls] == [
-        (False, True),
-        (True, True),
-    ]
-
-
-def test_a_whole_network_is_as_close_to_float64_as_torchs(calls):
-    fused, plain = twins(torchvision.models.resnet18().to(memory_format=torch.channels_last))
-    x = maps(4, 3, 128, 64)
+@pytest.mark.parametrize(
+    ("name", "convolutions"), [("resnet18", 20), ("mobilenet_v2", 52), sweep("resnet50", 53)]
+)
+@pytest.mark.parametrize("training", [True, False])
+def test_a_whole_network_is_as_close_to_float64_as_torchs(name, convolutions, training, calls):
+    fused, plain = twins(torchvision.models.get_model(name).train(training))
+    fused.classifier = plain.classifier = nn.Identity()
+    x = torch.randn(4, 3, 128, 64)
     with torch.no_grad():
         want = copy.deepcopy(plain).double()(x.double())
         ours, torchs = ((model(x) - want).norm() for model in (fused, plain))
-    assert len(calls) == 13
+    assert len(calls) == convolutions
     assert ours < 2 * torchs
+    x[0, 0, 5, 5] = torch.nan
+    assert fused(x).sum().isnan()

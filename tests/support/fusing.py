@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import cdkernels
-from support import assert_all_near, gradients
+from support import assert_all_near, assert_near, gradients
 
 
 def randomised(model):
@@ -48,6 +48,13 @@ def assert_same_function(fused, plain, x, tolerance=1e-4, seed=0):
         got, want = (results(model.train(training), x, seed=seed) for model in (fused, plain))
         assert got["out"].dtype == want["out"].dtype
         assert_all_near(got, want, tolerance)
+    outputs = []
+    for model in (fused, plain):
+        random.seed(seed)
+        with torch.no_grad():
+            outputs.append(model(x.clone()))
+    assert_near(*outputs, tolerance)
+    assert outputs[0].is_contiguous() == outputs[1].is_contiguous()
     fused.train(), plain.train()
 
 

@@ -1,4 +1,4 @@
-"""Blocks in the styles of re-identification repositories, and blocks that mislead a tracer."""
+"""Blocks in the styles of re-identification repositories, and blocks that could mislead `fuse`."""
 
 import random
 
@@ -214,6 +214,97 @@ class DiscardsTheRelusResult(Block):
         return out
 
 
+class ChangesTheResidual(Block):
+    def forward(self, x):
+        shortcut = self.conv2(x)
+        out = self.bn1(self.conv1(x))
+        out += shortcut
+        gate = torch.relu_(shortcut)
+        out = self.relu(out)
+        return out * gate
+
+
+class ChangesTheMode(Block):
+    def flipped(self, x):
+        self.bn1.train(not self.bn1.training)
+        return x
+
+    def forward(self, x):
+        out = self.bn1(self.conv1(x))
+        out += self.flipped(x)
+        return out
+
+
+class FollowsAFlagThatAChildSets(Block):
+    def noted(self, x):
+        self.flag = bool(x.sum() > 0) != self.flag
+        return x
+
+    def forward(self, x):
+        out = self.relu(self.bn1(self.conv1(self.noted(x))))
+        return out + x if self.flag else out
+
+
+class EndsWithoutGradients(Block):
+    def unseen(self, x):
+        with torch.no_grad():
+            return self.bn1(x)
+
+    def forward(self, x):
+        return self.conv2(self.relu(self.unseen(self.conv1(x))))
+
+
+class KeepsAClosure(Block):
+    def forward(self, x):
+        def latest():
+            return out
+
+        out = self.bn1(x)
+        out = self.relu(out)
+        return latest()
+
+
+class CallsItsBase(Block):
+    __gain = 2
+
+    def forward(self, x: "Unknown"):  # noqa: F821
+        return self.relu(self.bn1(super().forward(x))) * self.__gain
+
+
+class ForgetsANorm(Block):
+    def forward(self, x):
+        _ = self.bn1(x)
+        return self.conv1(x)
+
+
+class CarriesAValueThroughALoop(Block):
+    def forward(self, x):
+        out = self.bn1(self.conv1(x))
+        for _ in range(2):
+            x = x + F.relu(out)
+        return x
+
+
+class Recovers(Block):
+    def forward(self, x):
+        out = self.bn1(self.conv1(x))
+        try:
+            out = out + x[:, :3]
+        except RuntimeError:
+            out = self.relu(out)
+        return out
+
+
+class ReadsItsLocals(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm2d(WIDTH)
+
+    def forward(self, x):
+        out = self.norm(x)
+        return locals()["out"]
+
+
 def negated(forward):
     return lambda *arguments: -forward(*arguments)
 
@@ -240,4 +331,14 @@ TRICKY = [
     ScalesTheAddend,
     DiscardsTheRelusResult,
     Decorated,
+    ChangesTheResidual,
+    ChangesTheMode,
+    FollowsAFlagThatAChildSets,
+    EndsWithoutGradients,
+    KeepsAClosure,
+    CallsItsBase,
+    ForgetsANorm,
+    CarriesAValueThroughALoop,
+    Recovers,
+    ReadsItsLocals,
 ]

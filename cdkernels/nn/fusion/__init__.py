@@ -12,8 +12,15 @@ from torch import nn
 
 from cdkernels.nn.fusion import comparison
 from cdkernels.nn.fusion.install import Fused, install, uninstall
-from cdkernels.nn.fusion.pending import Options, patterns, reasons
-from cdkernels.nn.fusion.report import FusionReport, keys_of, memory_shares, norms_of, report_on
+from cdkernels.nn.fusion.pending import Options, note, outcomes
+from cdkernels.nn.fusion.report import (
+    FusionReport,
+    memory_shares,
+    norms_of,
+    outcome_of,
+    owners_of,
+    report_on,
+)
 
 # Larger parameters are shared with a frozen copy. Smaller ones may change in a call, as an adjacency does.
 SHARED_ELEMENTS = 1024
@@ -49,9 +56,7 @@ def _try_example(model: nn.Module, example: Any, options: Options) -> None:
         raise RuntimeError(f"a fused copy of the model differs from an unfused one: {mismatch}")
     install_all(model, *options)
     for (_, norm, _), (_, twin, _) in zip(norms_of(model), norms_of(fused), strict=True):
-        for key, twins_key in zip(keys_of(norm), keys_of(twin), strict=False):
-            for notes in (notes for notes in (patterns, reasons) if twins_key in notes):
-                notes[key] = notes[twins_key]
+        note(norm, outcome_of(twin))
     if not options.frozen and (before := comparison.held_bytes(unfused, example)):
         memory_shares[model] = comparison.held_bytes(fused, example) / before
 
@@ -127,9 +132,8 @@ def unfuse(model: Model) -> Model:
     """
     for module in _modules(model):
         uninstall(module)
-        for key in (module, getattr(module, "running_mean", None)):
-            if key is not None:
-                patterns.pop(key, None), reasons.pop(key, None)
+    for _, norm, _ in norms_of(model):
+        outcomes.update({id(owner): "" for owner in owners_of(norm) if id(owner) in outcomes})
     memory_shares.pop(model, None)
     return model
 

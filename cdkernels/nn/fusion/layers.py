@@ -13,22 +13,23 @@ from cdkernels.nn.dsbn import _DSBN, DOMAIN_NAMES, _NormLayer
 from cdkernels.nn.fusion.pending import Fixed, Training
 from cdkernels.ops._activations import GELU, HARDSWISH, LEAKY_RELU, PRELU, RELU, RELU6, SILU
 
+ACTIVATIONS = "ReLU", "Hardtanh", "LeakyReLU", "PReLU", "SiLU", "Hardswish", "GELU"
+NORMS = "norm", "synced norm", "frozen norm", "timm norm", "frozen timm norm", "own norm"
 # By the module and the class in which a forward is written. Importing timm would take seconds.
 _KINDS = {
     "torch.nn.modules.conv": {"Conv2d": "convolution"},
     "torch.nn.modules.container": {"Sequential": "sequence"},
+    "torch.nn.modules.pooling": {"AvgPool2d": "pool", "MaxPool2d": "pool"},
     "torch.nn.modules.linear": {"Identity": "identity"},
     "torch.nn.modules.dropout": {"Dropout": "dropout", "Dropout2d": "dropout"},
     "torch.nn.modules.batchnorm": {"_BatchNorm": "norm", "SyncBatchNorm": "synced norm"},
-    "torch.nn.modules.activation": {
-        name: name
-        for name in ("ReLU", "Hardtanh", "LeakyReLU", "PReLU", "SiLU", "Hardswish", "GELU")
-    },
+    "torch.nn.modules.activation": {name: name for name in ACTIVATIONS},
     "torchvision.ops.misc": {"FrozenBatchNorm2d": "frozen norm"},
     "timm.layers.norm_act": {
         "BatchNormAct2d": "timm norm",
         "FrozenBatchNormAct2d": "frozen timm norm",
     },
+    "cdkernels.nn.fusion.install": {"_subclass": "fused"},
     "cdkernels.nn.dsbn": {"_NormLayer": "own norm"},
 }
 _FUNCTIONS = {
@@ -128,11 +129,14 @@ def _splits_by_domain(forward: Any, branches: int, rank: int) -> bool:
         return all(_probe(forward, names, rank, *trial) for trial in trials)
 
 
+@functools.cache
+def _names_a_branch(forward: Any) -> bool:
+    return hasattr(forward, "__code__") and "BN_T" in forward.__code__.co_names
+
+
 def is_authors_dsbn(module: Any, forward: Any) -> bool:
     """Whether it acts as the IDM authors' DSBN classes do, which every code base has its copy of."""
-    if "BN_T" not in getattr(
-        getattr(forward, "__code__", None), "co_names", ()
-    ) or not has_domain_branches(module):
+    if not (_names_a_branch(forward) and has_domain_branches(module)):
         return False
     return _splits_by_domain(
         forward, len(list(module.children())), 2 if isinstance(module.BN_T, nn.BatchNorm1d) else 4

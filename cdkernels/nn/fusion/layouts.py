@@ -31,9 +31,10 @@ _QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES} | {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
     *(Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones),
 }
+# torch's own norms are not among these: on a CPU they are less exact channels-last.
 _NAMES = """add sub mul div __add__ __radd__ __iadd__ __sub__ __rsub__ __mul__ __rmul__ __imul__ __truediv__
     relu relu6 leaky_relu prelu elu silu gelu mish hardtanh hardswish hardsigmoid sigmoid tanh clamp pow
-    cat concat mean sum amax float pad interpolate conv2d group_norm
+    cat concat mean sum amax float pad interpolate conv2d
     max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d"""
 _ALIKE_IN_ANY_LAYOUT = {
     getattr(owner, name + ending, None)
@@ -68,18 +69,18 @@ class Layouts(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.hook = innermost_pack_hook()
-        self._storages: Any = weakref.WeakSet()
+        self._mark = object()
         self._tensors: list[weakref.ref[Tensor]] = []
 
     def is_marked(self, x: Tensor) -> bool:
         return (
             type(x) is Tensor
             and x.layout is torch.strided
-            and x.untyped_storage() in self._storages
+            and getattr(x.untyped_storage(), "cdkernels_mark", None) is self._mark
         )
 
     def mark(self, x: Tensor) -> None:
-        self._storages.add(x.untyped_storage())
+        vars(x.untyped_storage())["cdkernels_mark"] = self._mark
         self._tensors.append(weakref.ref(x))
 
     def _restore(self, x: Tensor) -> None:
@@ -98,7 +99,7 @@ class Layouts(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not self._storages or function in _QUERIES:
+        if function in _QUERIES:
             return function(*args, **kwargs)
         tensors = list(tensors_in([args, kwargs]))
         marked = [self.is_marked(tensor) for tensor in tensors]

@@ -17,10 +17,11 @@ from cdkernels._internals import (
     convolution_of,
     innermost_pack_hook,
     is_bypassable,
+    without_function_modes,
 )
 from cdkernels.nn.dsbn import ranks_of
 from cdkernels.nn.fusion import layers
-from cdkernels.nn.fusion.pending import Fixed, Pending, Training, patterns, reasons, state
+from cdkernels.nn.fusion.pending import Fixed, Pending, Training, note, state
 from cdkernels.nn.fusion.rewrite import PREFIX, Rewriter
 from cdkernels.nn.fusion.source import Refusal, changed_copy
 from cdkernels.ops._activations import RELU
@@ -111,15 +112,26 @@ def backend_for(x: Any) -> str:
     return select(x)
 
 
-def _convolved(conv: nn.Conv2d, x: Any) -> Any:
-    with SetAside(state.layouts, state.recipes):
-        backend = backend_for(x)
-        if backend == "cpu" and x.dim() == 4:
-            (pending := Pending(x, backend)).conv = conv
-            return pending
-        if backend == "triton":
-            return conv.forward(x)
-    return conv(settled(x))
+def _backend_unseen(x: Any) -> str:
+    """The layouts' mode would be asked about each attribute."""
+    if state.layouts is None:
+        return backend_for(x)
+    with without_function_modes():
+        return backend_for(x)
+
+
+def _call_convolution(conv: nn.Conv2d, kind: str, x: Any) -> Any:
+    if layers.kind_of(convolution_of(conv)) != kind:
+        return None
+    if (backend := _backend_unseen(x := force(x))) == "cpu" and x.ndim == 4:
+        (pending := Pending(x, backend)).conv = conv
+        return pending
+    if backend != "triton":
+        return None
+    if state.recipes is None:
+        return conv.forward(x)
+    with SetAside(None, state.recipes):  # nothing is computed again from it
+        return conv.forward(x)
 
 
 def _normalized(
@@ -140,15 +152,12 @@ def _normalized(
     ):
         x.norm, x.owner = norm, owner
         return x
-    x = force(x)
-    with SetAside(state.layouts, None):
-        if (backend := backend_for(x)) == "reference":
-            norm = "the reference back end ran, as it does for float64"
-        elif x.dim() not in ranks or (isinstance(norm, Training) and len(x) % len(norm.branches)):
-            norm = f"it got input of shape {list(x.shape)}"
+    if (backend := _backend_unseen(x := force(x))) == "reference":
+        norm = "the reference back end ran, as it does for float64"
+    elif x.ndim not in ranks:
+        norm = f"it got input of shape {list(x.shape)}"
     if isinstance(norm, str):
-        reasons[owner] = norm
-        patterns.pop(owner, None)
+        note(owner, norm)
         return None
     pending = Pending(x, backend)
     pending.norm, pending.owner = norm, owner
@@ -168,37 +177,52 @@ def _activated(x: Any, activation: layers.Activation | None) -> Tensor | None:
 
 
 def call_norm(layer: Any, kind: str, x: Any) -> Any:
-    norm = layers.norm_of(layer, kind)
-    first = layer if isinstance(layer, nn.BatchNorm2d) else getattr(layer, "BN_T", layer)
     if (
-        pending := _normalized(layer, norm, x, (4,) if "frozen" in kind else ranks_of(first))
-    ) is None:
+        type(layer) is nn.BatchNorm2d and layer.training and kind == "norm"
+    ):  # most norms of most models
+        return _normalized(layer, Training((layer,), None), x, (4,))
+    first = layer if isinstance(layer, nn.BatchNorm2d) else getattr(layer, "BN_T", layer)
+    ranks = (4,) if "frozen" in kind else ranks_of(first)
+    if (pending := _normalized(layer, layers.norm_of(layer, kind), x, ranks)) is None:
         return None
     if "timm" in kind:
         return call(child_of(layer, "act"), call(child_of(layer, "drop"), pending))
     return pending.finish(RELU) if kind == "own norm" and layer.relu else pending
 
 
-def _call_layer(layer: Any, x: Any) -> Any:
-    fused_from = getattr(type(layer), "_fused_from", None)
-    forward = (fused_from or type(layer)).forward
-    kind, result = layers.kind_of(forward) or "dsbn" * layers.is_authors_dsbn(layer, forward), None
-    if kind == "convolution":
-        if fused_from is None and layers.kind_of(convolution_of(layer)) == kind:
-            return _convolved(layer, force(x))
-    elif "norm" in kind or kind == "dsbn":
-        result = call_norm(layer, kind, x)
-    elif kind == "identity" or (kind == "dropout" and not (layer.training and layer.p)):
-        return x
-    elif fused_from is None:
-        result = _activated(x, layers.activation_of_layer(layer, kind))
-    elif (
-        layer._fuse_options is state.options
-        and state.hook is innermost_pack_hook()
-        and callable(method := rewritten(forward))
-    ):
-        return method(layer, force(x))
-    return layer(settled(x)) if result is None else result
+def _call_activation(layer: Any, kind: str, x: Any) -> Any:
+    return _activated(x, layers.activation_of_layer(layer, kind))
+
+
+def _call_dropout(layer: Any, kind: str, x: Any) -> Any:
+    return None if layer.training and layer.p else x
+
+
+def _call_fused(layer: Any, kind: str, x: Any) -> Any:
+    """Enters a fused child directly, so that a pending value can come back from it."""
+    forward = layer._fused_from.forward
+    if layers.is_authors_dsbn(layer, forward):
+        return call_norm(layer, "dsbn", x)
+    is_same_pass = layer._fuse_options is state.options and state.hook is innermost_pack_hook()
+    if is_same_pass and callable(method := rewritten(forward)):
+        result = method(layer, force(x))
+        return _NOTHING if result is None else result
+    return None
+
+
+# By the kind of a layer. Each gives None where the layer must be called as it is.
+_RULES = {
+    "convolution": _call_convolution,
+    "identity": lambda layer, kind, x: x,
+    "dropout": _call_dropout,
+    "pool": lambda layer, kind, x: layer.forward(
+        force(x)
+    ),  # in a shortcut, it leaves the branch pending
+    "fused": _call_fused,
+    **dict.fromkeys(layers.NORMS, call_norm),
+    **dict.fromkeys(layers.ACTIVATIONS, _call_activation),
+}
+_NOTHING = object()  # stands for a child's own result of None
 
 
 def _call_batch_norm(
@@ -222,8 +246,14 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """function(x, ...). The argument and the result may be pending."""
     kind, result = type(function), None
     if isinstance(function, nn.Module):
-        if not (args or kwargs) and is_bypassable(function):
-            return _call_layer(function, x)
+        if (
+            not (args or kwargs)
+            and (name := layers.kind_of(kind.forward))
+            and is_bypassable(function)
+        ):
+            result = _RULES[name](function, name, x)
+            if result is not None:
+                return None if result is _NOTHING else result
     elif kind is MethodType:
         if hasattr(type(function.__self__), "_fused_from") and callable(
             method := rewritten(function.__func__)

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from cdkernels._internals import SetAside, innermost_pack_hook, parameter_of
+from cdkernels._internals import SetAside, innermost_pack_hook, parameter_of, version_of
 from cdkernels.nn.dsbn import normalize_branches
 from cdkernels.nn.fusion.layouts import Layouts, is_channels_last
 from cdkernels.ops import conv as convolution
@@ -58,34 +57,44 @@ class Training(NamedTuple):
 
 
 state = State()
-# For the report. By norm, or by the running mean of `F.batch_norm`: its last pattern, or why it had none.
-patterns, reasons = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+# For the report, by the id of a norm: the pattern of its last call, or why that was not fused.
+outcomes: dict[int, str] = {}
 PATTERNS = [
     ["norm" + add + (name and f" + {name}") for name, _ in ACTIVATIONS] for add in ("", " + add")
 ]
-_frozen: Any = weakref.WeakKeyDictionary()  # by convolution: its filters, scale and shift
+_frozen: Any = weakref.WeakKeyDictionary()  # by convolution, what `_prepared` has made
+
+
+def note(owner: Any, outcome: str) -> None:
+    """`owner` is a norm, or the running mean that `F.batch_norm` got. A weak dictionary would be slower."""
+    if id(owner) not in outcomes:
+        weakref.finalize(owner, outcomes.pop, id(owner), None)
+    outcomes[id(owner)] = outcome
 
 
 def _prepared(
     conv: nn.Conv2d, norm: Fixed | None, algorithm: int, dtype: torch.dtype
 ) -> tuple[Any, ...]:
+    """The filters, scale and shift."""
     weight, bias = parameter_of(conv, "weight"), parameter_of(conv, "bias")
-    is_kept = state.options is not None and state.options.frozen
-    key = algorithm, dtype, weight.data_ptr(), id(norm and norm.mean)
-    if is_kept and (known := _frozen.get(conv)) and known[0] == key:
-        return known[1]
-    terms = (
-        norm.scale_and_shift(bias) if norm else (None, None if bias is None else dense_float(bias))
+    known = (
+        _frozen.setdefault(conv, {}) if state.options is not None and state.options.frozen else {}
     )
-    if is_kept and algorithm == convolution.WINOGRAD:  # it reads this layout sooner
-        weight = weight.contiguous(memory_format=torch.channels_last)
-    prepared = convolution.filters_of(weight.to(dtype), algorithm), *terms
-    if is_kept:
-        _frozen[conv] = key, prepared
-    return prepared
+    stamp = weight.data_ptr(), weight.is_inference() or version_of(weight), id(norm and norm.mean)
+    if (kept := known.get((algorithm, dtype))) is None or kept[0] != stamp:
+        terms = (
+            norm.scale_and_shift(bias)
+            if norm
+            else (None, None if bias is None else dense_float(bias))
+        )
+        kept = known[algorithm, dtype] = (
+            stamp,
+            (convolution.filters_of(weight.to(dtype), algorithm), *terms),
+        )
+    return kept[1]
 
 
-def forget_frozen(module: nn.Module, *_: Any) -> None:
+def forget_frozen(module: nn.Module) -> None:
     _frozen.pop(module, None)
 
 
@@ -121,11 +130,12 @@ class Pending:
     def finish(self, activation: int = NONE, slopes: Tensor | float | None = None) -> Tensor:
         if self.value is None:
             state.waiting.remove(self)
-            if state.layouts is None and state.recipes is None:
-                self.value = self._run(activation, slopes, None)
-            else:
-                with SetAside(state.layouts, state.recipes):
+            layouts, recipes = state.layouts, state.recipes
+            if layouts is not None or recipes is not None:
+                with SetAside(layouts, recipes):
                     self.value = self._run(activation, slopes, _active_layouts())
+            else:
+                self.value = self._run(activation, slopes, None)
             self.x = self.residual = None
         return self.value
 
@@ -138,7 +148,9 @@ class Pending:
         def is_seen_channels_last(tensor: Tensor) -> bool:
             return is_channels_last(tensor) and not (layouts and layouts.is_marked(tensor))
 
-        wanted = is_seen_channels_last(x) or (conv is not None and is_channels_last(conv.weight))
+        wanted = is_seen_channels_last(x) or (
+            conv is not None and is_channels_last(parameter_of(conv, "weight"))
+        )
         if conv is None:
             out = self._normalized(x, None, activation, slopes)
         else:
@@ -175,7 +187,7 @@ class Pending:
         if (
             is_foldable
             and not torch.is_grad_enabled()
-            and self._is_addend(window.output_shape(x, outputs), x)
+            and self._is_addend(convolution.output_shape(x, window, outputs), x)
         ):
             assert not isinstance(norm, Training)
             filters, scale, shift = _prepared(conv, norm, window.algorithm, x.dtype)
@@ -229,7 +241,7 @@ class Pending:
 
     def _note(self, has_add: bool, activation: int) -> None:
         if self.owner is not None:
-            patterns[self.owner] = PATTERNS[has_add][activation]
+            note(self.owner, PATTERNS[has_add][activation])
 
 
 def _per_channel(slopes: Tensor | float, channels: int, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What became of each norm."""
 
+import re
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ from torch import nn
 from cdkernels._internals import is_bypassable
 from cdkernels.nn.fusion import layers, links
 from cdkernels.nn.fusion.install import Fused, is_any_norm, original_class, why_class_must_stay
-from cdkernels.nn.fusion.pending import patterns, reasons
+from cdkernels.nn.fusion.pending import outcomes
 
 NOT_CALLED_YET = "norm; a call will show what joins it"
+NOT_REACHED = "no fused forward has called it in a way that the kernel takes"
 memory_shares: Any = weakref.WeakKeyDictionary()  # by model, where it was fused with an example
 
 
@@ -51,11 +53,17 @@ def norms_of(
         yield from norms_of(child, f"{path}.{name}" if path else name, caller)
 
 
-def keys_of(norm: nn.Module) -> list[Any]:
+def owners_of(norm: nn.Module) -> list[Any]:
     """What a call may have noted a norm's outcome by."""
     return [
-        key for key in (*norm.modules(), getattr(norm, "running_mean", None)) if key is not None
+        owner
+        for owner in (*norm.modules(), getattr(norm, "running_mean", None))
+        if owner is not None
     ]
+
+
+def outcome_of(norm: nn.Module) -> str:
+    return next(filter(None, (outcomes.get(id(owner)) for owner in owners_of(norm))), "")
 
 
 def _obstacle(norm: nn.Module, caller: nn.Module | None) -> str | None:
@@ -89,18 +97,16 @@ def _obstacle(norm: nn.Module, caller: nn.Module | None) -> str | None:
 
 
 def report_on(model: nn.Module) -> FusionReport:
-    norms, fused, skipped = list(norms_of(model)), {}, {}
-    was_called = any(
-        key in patterns or key in reasons for _, norm, _ in norms for key in keys_of(norm)
-    )
+    norms = list(norms_of(model))
+    fused: dict[str, str] = {}
+    skipped: dict[str, str] = {}
+    was_called = any(outcome_of(norm) for _, norm, _ in norms)
     for path, norm, caller in norms:
-        pattern = next((patterns[key] for key in keys_of(norm) if key in patterns), None)
-        reason = _obstacle(norm, caller)
-        if reason is None and pattern is None and was_called:
-            noted = (reasons[key] for key in keys_of(norm) if key in reasons)
-            reason = next(noted, "no fused forward has called it in a way that the kernel takes")
-        if reason is None:
-            fused[path] = pattern or NOT_CALLED_YET
-        else:
-            skipped[path] = reason
+        outcome = (
+            _obstacle(norm, caller)
+            or outcome_of(norm)
+            or (NOT_REACHED if was_called else NOT_CALLED_YET)
+        )
+        is_pattern = re.match(r"norm($| \+|;)", outcome)
+        (fused if is_pattern else skipped)[path] = outcome
     return FusionReport(fused, skipped, memory_shares.get(model))

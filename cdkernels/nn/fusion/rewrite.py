@@ -23,12 +23,23 @@ def _helper(name: str, *arguments: ast.expr, keywords: Any = ()) -> ast.Call:
 
 def _reads(node: ast.AST) -> list[ast.Name]:
     """With the targets of `+=` and its like."""
-    nodes = [
-        n.target if isinstance(n, ast.AugAssign) else n
-        for n in ast.walk(node)
-        if not isinstance(getattr(n, "ctx", None), ast.Store)
-    ]
-    return [n for n in nodes if isinstance(n, ast.Name)]
+    targets = [n.target for n in ast.walk(node) if isinstance(n, ast.AugAssign)]
+    names = (n for n in ast.walk(node) if isinstance(n, ast.Name))
+    return [name for name in names if not isinstance(name.ctx, ast.Store) or name in targets]
+
+
+def _read_counts(statement: Any) -> Counter[str]:
+    """Of a conditional value's two branches, only one runs."""
+
+    def counts(node: ast.AST) -> Counter[str]:
+        return Counter(name.id for name in _reads(node))
+
+    total, value = counts(statement), statement.value
+    return (
+        total - (counts(value.body) & counts(value.orelse))
+        if isinstance(value, ast.IfExp)
+        else total
+    )
 
 
 def _is_link(node: ast.AST) -> bool:
@@ -81,12 +92,12 @@ class Rewriter(ast.NodeTransformer):
         definition.body = self._block(definition.body)
 
     def _spend(self, statement: ast.stmt, overwritten: str | None) -> None:
-        counts = Counter(name.id for name in _reads(statement))
+        """Notes the variables that the statement reads once and for the last time. None ends them all."""
+        counts = _read_counts(statement)
         self._spent = {
             name
             for name in _reads(statement)
-            if (counts[name.id] == 1 and overwritten in (name.id, "*"))
-            or (counts[name.id] == 1 and name in self._last_reads)
+            if counts[name.id] == 1 and (overwritten in (name.id, None) or name in self._last_reads)
         }
 
     def _guarded(self, node: Any) -> Any:
@@ -161,7 +172,7 @@ class Rewriter(ast.NodeTransformer):
                 read = read if target in self._spent else _helper("force", read)
                 new = [ast.Assign([target], _helper("add_in_place", read, self._open(value)))]
             case ast.Return(value) if value is not None and self._may_wait:
-                self._spend(node, "*")
+                self._spend(node, None)
                 node.value = self._open(value)
             case ast.If(test, body, otherwise):
                 node.test, node.body, node.orelse = (

@@ -3,6 +3,7 @@
 csrc/conv/params.h has the three algorithms. The GPU back ends call torch's convolution.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from cdkernels._backends import FUSED_DTYPES, active_instruction_set, has_amx, select
+from cdkernels._backends import FUSED_DTYPES, has_amx, instruction_set_is_portable, select
 from cdkernels._internals import is_observed, mark_without_gradient
 from cdkernels.ops._activations import NONE
 from cdkernels.ops._fused import Launch, apply, fused_op
@@ -19,7 +20,7 @@ from cdkernels.ops._tensors import memory_format
 from cdkernels.ops.conv import reference
 
 DIRECT, DEPTHWISE, WINOGRAD = range(3)
-STRIP = 16
+STRIP, FEWEST_TILES = 16, 6
 
 
 class Window(NamedTuple):
@@ -28,13 +29,15 @@ class Window(NamedTuple):
     stride: int
     padding: int
 
-    def output_shape(self, x: Tensor, outputs: int) -> tuple[int, ...]:
-        rows, _, *sides = x.shape
-        return (
-            rows,
-            outputs,
-            *((s + 2 * self.padding - self.side) // self.stride + 1 for s in sides),
-        )
+
+def output_shape(x: Tensor, window: Sequence[int], outputs: int) -> tuple[int, ...]:
+    (rows, _, height, width), (_, side, stride, padding) = x.shape, window
+    return (
+        rows,
+        outputs,
+        (height + 2 * padding - side) // stride + 1,
+        (width + 2 * padding - side) // stride + 1,
+    )
 
 
 def _computes_in_own_dtype(x: Tensor, *parameters: Tensor) -> bool:
@@ -42,19 +45,13 @@ def _computes_in_own_dtype(x: Tensor, *parameters: Tensor) -> bool:
     if torch.is_autocast_enabled("cpu"):
         are_cast = all(parameter.dtype in FUSED_DTYPES for parameter in parameters)
         return are_cast and x.dtype is torch.get_autocast_dtype("cpu")
-    return x.dtype in FUSED_DTYPES and all(parameter.dtype is x.dtype for parameter in parameters)
-
-
-def _suits_winograd(inputs: int, outputs: int, height: int, width: int) -> bool:
-    """With fewer channels or emptier tiles, the transforms take most of what the products save."""
-    is_wide = min(inputs, outputs) >= 32 and inputs % 16 == outputs % 16 == 0
-    return is_wide and height * width >= 8 * math.ceil(height / 4) * math.ceil(width / 4)
+    return parameters[0].dtype is parameters[-1].dtype is x.dtype
 
 
 def window_for(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Any, groups: int
 ) -> Window | None:
-    """None where torch's convolution serves better. The batch size has no say, so it changes no result.
+    """None where torch's convolution serves better.
 
     Tracers and tensor subclasses get torch's op, which they know, and so does input that torch refuses.
     """
@@ -65,29 +62,42 @@ def window_for(
         or has_torch_function(tensors)
     ):
         return None
-    (_, inputs, height, width), (outputs, each, side, other_side) = x.shape, weight.shape
-    if isinstance(padding, str) or (side, stride[0], padding[0]) != (
-        other_side,
-        stride[-1],
-        padding[-1],
-    ):
+    if isinstance(padding, str) or instruction_set_is_portable():
         return None
-    shape = side, int(stride[0]), int(padding[0])
-    fits = each * groups == inputs and 0 <= shape[2] < side <= min(height, width) + 2 * shape[2]
-    if not (fits and max(shape) < 256 and outputs) or active_instruction_set() == "portable":
+    geometry = tuple(stride), tuple(padding), groups
+    is_float32 = x.dtype is torch.float32
+    if not is_float32 and has_amx():
         return None
-    if groups == 1 and shape == (3, 1, 1) and _suits_winograd(inputs, outputs, height, width):
-        return Window(WINOGRAD, *shape) if x.dtype is torch.float32 or not has_amx() else None
-    if x.dtype is not torch.float32:
-        return None
-    if groups == 1:
-        return Window(DIRECT, *shape)
-    is_depthwise = groups == inputs == outputs and side in (3, 5, 7) and shape[1] <= 2
-    return Window(DEPTHWISE, *shape) if is_depthwise else None
+    return _best_window(x.shape, weight.shape, geometry, is_float32, torch.is_grad_enabled())
 
 
-def _as_stored(x: Tensor) -> Tensor:
-    return x.permute(0, 2, 3, 1).contiguous()
+@functools.lru_cache(4096)
+def _best_window(
+    shape: Sequence[int], of_weight: Sequence[int], geometry: Any, is_float32: bool, trains: bool
+) -> Window | None:
+    (rows, inputs, height, width), (outputs, each, side, other_side), (stride, padding, groups) = (
+        shape,
+        of_weight,
+        geometry,
+    )
+    form = side, int(stride[0]), int(padding[0])
+    fits = each * groups == inputs and 0 <= form[2] < side <= min(height, width) + 2 * form[2]
+    if not (fits and outputs and max(form) < 256) or form != (other_side, stride[-1], padding[-1]):
+        return None
+    # With fewer channels, or fewer or emptier tiles, Winograd's transforms take what its products save.
+    tiles = math.ceil(height / 4) * math.ceil(width / 4)
+    is_wide = min(inputs, outputs) >= 32 and inputs % 16 == outputs % 16 == 0
+    has_enough = height * width >= 8 * tiles and (trains or rows * tiles >= FEWEST_TILES)
+    if groups == 1 and form == (3, 1, 1) and is_wide and has_enough:
+        return Window(WINOGRAD, *form)
+    if is_float32 and groups == 1:
+        return Window(DIRECT, *form)
+    is_depthwise = groups == inputs == outputs and side in (3, 5, 7) and form[1] <= 2
+    return Window(DEPTHWISE, *form) if is_float32 and is_depthwise else None
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
 
 
 def _new_map(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -123,13 +133,19 @@ def conv_forward(
     launch: Launch, x: Tensor, filters: Tensor, window: Sequence[int], outputs: int, gathers: bool,
     scale: Tensor | None, shift: Tensor | None, residual: Tensor | None, activation: int,
     slopes: Tensor | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> list[Tensor]:  # fmt: skip
     """activation(conv(x) scale + shift + residual) and, with `gathers`, its mean and variance."""
-    out = _new_map(x, Window(*window).output_shape(x, outputs))
-    moments = x.new_empty(2 * gathers, outputs, dtype=torch.float32)
-    epilogue = scale, shift, None if residual is None else _as_stored(residual), activation, slopes
-    launch(_as_stored(x), filters, window, *epilogue, _as_stored(out), moments if gathers else None)
-    return out, moments
+    out = _new_map(x, output_shape(x, window, outputs))
+    moments = x.new_empty(2, outputs) if gathers else None
+    epilogue = (
+        scale,
+        shift,
+        None if residual is None else _channels_last(residual),
+        activation,
+        slopes,
+    )
+    launch(_channels_last(x), filters, window, *epilogue, out, moments)
+    return [out] if moments is None else [out, moments]
 
 
 @fused_op
@@ -137,7 +153,7 @@ def conv_input_gradient(
     launch: Launch, upstream: Tensor, filters: Tensor, window: Sequence[int], shape: Sequence[int]
 ) -> Tensor:
     out = _new_map(upstream, shape)
-    launch(_as_stored(upstream), filters, window, _as_stored(out))
+    launch(_channels_last(upstream), filters, window, out)
     return out
 
 
@@ -149,7 +165,7 @@ def conv_filter_gradient(
     out = torch.empty_like(weight, dtype=torch.float32)
     view = _in_kernel_order(out, window[0])
     written = view if view.is_contiguous() else view.new_empty(view.shape)
-    launch(_as_stored(x), _as_stored(upstream), window, written)
+    launch(_channels_last(x), _channels_last(upstream), window, written)
     if written is not view:
         view.copy_(written)
     return out
@@ -159,20 +175,20 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, gathers: bool
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         ctx.window = window
         ctx.save_for_backward(x, weight)
         # Autocast's casts are made here, so the weight's gradient need not pass through 16 bits.
         filters = filters_of(weight.to(x.dtype), window.algorithm)
         shift = None if bias is None else bias.to(x.dtype).float().contiguous()
-        out, moments = conv_forward(
+        out, *moments = conv_forward(
             "cpu", x, filters, window, len(weight), gathers, None, shift, None, NONE, None
         )
-        mark_without_gradient(ctx, moments)
-        return out, moments
+        mark_without_gradient(ctx, *moments)
+        return out, *moments
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
         (x, weight), window = ctx.saved_tensors, ctx.window
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
         upstream = upstream.contiguous(memory_format=torch.channels_last)
@@ -195,5 +211,5 @@ def convolve(
     if select(x) != "cpu":
         return reference.convolve(x, weight, bias, *window[2:]), None
     gathers = gathers and window.algorithm != WINOGRAD
-    out, moments = apply(_Convolve, x, weight, bias, window, gathers)
-    return out, moments if gathers else None
+    results = apply(_Convolve, x, weight, bias, window, gathers)
+    return results[0], results[1] if gathers else None

@@ -148,7 +148,9 @@ def _save_for_backward(
 ) -> None:  # fmt: skip
     ctx.options = backend, frozen, activation, residual is not None, len(affine)
     if (recipes := current_recipes()) is not None and any(ctx.needs_input_grad):
-        recipes.record(out, dsbn_replay, backend, x, moments, residual, activation)
+        recipes.record(
+            out, lambda x, added: dsbn_replay(backend, x, moments, added, activation), x, residual
+        )
     # Without a residual, backward finds the activation's input from x.
     gate = out if activation == RELU and residual is not None else None
     ctx.save_for_backward(x, moments, gate, *affine[: len(affine) // 2])

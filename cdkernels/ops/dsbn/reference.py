@@ -18,14 +18,11 @@ def _batch_norm(x: Tensor, *arguments: Any) -> Tensor:
     a dimension of size 1 that has an unusual stride (torch 2.14).
     """
     is_training = arguments[4]
-    if (
-        not x.is_cpu
-        or x.numel() == 0
-        or not (is_training or (torch.is_grad_enabled() and 1 in x.shape[1:]))
-    ):
+    has_odd_strides = torch.is_grad_enabled() and 1 in x.shape
+    if not (x.is_cpu and x.numel() and (is_training or has_odd_strides)):
         return batch_norm(x, *arguments)
-    by_channel = x.transpose(0, 1)
     if math.prod(x.shape[2:]) == 1:
+        by_channel = x.transpose(0, 1)
         out = batch_norm(by_channel.reshape(1, x.shape[1], -1).contiguous(), *arguments)
         out = out.view(by_channel.shape).transpose(0, 1)
     else:

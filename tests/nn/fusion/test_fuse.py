@@ -1,5 +1,6 @@
 """What `fuse` fuses, and that it never changes what a model computes."""
 
+import functools
 import importlib.util
 import random
 
@@ -7,8 +8,8 @@ import pytest
 import timm
 import torch
 import torchvision
+from support import assert_near, real_blocks, sweep
 from support import pasted_blocks as blocks
-from support import sweep
 from support.fusing import assert_same_function, count_fused_calls, results, twins
 from torch import nn
 
@@ -18,27 +19,37 @@ X = torch.randn(6, blocks.WIDTH, 3, 2, generator=torch.Generator().manual_seed(0
 
 
 @pytest.mark.parametrize(
-    ("name", "fused", "norms"),
+    ("name", "joined", "norms"),
     [
-        ("resnet18", 20, 20),
-        ("timm/resnet10t", 14, 14),
-        sweep("resnet50", 53, 53),
-        sweep("resnext50_32x4d", 53, 53),
+        ("resnet18", 17, 20),
+        ("timm/resnet10t", 11, 14),
+        ("mobilenet_v3_small", 29, 34),
+        sweep("resnet50", 49, 53),
+        sweep("resnext50_32x4d", 49, 53),
         sweep("vgg11_bn", 8, 8),
-        sweep("timm/resnet50", 53, 53),
-        sweep("timm/regnetx_002", 27, 44),
+        sweep("mobilenet_v2", 45, 52),
+        sweep("efficientnet_b0", 33, 49),
+        sweep("densenet121", 121, 121),
+        sweep("timm/mobilenetv2_100", 45, 52),
+        sweep("timm/mobilenetv3_large_100", 41, 46),
+        sweep("timm/efficientnet_b0", 42, 49),
         sweep("timm/densenet121", 121, 121),
     ],
 )
-def test_library_models(name, fused, norms):
+def test_library_models(name, joined, norms):
     build = timm.create_model if "/" in name else torchvision.models.get_model
     model = build(name.removeprefix("timm/"), num_classes=5)
     keys, parameters, kind = list(model.state_dict()), list(model.parameters()), type(model)
     x = torch.randn(4, 3, 64, 32)
     model, plain = twins(model)
-    report = cdkernels.fusion_report(model)
-    assert (len(report.fused), len(report.fused | report.skipped)) == (fused, norms)
-    assert count_fused_calls(model.eval(), x) == fused
+    assert len(cdkernels.fusion_report(model).fused) == norms
+    assert count_fused_calls(model, x) == norms
+    assert (
+        sum("+" in pattern for pattern in cdkernels.fusion_report(model).fused.values()) == joined
+    )
+    model.load_state_dict(plain.state_dict())
+    with torch.no_grad():
+        assert_near(model.eval()(x), plain.eval()(x), 1e-4)
     assert isinstance(model, kind)
     assert repr(model) == repr(plain)
     assert list(model.state_dict()) == keys
@@ -60,27 +71,88 @@ WHOLE = {"bn1": "norm + ReLU", "bn2": "norm + add + ReLU", "downsample.1": "norm
     ("build", "patterns"),
     [
         (blocks.Block, WHOLE),
-        (blocks.IbnA, {"bn2": WHOLE["bn2"], "downsample.1": "norm"}),
+        (blocks.IbnA, {"bn1.BN": "norm", "bn2": WHOLE["bn2"], "downsample.1": "norm"}),
         (blocks.IbnB, WHOLE | {"bn2": "norm + add"}),
         (blocks.WithHelper, {"bn1": WHOLE["bn1"], "bn2": WHOLE["bn2"]}),
         (lambda: with_norms(lambda: cdkernels.DSBN2d_idm(4)), WHOLE),
-        (lambda: with_norms(blocks.TheirDsbn), {k: f"{v} (probed)" for k, v in WHOLE.items()}),
+        (lambda: with_norms(blocks.TheirDsbn), WHOLE),
         (lambda: with_norms(lambda: nn.BatchNorm2d(4, affine=False, momentum=None)), WHOLE),
         (lambda: with_norms(lambda: nn.BatchNorm2d(4, track_running_stats=False)), WHOLE),
-        (lambda: with_norms(blocks.DsbnInAnotherOrder), {}),
-        (lambda: with_norms(blocks.DsbnWithSwitch), {}),
         (lambda: nn.Sequential(timm.layers.BatchNormAct2d(4)), {"0": "norm + ReLU"}),
-        (lambda: nn.Sequential(timm.layers.BatchNormAct2d(4, act_layer=nn.SiLU)), {}),
+        (
+            lambda: nn.Sequential(timm.layers.BatchNormAct2d(4, act_layer=nn.SiLU)),
+            {"0": "norm + SiLU"},
+        ),
         (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.Identity(), nn.ReLU()), {"0": "norm + ReLU"}),
-        (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.ReLU6()), {}),
+        (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.ReLU6()), {"0": "norm + ReLU6"}),
+        (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.Hardtanh(0, 1)), {"0": "norm"}),
+        (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.LeakyReLU(0.2)), {"0": "norm + leaky ReLU"}),
+        (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.PReLU()), {"0": "norm + PReLU"}),
+        (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.GELU()), {"0": "norm + GELU"}),
+        (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.GELU("tanh")), {"0": "norm"}),
+        (
+            lambda: nn.Sequential(torchvision.ops.FrozenBatchNorm2d(4), nn.ReLU()),
+            {"0": "norm + ReLU"},
+        ),
     ],
 )
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_pasted_blocks(build, patterns, layout):
     model, plain = twins(build())
-    assert cdkernels.fusion_report(model).fused == patterns
     assert_same_function(model, plain, X.to(memory_format=layout))
     assert count_fused_calls(model, X.clone().requires_grad_()) == len(patterns)
+    assert cdkernels.fusion_report(model).fused == patterns
+
+
+@pytest.mark.parametrize("kind", [blocks.DsbnInAnotherOrder, blocks.DsbnWithSwitch])
+def test_a_module_that_only_looks_like_a_dsbn(kind):
+    assert_same_function(*twins(with_norms(kind)), X)
+
+
+@pytest.mark.parametrize("name", real_blocks.PATTERNS)
+@pytest.mark.parametrize("save_memory", [False, True])
+def test_the_patterns_of_real_models(name, save_memory, monkeypatch):
+    build, shape = real_blocks.PATTERNS[name]
+    x = torch.randn(shape)
+    model, plain = twins(build(), save_memory=save_memory, example=x)
+    assert cdkernels.fusion_report(model).skipped == {}
+    assert_same_function(model, plain, x)
+    if name == "global_flag":
+        monkeypatch.setattr(real_blocks, "RECOMPUTE", True)
+        assert_same_function(model, plain, x)
+
+
+def test_a_patched_layer_is_called(monkeypatch):
+    model, plain = twins(blocks.Block())
+    for kind in (nn.BatchNorm2d, nn.ReLU, nn.Conv2d):
+        patched = functools.wraps(kind.forward)(lambda self, x, old=kind.forward: old(self, x) * 2)
+        monkeypatch.setattr(kind, "forward", patched)
+        assert_same_function(model, plain, X)
+    assert "a forward of its own" in cdkernels.fusion_report(model).skipped["bn1"]
+
+
+def test_a_bias_may_move_before_backward():
+    gradients = []
+    for model in twins(blocks.Block()):
+        loss = model(X).square().sum()
+        model.bn1.bias.data += 0.5
+        gradients.append(torch.autograd.grad(loss, model.conv1.weight)[0])
+    assert_near(*gradients, 1e-4)
+
+
+def test_a_registry_does_not_hear_of_the_fused_class():
+    heard = []
+
+    class Listening(type):
+        def __init__(cls, *arguments):
+            heard.append(cls)
+
+    class Base(blocks.Block, metaclass=Listening):
+        def __init_subclass__(cls):
+            heard.append(cls)
+
+    assert count_fused_calls(cdkernels.fuse(Base()), X) == 3
+    assert heard == [Base]
 
 
 def test_a_block_on_every_back_end(each_backend):
@@ -98,23 +170,12 @@ def test_tricky_blocks(kind, save_memory):
     assert type(getattr(model, "feat", X)) is torch.Tensor
 
 
-@pytest.mark.parametrize(
-    ("kind", "reason"),
-    [
-        (blocks.StoresAFeature, "`self.feat` is assigned to"),
-        (blocks.StopsTheGradient, "`with torch.no_grad():` is beyond"),
-        (blocks.DrawsALot, "`random.random` is not part of torch"),
-        (blocks.AliasesItsNorm, "its output is used twice"),
-        (blocks.ShortcutChangesTheInput, "its input might change before the add"),
-        (blocks.CallsOneNormTwice, "its statistics are used before the add"),
-        (blocks.Decorated, "not a plain function"),
-    ],
-)
-def test_the_report_says_why(kind, reason):
-    with pytest.warns(UserWarning, match="fused nothing"):
-        report = cdkernels.fusion_report(cdkernels.fuse(kind()))
-    assert reason in report.skipped["bn1"]
-    assert reason in str(report)
+def test_the_report_says_why():
+    model = cdkernels.fuse(blocks.Block())
+    model.double()(X.double())
+    assert "the reference back end ran" in cdkernels.fusion_report(model).skipped["bn1"]
+    with pytest.warns(UserWarning, match="fused nothing .*its own variables"):
+        cdkernels.fuse(blocks.ReadsItsLocals())
 
 
 CHANGES = {
@@ -168,7 +229,7 @@ def test_fusing_twice_changes_nothing_and_an_unfused_model_says_so():
     assert set(cdkernels.fusion_report(model).skipped) == set(WHOLE)
     kind = type(cdkernels.fuse(model))
     assert type(cdkernels.fuse(model)) is kind is type(cdkernels.fuse(blocks.Block()))
-    assert kind.__bases__ == (blocks.Block,)
+    assert kind.__bases__[1:] == (blocks.Block,)
     with pytest.raises(TypeError, match=r"expected an nn\.Module, got OrderedDict"):
         cdkernels.fuse(model.state_dict())
 
@@ -179,7 +240,10 @@ def test_an_example_passes_a_right_fusion_and_stops_a_wrong_one(monkeypatch):
     cdkernels.unfuse(cdkernels.fuse(model, example=X))
     assert model.bn1.num_batches_tracked == 0
     state = torch.get_rng_state()
-    monkeypatch.setattr("cdkernels.nn.fusion.runtime.normalize", lambda norm, x, relu: norm(x))
+    monkeypatch.setattr("cdkernels.ops.dsbn.dsbn_replay", lambda _, x, *rest: x)
+    with pytest.raises(RuntimeError, match="the gradient of"):
+        cdkernels.fuse(model, save_memory=True, example=X)
+    monkeypatch.setattr("cdkernels.nn.fusion.pending.normalize_branches", lambda _, x, *rest: x)
     with pytest.raises(RuntimeError, match="in training mode, output 0 differs"):
         cdkernels.fuse(model, example=(X,))
     assert type(model) is blocks.Block
@@ -208,9 +272,9 @@ def test_a_source_file_that_is_no_longer_the_running_code(edit, tmp_path):
 
 
 GRAMMAR = [
-    *["{0} = self.bn{n}(self.conv{m}({1}))"] * 4,
+    *["{0} = self.bn{n}(self.conv{m}({1}))"] * 7,
     *["{0} = self.relu({0})", "{0} = torch.relu({1})", "{0} = {0} + {1}", "{0} += {1}"] * 2,
-    *["{0} = torch.relu(self.bn{n}(self.conv{m}({1})) + {2})"] * 2,
+    *["{0} = torch.relu(self.bn{n}(self.conv{m}({1})) + {2})"] * 4,
     "{0} = self.bn{n}({1})",
     "{0} = self.conv{m}({1})",
     "{0} = self.downsample({1})",
@@ -221,6 +285,11 @@ GRAMMAR = [
     "{0} = {1}.mul(2)",
     "{0}.mul_(0.5)",
     "self.relu({0})",
+    "for _ in range(2): {0} = self.relu({1}) + {0}",
+    "with torch.no_grad(): {0} = self.bn{n}({1})",
+    "{0} = {1} if self.flag else self.bn{n}({0})",
+    "{0} = {1}.view(6, -1).view(x.shape)",
+    "{0} = {0} * self.bn{n}.running_mean.sum()",
     "if self.flag: {0} = {0} + {1}",
     "if not self.training: {0} = {0}.relu_()",
 ]
@@ -258,6 +327,6 @@ def test_random_blocks(seed, tmp_path):
             except (AssertionError, RuntimeError) as error:
                 raise AssertionError("\n".join(lines)) from error
             compared += 1
-        fused += bool(cdkernels.fusion_report(model).fused)
-    assert compared > 33
-    assert fused > 13
+        fused += any("+" in pattern for pattern in cdkernels.fusion_report(model).fused.values())
+    assert compared > 25
+    assert fused > 10

@@ -14,6 +14,7 @@ from support.fusing import assert_same_function, count_fused_calls, results, twi
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
+from torchvision.models.feature_extraction import create_feature_extractor
 
 import cdkernels
 
@@ -53,9 +54,9 @@ def test_hooks_see_and_change_what_they_would(pair, path, before):
 
 def test_the_report_follows_a_hook(pair):
     model = pair[0]
-    with model[4].relu.register_forward_hook(lambda *_: None):
+    with model[4].bn1.register_forward_hook(lambda *_: None):
         assert "hook" in cdkernels.fusion_report(model).skipped["4.bn1"]
-        assert count_fused_calls(model, X) == NORMS - 3
+        assert count_fused_calls(model, X) == NORMS - 1
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
         assert count_fused_calls(model, X) == 0
     assert count_fused_calls(model, X) == len(cdkernels.fusion_report(model).fused) == NORMS
@@ -174,3 +175,12 @@ def test_distributed_data_parallel(pair, tmp_path):
             assert_all_near(results(pair[0], X, wrapped), results(pair[1], X), 1e-4)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_feature_extractor_gets_a_norms_own_output():
+    layers = blocks.conv(), nn.BatchNorm2d(4), nn.ReLU(), blocks.conv()
+    got, want = (
+        create_feature_extractor(m, {"1": "norm", "3": "out"})(X)
+        for m in twins(nn.Sequential(*layers).eval())
+    )
+    assert_all_near(got, want)

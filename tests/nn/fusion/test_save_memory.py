@@ -1,11 +1,13 @@
 import copy
 import gc
-import itertools
+import importlib
 
+import numpy as np
 import pytest
+import timm
 import torch
 import torchvision
-from support import assert_identical, sweep
+from support import assert_all_near, assert_identical, sweep
 from support import pasted_blocks as blocks
 from support.fusing import randomised, results, twins
 from support.live_memory import LiveBytes, activation_bytes
@@ -15,7 +17,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cdkernels
-from cdkernels.ops import _replay
+from cdkernels.ops import _recipes
+
+install_module = importlib.import_module("cdkernels.nn.fusion.install")
 
 
 def chain(length=3):
@@ -55,11 +59,91 @@ def test_gradients_are_the_same_bit_for_bit(dtype, layout, variant, fused):
         assert_identical(*(results(twin, x) for twin in saving_and_not(model)))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, sweep(torch.bfloat16)], ids=str)
-def test_resnet50_holds_little_more_than_its_convolutions_outputs(dtype):
-    model, x = torchvision.models.resnet50(num_classes=4), torch.randn(4, 3, 128, 64)
-    held, _ = activation_bytes(model, x, dtype)
-    assert activation_bytes(cdkernels.fuse(model, save_memory=True), x, dtype)[0] < 0.56 * held
+@pytest.mark.filterwarnings("ignore:cdkernels.fuse fused nothing")
+@pytest.mark.parametrize(
+    ("name", "share"),
+    [
+        ("resnet50", 0.55),
+        ("mobilenet_v2", 0.38),
+        ("timm/vit_tiny_patch16_224", 0.66),
+        sweep("efficientnet_b0", 0.35),
+        sweep("densenet121", 0.26),
+        sweep("convnext_tiny", 0.53),
+        sweep("swin_t", 0.68),
+    ],
+)
+def test_a_model_holds_little_more_than_its_heavy_ops_outputs(name, share):
+    build = timm.create_model if "/" in name else torchvision.models.get_model
+    model, x = build(name.removeprefix("timm/"), num_classes=4), torch.randn(2, 3, 224, 224)
+    eager, _ = activation_bytes(model, x)
+    saving, fused = saving_and_not(model)
+    assert_identical(results(saving, x), results(fused, x))
+    assert activation_bytes(saving, x)[0] < share * eager
+
+
+def test_the_report_gives_the_memory_saved_on_the_example():
+    report = cdkernels.fusion_report(cdkernels.fuse(chain(), save_memory=True, example=images()))
+    assert 0.3 < report.memory < 0.7
+    assert f"{1 - report.memory:.0%} of the activation memory saved" in str(report)
+
+
+def without_gradients(y):
+    with torch.no_grad():
+        y.clamp_(-0.5, 0.5)
+
+
+def through_numpy(y):
+    y.detach().numpy()[:, :, :2] = 0
+
+
+EDITS = {
+    "data": lambda y: y.data.round_(),
+    "no_grad": without_gradients,
+    "numpy": through_numpy,
+    "a view": lambda y: y[:, :2].mul_(2),
+}
+
+
+class Edits(nn.Module):
+    def __init__(self, edit):
+        super().__init__()
+        self.first, self.norm, self.last, self.edit = (
+            blocks.conv(),
+            nn.BatchNorm2d(4),
+            blocks.conv(),
+            edit,
+        )
+
+    def forward(self, x):
+        offset = torch.ones_like(x)
+        y = self.norm(self.first(x)) + offset
+        offset.mul_(3)
+        self.edit(y)
+        return self.last(y)
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_write_in_forward_is_seen(edit, layout):
+    model, plain = twins(Edits(EDITS[edit]), save_memory=True)
+    x = images().to(memory_format=layout)
+    assert_all_near(results(model, x), results(plain, x), 1e-4)
+
+
+def test_a_recipes_input_that_changes_after_forward_raises():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(6, 6)
+
+        def forward(self, x):
+            return self.layer(torch.cat([x, x], 1))
+
+    x = images()
+    loss = cdkernels.fuse(Gated(), save_memory=True)(x).sum()
+    x += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_nothing_outlives_the_step_without_the_garbage_collector():
@@ -77,7 +161,7 @@ def test_nothing_outlives_the_step_without_the_garbage_collector():
 
 def test_a_second_backward_and_a_long_chain():
     x, gradients = images(), []
-    for model in saving_and_not(chain(_replay.LONGEST_CHAIN + 4)):
+    for model in saving_and_not(chain(_recipes.LONGEST_CHAIN + 4)):
         loss = model(x).sum()
         gradients += [torch.autograd.grad(loss, model[0].weight, retain_graph=True) for _ in "12"]
     assert_identical(gradients[:3], gradients[1:])
@@ -101,21 +185,10 @@ def test_an_output_that_changes_before_it_is_saved_is_kept():
     assert_identical(*(results(twin, x) for twin in saving_and_not(nn.Sequential(*layers))))
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_pooling_keeps_a_byte_and_chooses_as_torch_does(layout):
-    x = torch.randint(3, (2, 3, 19, 300)).float()  # with ties
-    x[0, 0, 4, 4:6], x[1, 1, :6, :6] = torch.nan, -torch.inf
-    x = x.to(memory_format=layout)
-    sizes = itertools.product(
-        [2, (3, 2), 16], [None, 1, (2, 3)], [0, 1], [1, (1, 2)], [False, True]
-    )
-    for kernel, stride, padding, dilation, ceil_mode in list(sizes)[::5]:
-        pool = nn.MaxPool2d(kernel, stride, padding, dilation, ceil_mode=ceil_mode)
-        model, plain = twins(pool, save_memory=True)
-        assert_identical(results(model, x), results(plain, x))
-        out = model(x.clone().requires_grad_())
-        assert [saved.nbytes for saved in out.grad_fn.saved_tensors] == [out.numel()]
-    assert_identical(results(model, x[0]), results(plain, x[0]))
+def test_a_pool_whose_size_is_a_numpy_integer():
+    layers = blocks.conv(), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(np.int64(2)), blocks.conv()
+    x = images()
+    assert_identical(*(results(twin, x) for twin in saving_and_not(nn.Sequential(*layers))))
 
 
 @pytest.mark.parametrize(
@@ -123,11 +196,10 @@ def test_pooling_keeps_a_byte_and_chooses_as_torch_does(layout):
     [
         ("checkpoint", lambda model, x: checkpoint(model, x, use_reentrant=False)),
         ("compile", lambda model, x: torch.compile(model, fullgraph=True, backend="eager")(x)),
-        ("reference", lambda model, x: cdkernels.backend("reference")(model)(x)),
     ],
 )
 def test_it_warns_once_where_it_cannot_save(where, call, monkeypatch):
-    monkeypatch.setattr(_replay, "_warned", set())
+    monkeypatch.setattr(install_module, "_warned", set())
     torch.compiler.reset()
     model = saving_and_not(chain(1))[0]
     with pytest.warns(UserWarning, match=where) as caught:

@@ -1,0 +1,90 @@
+"""Without gradients, a convolution applies its norm, add and activation, from live or frozen weights."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from support import GPU, assert_identical, assert_near, sweep
+from support import pasted_blocks as blocks
+from support.fusing import randomised, twins
+
+import cdkernels
+from cdkernels.models.agra import AgraNetwork
+from cdkernels.models.catalogue import create
+from cdkernels.models.dgd import DgdNetwork
+from cdkernels.nn.fusion import frozen_copy
+from cdkernels.ops import conv as convolution
+
+DEVICE = "cuda" if GPU else "cpu"
+X = torch.randn(2, blocks.WIDTH, 5, 4, generator=torch.Generator().manual_seed(0))
+needs_kernels = pytest.mark.skipif(
+    cdkernels._backends.active_instruction_set() == "portable",
+    reason="torch's convolution serves there",
+)
+
+
+@torch.no_grad()
+def test_a_mean_teachers_writes_through_data_are_seen():
+    pair = twins(blocks.Block().eval())
+    for _ in range(2):
+        assert_near(*(model(X) for model in pair))
+        for model in pair:
+            for tensor in filter(torch.is_floating_point, model.state_dict().values()):
+                tensor.data.mul_(1.5)
+
+
+@needs_kernels
+def test_frozen_weights_are_packed_once_and_no_norm_kernel_runs(monkeypatch):
+    model, plain = twins(blocks.Block(), frozen=True, example=X)
+    want = plain.eval()(X)
+    monkeypatch.setattr("cdkernels.nn.fusion.pending.normalize_domains", None)
+    assert_near(model(X), want)
+    monkeypatch.setattr(convolution, "filters_of", None)
+    assert_near(model(X), want)
+    assert cdkernels.fusion_report(model).fused["bn2"] == "norm + add + ReLU"
+
+
+def test_a_frozen_model_refuses_to_train_until_it_is_fused_again():
+    model = pickle.loads(pickle.dumps(cdkernels.fuse(blocks.Block(), frozen=True)))
+    assert not (model.training or model(X).requires_grad)
+    for attempt in (model.train, lambda: model(X.clone().requires_grad_())):
+        with pytest.raises(RuntimeError, match="frozen=True is for inference"):
+            attempt()
+    assert cdkernels.fuse(model).train()(X).requires_grad
+
+
+def test_a_frozen_model_follows_a_loaded_state():
+    model, other = cdkernels.fuse(blocks.Block(), frozen=True), randomised(blocks.Block()).eval()
+    model(X)
+    model.load_state_dict(other.state_dict())
+    assert_near(model(X), other(X))
+
+
+def split_resnet(arch):
+    network = create(arch, 5)
+    network.split_domains(1)
+    return network
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: split_resnet("resnet18"),
+        sweep(lambda: split_resnet("resnet_ibn50a")),
+        lambda: create("timm/test_efficientnet", 5, idm=False),
+        lambda: DgdNetwork("inception", 5, 32, 24, False),
+        sweep(lambda: AgraNetwork("ir18")),
+    ],
+)
+@torch.inference_mode()
+def test_a_frozen_copy_gives_the_features_and_leaves_the_network(build):
+    network = randomised(build()).to(DEVICE)
+    inputs = [torch.randn(3, 3, 32, 24 if isinstance(network, DgdNetwork) else 32, device=DEVICE)]
+    if isinstance(network, AgraNetwork):
+        inputs.append(torch.randint(8, (3, 5, 2), device=DEVICE))
+    before = copy.deepcopy(network)
+    got = frozen_copy(network)(*inputs)
+    assert network.training
+    assert_identical(network.state_dict(), before.state_dict())
+    assert_near(got[0], before.eval()(*inputs)[0], 1e-4)
