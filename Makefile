@@ -5,7 +5,9 @@ NATIVE := $(shell find csrc -type f)
 FAISS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo faiss-gpu || echo faiss)
 INSTALLS := wheel sdist git uv no-compiler compile-error old-torch other-torches
 GPU_PARTS := kernels trainers bench-ops bench-step bench-epoch
-PORTABLE := $(patsubst %,benchmarks/test_%.py,idm dsbn mining dropout agra) -k "stage0-float32 or 512x16x8-n or neck or gaussian or dropout or graph"
+# The sweeps that the manual shows, beside the plain command's cases.
+PUBLISHED := fused_step or inference or one_image or convolution or host_time or msmt17_evaluation or 32621-2048
+BENCH := THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest benchmarks --benchmark-only
 OLDEST_TRITON := .venv/oldest-triton
 
 .PHONY: setup demo test test-slow lint bench figures sanitize faults aarch64 install-all gpu
@@ -45,8 +47,8 @@ lint: setup
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/support/gpu/cuda_host/shim.h
 
 bench: setup
-	THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest benchmarks --benchmark-only --results benchmarks/results/cpu.json
-	THP_MEM_ALLOC_ENABLE=1 CDKERNELS_ISA=portable $(BIN)/pytest $(PORTABLE) --benchmark-only --results benchmarks/results/portable.json
+	$(BENCH) --benchmark-json benchmarks/results/headline.json
+	$(BENCH) --sweeps -m "not headline" -k "$(PUBLISHED)" --benchmark-json benchmarks/results/sweeps.json
 	$(MAKE) figures
 
 figures: setup

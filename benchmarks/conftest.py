@@ -88,7 +88,9 @@ def compare(benchmark, record):
     that it freed itself, as in a training loop, and not those that the contender before it left.
     """
 
-    def run(contenders, device="cpu", rounds=9, warm_up=2, note="", lead_in=False):
+    def run(
+        contenders, device="cpu", rounds=9, warm_up=2, note="", lead_in=False, measures_memory=True
+    ):
         def before(contender):
             if lead_in:
                 contender()
@@ -103,7 +105,13 @@ def compare(benchmark, record):
         baselines = [name for name in samples if results.is_baseline(name)]
         best = sorted(baselines, key=lambda name: statistics.median(samples[name]))[:1]
         record(
-            samples, {name: peak_bytes(contenders[name], device) for name in (OURS, *best)}, note
+            samples,
+            {
+                name: peak_bytes(contenders[name], device)
+                for name in (OURS, *best)
+                if measures_memory
+            },
+            note,
         )
 
     return run

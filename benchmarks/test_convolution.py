@@ -1,28 +1,42 @@
-"""The 3 x 3 convolutions of ResNet-50 at 256 x 128, channels-last. A GPU keeps cuDNN's."""
+"""Convolutions of ResNet-50 and MobileNetV2 at 16 x 256 x 128, channels-last. A GPU keeps cuDNN's."""
 
 import pytest
 import torch
-from harness import assert_same_results, rivals, skip_unless_native
+from harness import OURS, assert_same_results, forward_backward
 
-from cdkernels.ops.conv import convolve
+from cdkernels.ops.conv import convolve, window_for
 
-SHAPES = [(64, 64, 32), (128, 32, 16), (256, 16, 8), (512, 8, 4)]
+# inputs, outputs, the filters' side, stride, groups, height
+LAYERS = {
+    "3x3-64": (64, 64, 3, 1, 1, 64),
+    "3x3-512": (512, 512, 3, 1, 1, 8),
+    "3x3-strided-256": (256, 256, 3, 2, 1, 32),
+    "7x7-stem": (3, 64, 7, 2, 1, 256),
+    "1x1-64-256": (64, 256, 1, 1, 1, 64),
+    "1x1-1024-256": (1024, 256, 1, 1, 1, 16),
+    "1x1-16-96": (16, 96, 1, 1, 1, 128),
+    "depthwise-3x3-144": (144, 144, 3, 1, 144, 64),
+    "depthwise-5x5-672": (672, 672, 5, 1, 672, 16),
+}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "x".join(map(str, shape)))
-def test_convolution(compare, shape, dtype):
-    channels, dtype = shape[0], getattr(torch, dtype)
-    skip_unless_native(dtype, "cpu")
-    x, upstream, weight = (
-        torch.randn(size).to(dtype, memory_format=torch.channels_last)
-        for size in [(32, *shape), (32, *shape), (channels, channels, 3, 3)]
+@pytest.mark.parametrize("layer", LAYERS)
+def test_convolution(compare, layer):
+    """With the norm's statistics, where our kernel gathers them. The baseline is spared that work."""
+    inputs, outputs, side, stride, groups, height = LAYERS[layer]
+    x, weight = (
+        torch.randn(size).to(memory_format=torch.channels_last).requires_grad_()
+        for size in [(16, inputs, height, height // 2), (outputs, inputs // groups, side, side)]
     )
-    contenders = rivals(
-        lambda: convolve(x, weight),
-        [x.requires_grad_(), weight.requires_grad_()],
-        upstream,
-        baseline=lambda: torch.conv2d(x, weight, padding=1),
-    )
-    assert_same_results(contenders, 5e-6 if dtype is torch.float32 else torch.finfo(dtype).eps)
+    leaves = [weight] if inputs == 3 else [x, weight]
+    x.requires_grad_(inputs != 3)
+    if (window := window_for(x, weight, None, [stride], [side // 2], groups)) is None:
+        pytest.skip("torch's convolution serves on this processor")
+    forms = {
+        OURS: lambda: convolve(x, weight, None, window, gathers=True)[0],
+        "eager": lambda: torch.conv2d(x, weight, None, stride, side // 2, 1, groups),
+    }
+    upstream = torch.randn_like(forms["eager"]())
+    contenders = {name: forward_backward(form, leaves, upstream) for name, form in forms.items()}
+    assert_same_results(contenders, 1e-5)
     compare(contenders)

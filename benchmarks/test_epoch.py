@@ -19,7 +19,6 @@ from cdkernels.data.image_set import renumbered
 from cdkernels.data.loading.samplers import identity_batches
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.methods.idm import stages
-from cdkernels.trainers.shared import clustering
 
 BATCH, STEPS = 64, 37  # one pass over the 2,365 training images
 
@@ -109,7 +108,7 @@ def our_epoch(data, size, device, weights, out, monkeypatch):
     def timed_epoch(*arguments):
         timed(stages.Adaptation, "evaluate", "evaluation")
         timed(stages.Adaptation, "_cluster_target", "extraction")
-        timed(clustering, "pseudo_labels", "pseudo-labels")
+        timed(stages, "cluster", "pseudo-labels")
         timed(Run, "_save", "saving")
         timed(Run, "draw", "plots")
         with watch.part("steps"):

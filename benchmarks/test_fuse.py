@@ -1,85 +1,79 @@
-"""A training step of other people's models, channels-last at 256 x 128, before and after `fuse`."""
+"""A training step of other people's models at 256 x 128, before and after `fuse`.
+
+The fused model is as a user builds it, and gets contiguous input. Eager gets both memory formats.
+"""
 
 import copy
-import time
 
 import pytest
 import timm
 import torch
 import torchvision
-from harness import OURS, headline, skip_unless_native
+from harness import LAYOUTS, OURS, headline, skip_unless_native
 from support.live_memory import activation_bytes
-from torch.utils.checkpoint import checkpoint
 
 import cdkernels
 
-OTHERS = ["resnet18", "resnext50_32x4d", "vgg11_bn", "timm/resnet50", "timm/densenet121"]
+MODELS = ["resnet50", "resnext50_32x4d", "mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0"]
+MODELS += ["densenet121", "convnext_tiny", "swin_t", "timm/vit_small_patch16_224"]
 
 
 def build(name, device):
-    make = timm.create_model if "/" in name else torchvision.models.get_model
-    model = make(name.removeprefix("timm/"), num_classes=751)
-    return model.to(device, memory_format=torch.channels_last)
+    if name.startswith("timm/"):
+        return timm.create_model(
+            name.removeprefix("timm/"), num_classes=751, img_size=(256, 128)
+        ).to(device)
+    return torchvision.models.get_model(name, num_classes=751).to(device)
 
 
-def batch(device, rows):
-    rows *= 4 if device == "cuda" else 1
-    return torch.randn(rows, 3, 256, 128).to(device, memory_format=torch.channels_last)
-
-
-def checkpointed(resnet):
-    """torch's activation checkpointing, around the stem and each block."""
-    stem = torch.nn.Sequential(*list(resnet.children())[:4])
-
-    def forward(x):
-        for part in (stem, *resnet.layer1, *resnet.layer2, *resnet.layer3, *resnet.layer4):
-            x = checkpoint(part, x, use_reentrant=False)
-        return resnet.fc(resnet.avgpool(x).flatten(1))
-
-    return forward
-
-
-def stepper(model, images, dtype=torch.float32, forward=None):
+def stepper(model, images, dtype=torch.float32):
     def step():
+        torch.manual_seed(0)
         model.zero_grad()
         with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
-            loss = (forward or model)(images).float().square().mean()
+            loss = model(images).float().square().mean()
         loss.backward()
         return loss.detach()
 
     return step
 
 
-@pytest.mark.parametrize("dtype", [headline(7, "float32"), "bfloat16"])
-def test_fuse_resnet50(compare, device, dtype):
-    dtype = getattr(torch, dtype)
-    skip_unless_native(dtype, device)
-    plain, images = build("resnet50", device), batch(device, 16)
-    fused, start = copy.deepcopy(plain), time.perf_counter()
-    cdkernels.fuse(fused)
-    seconds = time.perf_counter() - start
-    arms = {
-        OURS: (fused, None),
-        "eager": (plain, None),
-        "cdkernels, save_memory": (cdkernels.fuse(copy.deepcopy(plain), save_memory=True), None),
-        "checkpointing": (plain, checkpointed(plain)),
-    }
-    steps = {name: stepper(model, images, dtype, call) for name, (model, call) in arms.items()}
-    torch.testing.assert_close(steps[OURS](), steps["eager"](), rtol=0.05, atol=0)
-    sizes = {name: activation_bytes(model, images, dtype, f) for name, (model, f) in arms.items()}
-    shares = [
-        f"{name} holds {held / sizes['eager'][0]:.3f} with a peak of {peak / sizes['eager'][1]:.3f}"
-        for name, (held, peak) in sizes.items()
-        if name != "eager"
-    ]
-    note = f"of eager's activations, {', '.join(shares)}; fuse took {seconds:.2f} s"
-    compare(steps, device, rounds=3, warm_up=0, note=note, lead_in=True)
+def contenders_for(plain, images, dtype=torch.float32):
+    steps = {OURS: stepper(cdkernels.fuse(copy.deepcopy(plain)), images, dtype)}
+    for name, layout in LAYOUTS.items():
+        model = copy.deepcopy(plain).to(memory_format=layout)
+        steps[f"eager {name}"] = stepper(model, images.to(memory_format=layout), dtype)
+    tolerance = 1e-3 if dtype is torch.float32 else 5e-2
+    torch.testing.assert_close(steps[OURS](), steps["eager nchw"](), rtol=tolerance, atol=0)
+    steps["eager nhwc"]()
+    return steps
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_fuse_other_models(compare, device, name):
-    plain, images = build(name, device), batch(device, 8)
-    fused = cdkernels.fuse(copy.deepcopy(plain))
-    note = str(cdkernels.fusion_report(fused)).splitlines()[0]
-    steps = {OURS: stepper(fused, images), "eager": stepper(plain, images)}
-    compare(steps, device, rounds=9, warm_up=0, note=note, lead_in=True)
+@pytest.mark.filterwarnings("ignore:cdkernels.fuse fused nothing")
+@pytest.mark.parametrize("name", [headline(7, "resnet18"), *MODELS])
+def test_fused_step(compare, device, name):
+    plain, images = (
+        build(name, device),
+        torch.randn(64 if device == "cuda" else 16, 3, 256, 128, device=device),
+    )
+    steps, saving = (
+        contenders_for(plain, images),
+        cdkernels.fuse(copy.deepcopy(plain), save_memory=True),
+    )
+    steps["cdkernels, save_memory"] = stepper(saving, images)
+    ours, eagers = (activation_bytes(model, images) for model in (saving, plain))
+    note = f"save_memory holds {ours[0] / eagers[0]:.3f}, with a peak of {ours[1] / eagers[1]:.3f}"
+    compare(steps, device, rounds=3, warm_up=0, note=note, measures_memory=False)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2"])
+def test_fused_step_of_32(compare, device, name, dtype):
+    skip_unless_native(dtype := getattr(torch, dtype), device)
+    plain, images = build(name, device), torch.randn(32, 3, 256, 128, device=device)
+    steps = contenders_for(plain, images, dtype)
+    if dtype is torch.float32:
+        compiled = torch.compile(plain.to(memory_format=torch.channels_last), dynamic=False)
+        steps["compiled"] = stepper(compiled, images.to(memory_format=torch.channels_last))
+        steps["compiled"]()
+    compare(steps, device, rounds=5, warm_up=0, measures_memory=False)

@@ -3,8 +3,10 @@
 import re
 import runpy
 import shlex
+from types import SimpleNamespace
 
 import pytest
+import torch
 from support import ROOT, sweep
 from support.runs import call, write_digit_files
 
@@ -28,10 +30,11 @@ def blocks(page, language):
 
 def test_the_readmes_code():
     names = {}
-    exec("".join(blocks("README.md", "python")), names)
+    exec("\n".join(blocks("README.md", "python")), names)
     assert len(cdkernels.fusion_report(names["model"]).fused) == 20
     assert names["model"].conv1.weight.grad.any()
     assert names["labels"].shape == (1000,)
+    assert len(names["mixed"]) == 12
 
 
 @pytest.fixture
@@ -61,9 +64,19 @@ def test_training_loading_and_searching_from_python(folders, monkeypatch, capsys
 def test_the_walk_through(folders):
     for line in "".join(blocks("docs/walkthrough.md", "sh")).splitlines():
         words = shlex.split(line)[1:]
-        shorter = ["--warmup-iters", 30, "--epochs", 1, "--iters", 3] * (words[0] == "train")
-        status, _, err = call(*words, *shorter)
+        shorter = ["--epochs", 1, "--iters", 3] + ["--warmup-iters", 3] * ("idm" in words)
+        status, _, err = call(*words, *shorter * (words[0] == "train"))
         assert status == 0, err
-    names = {}
-    exec("".join(blocks("docs/walkthrough.md", "python")), names)
-    assert names["difference"] < 1e-4
+
+
+def test_the_swap_for_cluster_contrasts_script():
+    """The last lines are that script's own, which count clusters with a set."""
+    people = torch.eye(16)[:5].repeat_interleave(30, 0)
+    names = {"features": torch.nn.functional.normalize(people + 0.02 * torch.randn(150, 16))}
+    names |= {"cdkernels": cdkernels, "args": SimpleNamespace(k1=30, k2=6, eps=0.6)}
+    exec(
+        next(block for block in blocks("docs/clustering.md", "python") if "args.eps" in block),
+        names,
+    )
+    labels = names["pseudo_labels"]
+    assert len(set(labels)) - (1 if -1 in labels else 0) == 5

@@ -19,6 +19,8 @@ def test_the_chart():
 
 
 def test_every_result_is_shown():
-    page, rows = publish.PAGES[1].read_text(encoding="utf-8"), publish.load("cpu")["rows"]
-    lines = publish.results.table(rows).splitlines()[2:]
-    assert [line for line in lines if line[: line.index(" | ")] + " | " not in page] == []
+    page = publish.PAGES[1].read_text(encoding="utf-8")
+    starts = (
+        "| {Op} | {Shape} |".format(**line) for line in publish.results.lines(publish.rows_like())
+    )
+    assert [start for start in starts if start not in page] == []

@@ -55,7 +55,7 @@ class LoadedModel:
         return ("features",) if self.classes is None else ("features", "logits")
 
     def frozen(self) -> nn.Module:
-        """A copy for inference. It is made anew when the network's layers, hooks or weights have changed."""
+        """A copy for inference. It is made anew when layers, hooks or weights have changed."""
         if (stamp := state_stamp(self.network)) not in self.frozen_copies:
             self.frozen_copies.clear()
             self.frozen_copies[stamp] = frozen_copy(self.network)

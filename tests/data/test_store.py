@@ -18,7 +18,7 @@ from support.runs import write_digit_files
 from torchvision.transforms import v2
 
 from cdkernels import _distributed
-from cdkernels._files import cache_folder
+from cdkernels._files import cache_folder, make_room, mark_in_use
 from cdkernels.data import read_images
 from cdkernels.data.loading import cache, store
 from cdkernels.data.loading.decoding import Framing
@@ -199,3 +199,14 @@ def test_the_loaders_thread_chooses_its_gpu_before_any_other_call(monkeypatch):
     assert len(list(store.gathered([pixels], [np.zeros((5, 2), np.int64)], device))) == 5
     assert seen == [device] * 15
     assert not hasattr(own, "device")
+
+
+def test_a_full_cache_drops_the_oldest_file_that_is_not_in_use(tmp_path):
+    for age, name in enumerate("abcd"):
+        (tmp_path / name).write_bytes(bytes(10))
+        os.utime(tmp_path / name, (age, age))
+    with (tmp_path / "a").open("rb") as used:
+        mark_in_use(used)
+        os.utime(tmp_path / "a", (0, 0))
+        make_room(list(tmp_path.iterdir()), 30)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["a", "c", "d"]

@@ -174,3 +174,15 @@ def test_a_bad_id_that_only_the_kernel_sees_makes_its_row_nan(each_backend):
 def test_bad_input_names_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_stored_mask_equals_one_that_is_drawn_again():
+    """A small float32 batch on the CPU keeps its mask, and a bfloat16 one draws it in each pass."""
+    layer, masks = cdkernels.DomainGuidedDropout(torch.randn(3, 40), "stochastic"), []
+    for dtype in (torch.float32, torch.bfloat16):
+        torch.manual_seed(1)
+        x = torch.ones(8, 40, dtype=dtype, requires_grad=True)
+        (out := layer(x, torch.arange(8) % 3)).sum().backward()
+        assert torch.equal(out, x.grad)
+        masks.append(out != 0)
+    assert torch.equal(*masks)

@@ -250,3 +250,15 @@ def test_a_compiled_step_may_enqueue_between_graphs():
         x, labels = batch("cpu", 6)
         assert step(x, labels) == cdkernels.TripletLossXBM()(x, labels, *memory.get())
     assert memory.ptr == 6
+
+
+def test_the_soft_margin(each_backend):
+    x = torch.randn(9, 5, device=each_backend.device, requires_grad=True)
+    labels = torch.arange(9, device=each_backend.device) // 3
+    distances, same = (
+        (x[:, None] - x).square().sum(2).clamp(min=1e-12).sqrt(),
+        labels[:, None] == labels,
+    )
+    gaps = distances.where(same, 0).amax(1) - distances.where(~same, torch.inf).amin(1)
+    losses = cdkernels.TripletLoss(None)(x, labels), torch.nn.functional.softplus(gaps).mean()
+    torch.testing.assert_close(*[(loss, *torch.autograd.grad(loss, x)) for loss in losses])

@@ -17,7 +17,7 @@ from cdkernels.data.loading.store import Store, gathered
 
 Inputs = tuple[Tensor, ...]  # a network's arguments
 # On a CPU, a batch is run in pieces of this many pixels per thread, whose maps stay in cache.
-PIXELS_PER_THREAD = 1 << 16
+PIXELS_PER_THREAD = 1 << 17
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ def _rounded_otherwise(model: nn.Module) -> nn.Module:
     twin, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
     for weight in filter(Tensor.is_floating_point, twin.parameters()):
         noise = torch.randn(weight.shape, generator=generator, device="cpu").to(weight)
-        weight += weight * noise * max(torch.finfo(weight.dtype).eps, 4e-6)
+        weight.add_(weight * noise, alpha=max(torch.finfo(weight.dtype).eps, 4e-6))
     return twin
 
 

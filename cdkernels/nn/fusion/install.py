@@ -224,4 +224,4 @@ def install(module: nn.Module, options: Options) -> None:
         is_any_norm(m) or (isinstance(m, nn.Conv2d) and m is not module) for m in module.modules()
     )
     if has_links or (any(options) and any(True for _ in module.children())):
-        module.__class__ = _subclass(type(module), options)
+        module.__class__ = _subclass(original_class(module), options)

@@ -1,4 +1,4 @@
-"""Recognises layers by the function that their call would run, so a patched or overridden one is unknown."""
+"""Recognises layers by the function that their call would run. A patched one is unknown."""
 
 import copy
 import functools
@@ -32,7 +32,7 @@ _KINDS = {
     "cdkernels.nn.fusion.install": {"_subclass": "fused"},
     "cdkernels.nn.dsbn": {"_NormLayer": "own norm"},
 }
-_FUNCTIONS = {
+_FUNCTIONS: dict[Any, int] = {
     **dict.fromkeys((functional.relu, torch.relu, torch.relu_), RELU),
     **{
         functional.relu6: RELU6,

@@ -26,7 +26,7 @@ from cdkernels.nn.fusion.rewrite import PREFIX, Rewriter
 from cdkernels.nn.fusion.source import Refusal, changed_copy
 from cdkernels.ops._activations import RELU
 
-_PLAIN_SEQUENCES = (
+_PLAIN_SEQUENCES: tuple[type, ...] = (
     list,
     tuple,
     range,

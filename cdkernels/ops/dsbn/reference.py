@@ -43,8 +43,9 @@ def normalize_domains(
     """Domain-specific batch norm (Chang et al., CVPR 2019) of x, [N, C, ...].
 
     The rows form D equal domains, and each domain forms `groups` equal groups. `affine` has D
-    weights, then D biases, then any slopes, each [C]. A group is normalised by its own mean and biased variance, or,
-    where its domain is `frozen`, by the `running` statistics: D means, then D variances.
+    weights, then D biases, then any slopes, each [C]. A group is normalised by its own mean and
+    biased variance, or, where its domain is `frozen`, by the `running` statistics: D means, then D
+    variances.
 
         out = activation(weight (x - mean) / sqrt(var + eps) + bias + residual)
 

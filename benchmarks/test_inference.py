@@ -1,0 +1,81 @@
+"""Inference at 256 x 128 beside ONNX Runtime, with the same threads."""
+
+import copy
+import io
+import time
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import torchvision
+from harness import OURS
+from PIL import Image
+
+import cdkernels
+from cdkernels._timing import timed_rounds
+from cdkernels.models.catalogue import create
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def session_of(contents):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(contents, options, ["CPUExecutionProvider"])
+    return lambda x: session.run(None, {session.get_inputs()[0].name: x})[0]
+
+
+def in_turns(contenders, calls):
+    """Each runtime's idle threads spin for a while, and would slow the other's turn."""
+    samples = {name: [] for name in contenders}
+    for _ in range(5):
+        for name, contender in contenders.items():
+            time.sleep(0.1)
+            contender()
+            samples[name] += timed_rounds({name: contender}, calls, warm_up=0)[name]
+    return samples
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@torch.no_grad()
+def test_frozen_inference(record, name, rows):
+    plain, x, file = (
+        torchvision.models.get_model(name).eval(),
+        torch.randn(rows, 3, 256, 128),
+        io.BytesIO(),
+    )
+    torch.onnx.export(plain, (x,), file, dynamo=False)
+    frozen, live = (cdkernels.fuse(copy.deepcopy(plain), frozen=frozen) for frozen in (True, False))
+    run, channels_last = session_of(file.getvalue()), x.to(memory_format=torch.channels_last)
+    plain.to(memory_format=torch.channels_last)
+    contenders = {
+        OURS: lambda: frozen(x),
+        "ONNX Runtime": lambda: torch.from_numpy(run(x.numpy())),
+        "cdkernels, not frozen": lambda: live(x),
+        "eager nhwc": lambda: plain(channels_last),
+    }
+    want = plain(x)
+    assert all(
+        (contender() - want).norm() < 1e-4 * want.norm() for contender in contenders.values()
+    )
+    record(in_turns(contenders, 16 // rows))
+
+
+def test_embedding_one_image(record, tmp_path):
+    torch.save(create("resnet50", 10, idm=False).state_dict(), tmp_path / "model.pth")
+    model = cdkernels.load(tmp_path / "model.pth", device="cpu")
+    model.export(tmp_path / "model.onnx")
+    run = session_of((tmp_path / "model.onnx").read_bytes())
+    picture = Image.fromarray(
+        np.random.default_rng(0).integers(256, size=(300, 120, 3), dtype=np.uint8)
+    )
+    mean, std = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+
+    def by_hand():
+        levels = np.asarray(picture.resize((128, 256), Image.BICUBIC), np.float32) / 255
+        return run(((levels - mean) / std).transpose(2, 0, 1)[None])
+
+    np.testing.assert_allclose(model.embed(picture)[1], by_hand(), atol=1e-4)
+    record(in_turns({OURS: lambda: model.embed(picture), "ONNX Runtime and Pillow": by_hand}, 8))
