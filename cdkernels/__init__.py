@@ -111,4 +111,4 @@ __all__ = [
     "unfuse",
 ]
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -154,8 +154,23 @@ def state_stamp(model: nn.Module) -> tuple[Any, ...]:
 
 
 def convolution_of(conv: nn.Conv2d) -> Any:
-    """The function to which `Conv2d.forward` leaves its work. A subclass may have its own."""
-    return getattr(conv._conv_forward, "__func__", None)
+    """The function to which `Conv2d.forward` leaves its work. A subclass may have its own.
+
+    None for a layer with children, such as a parametrization, which runs at each read of the weight.
+    """
+    return None if conv._modules else getattr(conv._conv_forward, "__func__", None)
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether it is TorchScript, or came from `torch.compile`."""
+    own = getattr(function, "__dict__", ())
+    is_scripted = isinstance(function, torch.jit.ScriptModule | torch.jit.ScriptFunction)
+    return (
+        is_scripted
+        or "_torchdynamo_orig_callable" in own
+        or "_compiled_call_impl" in own
+        or "dynamo_ctx" in own
+    )
 
 
 def is_call_patched() -> bool:

@@ -101,3 +101,9 @@ def test_pickles_find_the_classes_that_have_moved(stored):
     name, module = MOVED[stored]
     pickled = f"c{stored}\n{name}\n.".encode()
     assert pickle.loads(pickled) is getattr(importlib.import_module(module), name)
+
+
+def test_a_fused_model_that_version_0_2_pickled():
+    model, x, want = torch.load(RELEASED / "format2-fused-model.pt", weights_only=False)
+    assert_near(model(x), want)
+    assert cdkernels.fusion_report(model).fused["0.bn2"] == "norm + add + ReLU"

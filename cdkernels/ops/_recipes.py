@@ -98,15 +98,15 @@ class Saved:
     contents: _Contents | None = None
 
     def __init__(self, tensor: Tensor, recipes: "Recipes | None" = None) -> None:
-        with _internals.without_function_modes(), _internals.without_dispatch_modes():
-            self.alias, self._saved_version = tensor.detach(), version_of(tensor)
-            if (
-                recipes is not None
-                and type(tensor) is Tensor
-                and tensor.layout is torch.strided
-                and tensor.ndim > 1
-            ):
-                recipes.choose(self)
+        with _internals.without_function_modes():
+            self._saved_version = version_of(tensor)
+            if not _is_plain(tensor):
+                self.alias = tensor.detach()
+                return
+            with _internals.without_dispatch_modes():
+                self.alias = tensor.detach()
+                if recipes is not None and type(tensor) is Tensor and tensor.ndim > 1:
+                    recipes.choose(self)
 
     def unpack(self) -> Tensor:
         with _internals.without_function_modes():

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from support import GPU, assert_identical, assert_near, sweep
+from timm.layers import freeze_batch_norm_2d
 from torch import distributed, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
 
+import cdkernels
 import cdkernels as ck
 
 Case = namedtuple("Case", "build inputs")
@@ -243,3 +245,21 @@ def test_a_tensor_passed_twice_compiles_as_one_graph(case):
     module, inputs = case.build(), case.inputs(12)
     compiled = torch.compile(copy.deepcopy(module), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(step(compiled, inputs), step(module, inputs))
+
+
+@pytest.mark.parametrize("convert", [nn.SyncBatchNorm.convert_sync_batchnorm, freeze_batch_norm_2d])
+def test_a_converter_cannot_drop_a_norms_relu(convert):
+    convert(nn.Sequential(cdkernels.FusedBatchNorm2d(4)))
+    with pytest.raises(TypeError, match="would lose its ReLU"):
+        convert(nn.Sequential(cdkernels.FusedBatchNorm2d(4, relu=True)))
+
+
+def test_the_authors_call_of_generalized_mean_pooling():
+    x = torch.rand(2, 3, 4, 4) + 0.1
+    want = x.pow(3).mean((2, 3), keepdim=True).pow(1 / 3)
+    torch.testing.assert_close(cdkernels.GeneralizedMeanPooling(3, 1)(x), want)
+
+
+def test_a_cluster_memory_refuses_rows_of_another_shape():
+    with pytest.raises(ValueError, match="239"):
+        cdkernels.ClusterMemory(8, 239).features = torch.randn(161, 8)

@@ -354,3 +354,15 @@ def test_a_running_statistic_of_another_width_raises_and_nothing_moves():
     with pytest.raises(ValueError, match=r"running statistic: expected shape \[5\], got \[4\]"):
         layer(torch.randn(4, 5))
     assert not layer.running_mean.any()
+
+
+@pytest.mark.parametrize("shape", [(64, 8, 32, 32), (65536, 8)], ids=str)
+def test_the_references_variance_survives_a_large_mean_channels_last(shape):
+    x = (torch.randn(shape) + 1000).to(
+        memory_format=torch.channels_last if len(shape) == 4 else torch.preserve_format
+    )
+    with cdkernels.backend("reference"):
+        *_, variance = cdkernels.functional.domain_batch_norm(
+            x, torch.ones(1, 8), torch.zeros(1, 8)
+        )
+    assert_near(variance[0], x.double().transpose(0, 1).flatten(1).var(1), 1e-5)

@@ -195,7 +195,8 @@ def why_class_must_stay(module: nn.Module) -> str | None:
 
 def is_any_norm(module: nn.Module) -> bool:
     """Whether the report lists it. A DSBN counts as one."""
-    is_batch_norm = hasattr(module, "running_mean") and "Instance" not in type(module).__name__
+    is_batch_norm = all(hasattr(module, name) for name in ("running_mean", "running_var", "weight"))
+    is_batch_norm = is_batch_norm and "Instance" not in type(module).__name__
     return is_batch_norm or layers.has_domain_branches(module)
 
 

@@ -17,6 +17,7 @@ from cdkernels._internals import (
     convolution_of,
     innermost_pack_hook,
     is_bypassable,
+    is_compiled,
     without_function_modes,
 )
 from cdkernels.nn.dsbn import ranks_of
@@ -26,6 +27,7 @@ from cdkernels.nn.fusion.rewrite import PREFIX, Rewriter
 from cdkernels.nn.fusion.source import Refusal, changed_copy
 from cdkernels.ops._activations import RELU
 
+_NOTHING = object()  # stands for a child's own result of None
 _PLAIN_SEQUENCES: tuple[type, ...] = (
     list,
     tuple,
@@ -198,6 +200,10 @@ def _call_dropout(layer: Any, kind: str, x: Any) -> Any:
     return None if layer.training and layer.p else x
 
 
+def _or_nothing(result: Any) -> Any:
+    return _NOTHING if result is None else result
+
+
 def _call_fused(layer: Any, kind: str, x: Any) -> Any:
     """Enters a fused child directly, so that a pending value can come back from it."""
     forward = layer._fused_from.forward
@@ -205,8 +211,7 @@ def _call_fused(layer: Any, kind: str, x: Any) -> Any:
         return call_norm(layer, "dsbn", x)
     is_same_pass = layer._fuse_options is state.options and state.hook is innermost_pack_hook()
     if is_same_pass and callable(method := rewritten(forward)):
-        result = method(layer, force(x))
-        return _NOTHING if result is None else result
+        return _or_nothing(method(layer, force(x)))
     return None
 
 
@@ -219,10 +224,10 @@ _RULES = {
         force(x)
     ),  # in a shortcut, it leaves the branch pending
     "fused": _call_fused,
+    "sequence": lambda layer, kind, x: _or_nothing(_sequence_forward(layer, x)),
     **dict.fromkeys(layers.NORMS, call_norm),
     **dict.fromkeys(layers.ACTIVATIONS, _call_activation),
 }
-_NOTHING = object()  # stands for a child's own result of None
 
 
 def _call_batch_norm(
@@ -263,7 +268,14 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = _call_batch_norm(x, *args, **kwargs)
     elif type(x) is Pending and (kind is FunctionType or kind is BuiltinFunctionType):
         result = _activated(x, layers.activation_of_call(function, args, kwargs))
-    return function(settled(x), *args, **kwargs) if result is None else result
+    if result is not None:
+        return result
+    x = settled(x)
+    if state.layouts is None or not is_compiled(function):
+        return function(x, *args, **kwargs)
+    state.layouts.restore_all(x, args, kwargs)  # no mode can follow compiled code
+    with SetAside(state.layouts, None):
+        return function(x, *args, **kwargs)
 
 
 def call_method(x: Any, name: str) -> Any:

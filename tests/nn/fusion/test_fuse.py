@@ -12,6 +12,7 @@ from support import assert_near, real_blocks, sweep
 from support import pasted_blocks as blocks
 from support.fusing import assert_same_function, count_fused_calls, results, twins
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 import cdkernels
 
@@ -85,6 +86,7 @@ WHOLE = {"bn1": "norm + ReLU", "bn2": "norm + add + ReLU", "downsample.1": "norm
         ),
         (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.Identity(), nn.ReLU()), {"0": "norm + ReLU"}),
         (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.ReLU6()), {"0": "norm + ReLU6"}),
+        (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.Sequential(nn.ReLU())), {"0": "norm + ReLU"}),
         (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.Hardtanh(0, 1)), {"0": "norm"}),
         (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.LeakyReLU(0.2)), {"0": "norm + leaky ReLU"}),
         (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.PReLU()), {"0": "norm + PReLU"}),
@@ -188,6 +190,10 @@ CHANGES = {
     "instance forward": lambda block: setattr(block.bn1, "forward", torch.sin),
     "frozen": lambda block: block.bn2.requires_grad_(False),
     "no statistics": lambda block: block.bn1._buffers.update(running_mean=None, running_var=None),
+    "spectral norm": lambda block: (
+        torch.manual_seed(0),
+        spectral_norm(block.conv1, n_power_iterations=1),
+    ),
     "dsbn": cdkernels.convert_dsbn,
     "sync": nn.SyncBatchNorm.convert_sync_batchnorm,
     "timm's freeze": timm.layers.freeze_batch_norm_2d,

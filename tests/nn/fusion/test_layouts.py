@@ -1,5 +1,7 @@
 """A contiguous model runs channels-last within, and its code sees the strides that it always saw."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import assert_all_near
@@ -21,6 +23,13 @@ class Between(nn.Module):
 
     def forward(self, x):
         self.kept = [self.first(x)]
+        if isinstance(self.step, str):
+            compile_ = (
+                torch.jit.script
+                if self.step == "script"
+                else partial(torch.compile, backend="eager")
+            )
+            return compile_(flattened)(self.kept[0])
         return self.step(self, self.kept[0])
 
 
@@ -30,7 +39,13 @@ def doubled_through_a_view(_, y):
     return y
 
 
+def flattened(y):
+    return y.view(4, -1) * 2
+
+
 STEPS = {
+    "TorchScript": "script",
+    "torch.compile": "compile",
     "view": lambda m, y: m.second(y.view(4, 2, 4, -1).transpose(1, 2).reshape(y.shape)).view(4, -1),
     "a write through a view": doubled_through_a_view,
     "a random mask": lambda m, y: m.second(nn.functional.dropout(y)),
