@@ -76,7 +76,7 @@ def test_duke_personx_and_unreal(tmp_path):
     touch(tmp_path / "x/bounding_box_train", ["1_c10s1.jpg", "1_c11s1.jpg", "2_c3s1.jpg"])
     assert read_domain(tmp_path / "x").splits["train"].cameras.tolist() == [1, 2, 0]
     touch(tmp_path / "x/bounding_box_train", ["holiday.jpg"])
-    with pytest.raises(InputError, match=r"holiday\.jpg: expected a name"):
+    with pytest.raises(InputError, match=r"holiday\.jpg is of another kind"):
         read_domain(tmp_path / "x").check_labels()
     touch(tmp_path / "u", ["unreal_v1.1/a b.jpg", "unreal_v1.1/c.jpg"])
     touch(

@@ -117,8 +117,8 @@ def test_two_readings_are_refused(names, message, tmp_path):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["c1/1_c1.jpg", "c1/2_c1.jpg", "c2/1_c2.jpg"], "cameras.* folders:"),
-        (["1/1_c1.jpg", "1/1_c2.jpg", "2/copy.jpg"], r"copy\.jpg has another kind"),
+        (["c1/1_c1.jpg", "c1/2_c1.jpg", "c2/1_c2.jpg"], "names give other ids.* market-names:"),
+        (["1/1_c1.jpg", "1/1_c2.jpg", "2/copy.jpg"], r"copy\.jpg is of another kind"),
         (["Ann/1.png", "ann/1.png"], "'Ann' and 'ann' differ only by case"),
     ],
 )

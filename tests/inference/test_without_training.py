@@ -33,7 +33,8 @@ def test_a_model_of_timm_gives_its_pooled_features(trunk, size):
     pixels = np.random.default_rng(0).integers(256, size=(50, 30, 3), dtype=np.uint8)
     own = trunk.pretrained_cfg
     resized = Image.fromarray(pixels).resize(
-        tuple(size.values())[::-1] or own["input_size"][1:], Image.BICUBIC
+        tuple(size.values())[::-1] or own["input_size"][1:],
+        Image.Resampling[own["interpolation"].upper()],
     )
     x = (
         torch.tensor((np.asarray(resized) / 255 - own["mean"]) / own["std"])

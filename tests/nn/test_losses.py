@@ -87,7 +87,9 @@ def test_a_batch_that_is_not_three_domains_is_an_error():
         )
 
 
-def test_several_gpus_without_groups_warn(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    with pytest.warns(UserWarning, match="several GPUs"):
-        assert cdkernels.BridgeProbLoss(5).groups == 1
+def test_several_gpus_without_groups_raise(monkeypatch):
+    monkeypatch.setattr("cdkernels.nn.bridge._may_be_data_parallel", lambda _: True)
+    arguments = torch.zeros(6, 5), torch.zeros(4).long(), torch.ones(2)
+    cdkernels.BridgeProbLoss(5, groups=1)(*arguments)
+    with pytest.raises(ValueError, match="groups: several GPUs"):
+        cdkernels.BridgeProbLoss(5)(*arguments)

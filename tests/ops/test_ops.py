@@ -154,8 +154,11 @@ def test_backward_keeps_the_back_end_of_forward(sample, fused):
 
 
 @over(DIFFERENTIABLE)
-def test_double_backward_raises(sample, fused):
+def test_double_backward_works_or_raises(sample, fused):
     output, leaves = summed_call(sample, fused.device)
+    if sample.name.startswith("conv"):
+        assert torch.autograd.grad(output.sum(), leaves, create_graph=True)[0].requires_grad
+        return
     with pytest.raises(RuntimeError, match="no double backward"):
         torch.autograd.grad(output.sum(), leaves, create_graph=True)
 

@@ -77,6 +77,7 @@ def taped(monkeypatch):
         for module, (x,) in zip(modules, samples, strict=True):
             module.forward = taped_forward(module, x)
 
+    monkeypatch.setattr("cdkernels.ops.conv.window_for", lambda *_: None)  # a GPU has torch's too
     monkeypatch.setattr(graphs, "check_device", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "make_graphed_callables", make_graphed_callables)
     monkeypatch.setattr(Tape, "replays", 0)

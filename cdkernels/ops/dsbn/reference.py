@@ -8,7 +8,7 @@ from torch.nn.functional import batch_norm
 
 from cdkernels._internals import is_transformed
 from cdkernels.ops._activations import activated
-from cdkernels.ops._tensors import accumulation_dtype, memory_format
+from cdkernels.ops._tensors import accumulation_dtype, dense_map, memory_format
 
 
 def _batch_norm(x: Tensor, *arguments: Any) -> Tensor:
@@ -21,6 +21,11 @@ def _batch_norm(x: Tensor, *arguments: Any) -> Tensor:
     has_odd_strides = torch.is_grad_enabled() and 1 in x.shape
     if not (x.is_cpu and x.numel() and (is_training or has_odd_strides)):
         return batch_norm(x, *arguments)
+    if x.requires_grad and not (
+        x.is_contiguous() or is_transformed() or torch.compiler.is_compiling()
+    ):
+        x = dense_map(x)
+        x = x.as_strided(x.shape, x.stride())  # its gradient then has these strides too
     if math.prod(x.shape[2:]) == 1:
         by_channel = x.transpose(0, 1)
         out = batch_norm(by_channel.reshape(1, x.shape[1], -1).contiguous(), *arguments)

@@ -41,6 +41,8 @@ class Description:
 
     def write(self, folder: Path) -> None:
         entries = {"method": self.method, **self.settings, "data": self.data}
+        if "data" in self.settings:  # that key has the digests
+            entries["data_path"] = self.settings["data"]
         entries |= {"diverged_at": self.diverged_at, "start_scores": self.start_scores}
         entries |= {"format_version": FORMAT_VERSION}
         write_text(folder / SETTINGS, json.dumps(entries, indent=2) + "\n")
@@ -65,6 +67,8 @@ def read_description(folder: Path) -> Description | None:
         raise InputError(f"{file}: not the settings of a run ({error})") from error
     check_version(file, version := entries.pop("format_version", 0))
     method, data = entries.pop("method", None), entries.pop("data", None)
+    if "data_path" in entries:
+        entries["data"] = entries.pop("data_path")
     diverged_at, scores = entries.pop("diverged_at", []), entries.pop("start_scores", {})
     has_notes = isinstance(diverged_at, list) and isinstance(scores, dict)
     if not (method and (data is None or _is_data_record(data)) and has_notes):

@@ -317,7 +317,7 @@ def random_lines(rng):
 @pytest.mark.parametrize("seed", [0, *map(sweep, range(1, 30))])
 def test_random_blocks(seed, tmp_path):
     rng, compared, fused = random.Random(seed), 0, 0
-    for index in range(40):
+    for index in range(50):
         lines = random_lines(rng)
         model, plain = twins(imported(tmp_path / f"b{index}.py", lines)(), save_memory=index % 2)
         for flag in (True, False):

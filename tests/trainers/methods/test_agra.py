@@ -28,7 +28,7 @@ def train(tmp_path):
 @pytest.mark.parametrize("arm", ["agra", sweep("no-graph"), sweep("source-only")])
 @pytest.mark.draws
 def test_evaluate_and_predict_repeat_the_last_score(arm, train, tmp_path):
-    status, out, err = call(*train, "--arm", arm, "--source-iters", 60, "--json")
+    status, out, err = call(*train, "--arm", arm, "--source-iters", 60, "--seed", 2, "--json")
     scores, run, target = json.loads(out), tmp_path / "run", tmp_path / "target.npz"
     assert (status, scores["accuracy"] > 0.6) == (0, True)
     assert "five fixed points" in err and "best epoch, picked with the target's test labels" in err

@@ -127,7 +127,7 @@ def test_the_cluster_command_takes_cameras_and_names_from_the_data(train, tmp_pa
     assert "need --data" in failure(*command)
     assert "has 200 rows, but" in failure(*command, "--data", data, "--split", "gallery")
     assert "gives none" in failure(
-        *command, "--data", write_digits(tmp_path / "b.npz", train_camids=None)
+        *command, "--data", write_digits(tmp_path / "b.npz", 900, train_camids=None)
     )
     write_digit_files(tmp_path / "others" / "train", ["{row}.png"] * 200)
     assert "row 0 of" in failure(*command, "--data", tmp_path / "others")

@@ -30,7 +30,8 @@ def test_evaluate_repeats_the_last_score_of_each_arm(arm, train, tmp_path):
 def test_fused_and_reference_trainers_agree_on_every_term(train, tmp_path):
     logs = []
     for backend in ("auto", "reference"):
-        options = "--warmup-iters", 0, "--epochs", 4, "--iters", 1, "--use-xbm", "--lr", 3.5e-4
+        # Adam turns rounding in a near-zero gradient into a whole step, which can move a cluster's edge.
+        options = "--warmup-iters", 0, "--epochs", 4, "--iters", 1, "--use-xbm", "--lr", 2e-5
         result(*train, *options, "--backend", backend, "--out", tmp_path / backend)
         logs.append(history(tmp_path / backend))
     terms = "loss", "ce", "triplet", "xbm", "bridge_prob", "bridge_feat", "diversity", "clusters"
