@@ -28,15 +28,8 @@ from cdkernels.nn.fusion.source import Refusal, changed_copy
 from cdkernels.ops._activations import RELU
 
 _NOTHING = object()  # stands for a child's own result of None
-_PLAIN_SEQUENCES: tuple[type, ...] = (
-    list,
-    tuple,
-    range,
-    nn.ModuleList,
-    nn.Sequential,
-    type({}.values()),
-    type({}.items()),
-)
+_DICT_VIEWS: set[type] = {type({}.values()), type({}.items())}
+_PLAIN_SEQUENCES = {list, tuple, range, nn.ModuleList, nn.Sequential, *_DICT_VIEWS}
 
 
 def force(value: Any) -> Any:
@@ -104,14 +97,8 @@ def add_in_place(first: Any, second: Any) -> Any:
 
 
 def backend_for(x: Any) -> str:
-    if (
-        type(x) is not Tensor
-        or not x.is_floating_point()
-        or x.numel() == 0
-        or x.layout is not torch.strided
-    ):
-        return "reference"
-    return select(x)
+    is_plain = type(x) is Tensor and x.layout is torch.strided
+    return select(x) if is_plain and x.is_floating_point() and x.numel() else "reference"
 
 
 def _backend_unseen(x: Any) -> str:
@@ -140,18 +127,12 @@ def _normalized(
     owner: Any, norm: Fixed | Training | str, x: Any, ranks: tuple[int, ...]
 ) -> Pending | None:
     """None where the norm must be called as it is."""
-    for other in state.waiting:  # statistics must move in the order of the calls
-        if other.owner is owner or (
-            other.owner is not None and Tensor in (type(owner), type(other.owner))
-        ):
-            settle()
-            break
-    if (
-        type(x) is Pending
-        and x.value is x.norm is x.residual is None
-        and 4 in ranks
-        and not isinstance(norm, str)
-    ):
+    # Statistics must move in the order of the calls. A bare running mean may be any norm's.
+    others = [other.owner for other in state.waiting if other.owner is not None]
+    if others and any(other is owner or Tensor in (type(owner), type(other)) for other in others):
+        settle()
+    is_convolution = type(x) is Pending and x.value is x.norm is x.residual is None
+    if is_convolution and 4 in ranks and not isinstance(norm, str):
         x.norm, x.owner = norm, owner
         return x
     if (backend := _backend_unseen(x := force(x))) == "reference":
@@ -169,19 +150,14 @@ def _normalized(
 def _activated(x: Any, activation: layers.Activation | None) -> Tensor | None:
     if activation is None or type(x) is not Pending or not x.takes_activation(activation[0]):
         return None
-    if (
-        isinstance(activation[1], Tensor)
-        and torch.is_autocast_enabled(x.x.device.type)
-        and x.x.itemsize == 4
-    ):
-        return None  # autocast would narrow a PReLU's result
+    is_prelu = isinstance(activation[1], Tensor)
+    if is_prelu and torch.is_autocast_enabled(x.x.device.type) and x.x.itemsize == 4:
+        return None  # autocast would narrow its result
     return x.finish(*activation)
 
 
 def call_norm(layer: Any, kind: str, x: Any) -> Any:
-    if (
-        type(layer) is nn.BatchNorm2d and layer.training and kind == "norm"
-    ):  # most norms of most models
+    if type(layer) is nn.BatchNorm2d and layer.training and kind == "norm":  # the usual case
         return _normalized(layer, Training((layer,), None), x, (4,))
     first = layer if isinstance(layer, nn.BatchNorm2d) else getattr(layer, "BN_T", layer)
     ranks = (4,) if "frozen" in kind else ranks_of(first)
@@ -220,9 +196,7 @@ _RULES = {
     "convolution": _call_convolution,
     "identity": lambda layer, kind, x: x,
     "dropout": _call_dropout,
-    "pool": lambda layer, kind, x: layer.forward(
-        force(x)
-    ),  # in a shortcut, it leaves the branch pending
+    "pool": lambda layer, kind, x: layer.forward(force(x)),  # leaves other values pending
     "fused": _call_fused,
     "sequence": lambda layer, kind, x: _or_nothing(_sequence_forward(layer, x)),
     **dict.fromkeys(layers.NORMS, call_norm),
@@ -251,25 +225,18 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """function(x, ...). The argument and the result may be pending."""
     kind, result = type(function), None
     if isinstance(function, nn.Module):
-        if (
-            not (args or kwargs)
-            and (name := layers.kind_of(kind.forward))
-            and is_bypassable(function)
-        ):
+        name = None if args or kwargs else layers.kind_of(kind.forward)
+        if name and is_bypassable(function):
             result = _RULES[name](function, name, x)
-            if result is not None:
-                return None if result is _NOTHING else result
-    elif kind is MethodType:
-        if hasattr(type(function.__self__), "_fused_from") and callable(
-            method := rewritten(function.__func__)
-        ):
+    elif kind is MethodType and hasattr(type(function.__self__), "_fused_from"):
+        if callable(method := rewritten(function.__func__)):
             return method(function.__self__, force(x), *args, **kwargs)
     elif function is batch_norm:
         result = _call_batch_norm(x, *args, **kwargs)
     elif type(x) is Pending and (kind is FunctionType or kind is BuiltinFunctionType):
         result = _activated(x, layers.activation_of_call(function, args, kwargs))
     if result is not None:
-        return result
+        return None if result is _NOTHING else result
     x = settled(x)
     if state.layouts is None or not is_compiled(function):
         return function(x, *args, **kwargs)
