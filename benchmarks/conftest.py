@@ -71,7 +71,7 @@ def record(benchmark, request):
         line = results.lines(ROWS[-len(samples) :])[0]
         terminal.write_line(f"{op} {shape}: {line['Time']}  {line['Speed-up']}")
 
-    benchmark.skipped = True  # the fixture itself stays unused, and would warn of that
+    benchmark._mode = "rows"  # the fixture itself stays unused, and would warn of that
     return add
 
 

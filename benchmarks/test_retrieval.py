@@ -14,7 +14,7 @@ from cdkernels.retrieval.knn.search import most_similar
 
 @pytest.mark.parametrize("shape", [headline(6, "12936x2048")])
 def test_pseudo_labels(measure_once, device, shape):
-    """At the size of Market-1501's training set. The floor is the product of the features alone."""
+    """At the size of Market-1501's training set."""
     x = identity_features(torch.randint(751, (12936,)), 2048).to(device)
     cdkernels.pseudo_labels(x[:500])  # imports and first-use checks
 
@@ -25,7 +25,6 @@ def test_pseudo_labels(measure_once, device, shape):
     contenders = {
         OURS: lambda: cdkernels.pseudo_labels(x),
         "dense steps": lambda: dense.pseudo_labels(x.cpu()),
-        "floor": lambda: (x @ x.T)[0, 0].item(),
     }
     measure_once(contenders, device, check)
 

@@ -71,7 +71,7 @@ void copy_and_pool_planes(const T* x, T* copy, int64_t channels, int64_t positio
   for (int64_t c = 0; c < channels; ++c, x += positions, copy += positions) {
     Vec sum{}, top = broadcast(-kInfinity);
     for_each_vector(positions, [&](int64_t i, auto lanes) {
-      const Vec v = load(x + i, lanes);
+      const Vec v = load_ahead(x + i, lanes);
       write(copy + i, v, lanes, stream);
       sum += v;
       top = maximum(top, pad(v, lanes, -kInfinity));
@@ -159,12 +159,12 @@ float unmix(const IdmBackward& p, int64_t pair, int64_t first, int64_t count) {
     const auto add_mixed = [&](int64_t to, float lam) {
       for_each_vector(std::min(kRun, count - at), [&](int64_t i, auto lanes) {
         const Vec mixed = load(grad + 2 * half + at + i, lanes);
-        write(grad_x + to + i, load(grad + to + i, lanes) + lam * mixed, lanes, stream);
+        write(grad_x + to + i, load_ahead(grad + to + i, lanes) + lam * mixed, lanes, stream);
       });
     };
     for_each_vector(std::min(kRun, count - at), [&](int64_t i, auto lanes) {
-      sum += load(grad + 2 * half + at + i, lanes) *
-             (load(x + at + i, lanes) - load(x + half + at + i, lanes));
+      sum += load_ahead(grad + 2 * half + at + i, lanes) *
+             (load_ahead(x + at + i, lanes) - load_ahead(x + half + at + i, lanes));
     });
     if constexpr (kGradX) {
       add_mixed(at, lam_s);
