@@ -69,7 +69,7 @@ def test_cameras_are_used_where_known_and_guessed_for_upright_crops(method):
 
 def test_the_settings_that_prevent_a_collapse_stay():
     faces, people = chosen("agra", blank(9, 48, 48)), chosen("idm", blank(9, 128, 64))
-    assert (faces.tie_domains, faces.swap_sides, people.mu2) == (True, True, 0.01)
+    assert (faces.tie_domains, faces.swap_sides, people.mu2, people.mu3) == (True, True, 0.01, 10)
 
 
 def test_backgrounds_stand_in_for_cameras():

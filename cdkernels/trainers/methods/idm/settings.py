@@ -12,8 +12,10 @@ class IdmSettings(ClusteringSettings):
     method: ClassVar[str] = "idm"
     recipes: ClassVar[dict[str, dict[str, Any]]] = {
         # The bridge loss on features is 0 where nothing is mixed. At the paper's weight it drives the
-        # mixing weight there within a few steps.
-        "auto": PHOTOGRAPHS | AUTO_CLUSTERING | {"mu2": 0.01, "warmup_iters": 0, "eval_step": 4},
+        # mixing weight there within a few steps. On photographs it also takes a stronger diversity loss.
+        "auto": PHOTOGRAPHS
+        | AUTO_CLUSTERING
+        | {"mu2": 0.01, "mu3": 10.0, "warmup_iters": 0, "eval_step": 4},
         "small": {"mu2": 0.01},
         "paper": {
             "arch": "resnet50_idm",
