@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import Tensor
 
 from cdkernels._console import say
 from cdkernels._errors import InputError
@@ -13,7 +14,7 @@ from cdkernels.cli._shared import number_or_auto
 from cdkernels.inference.devices import resolve_device
 from cdkernels.retrieval._inputs import as_matrix, check_counts
 from cdkernels.retrieval.automatic import centred, cluster_counts, suited_neighbours, widest_radius
-from cdkernels.retrieval.index import neighbourhoods
+from cdkernels.retrieval.index import Neighbourhoods, neighbourhoods
 from cdkernels.retrieval.jaccard import check_radius
 from cdkernels.retrieval.knn.neighbours import ENGINES
 from cdkernels.retrieval.knn.rows import as_unit_rows
@@ -106,6 +107,22 @@ def _cameras(
     return None, "no cameras"
 
 
+def _neighbourhoods(
+    arguments: argparse.Namespace, features: Tensor, images: "NamedImages | None", is_auto: bool
+) -> Neighbourhoods:
+    """With a radius of auto the defaults are the trainers', and otherwise those of `pseudo_labels`."""
+    cameras, their_origin = _cameras(arguments, images, is_auto)
+    rows = as_unit_rows(features.to(resolve_device(arguments.device)))
+    variant, k1 = ("spcl", suited_neighbours(len(rows))) if is_auto else ("idm", 30)
+    variant = arguments.jaccard or (variant if cameras is None else "camera")
+    k1 = k1 if arguments.k1 is None else arguments.k1
+    is_centred = is_auto if arguments.centre is None else arguments.centre
+    say(f"--jaccard {variant} --k1 {k1} --{'' if is_centred else 'no-'}centre, with {their_origin}")
+    definition = for_clustering(variant, len(rows), k1, arguments.k2, cameras)
+    rows = centred(rows, cameras) if is_centred else rows
+    return neighbourhoods(rows, definition, arguments.engine, progress=sys.stderr.isatty())
+
+
 def _write_labels(
     path: Path, labels: dict[float | str, np.ndarray], images: "NamedImages | None"
 ) -> None:
@@ -126,45 +143,20 @@ def run(arguments: argparse.Namespace) -> None:
         check_is_new_folder(arguments.folders)
     features = as_matrix("features", open_matrix(arguments.features))
     images = _embedded_images(arguments, len(features))
-    cameras, their_origin = _cameras(arguments, images, is_auto)
-
-    rows = as_unit_rows(features.to(resolve_device(arguments.device)))
-    if is_centred := is_auto if arguments.centre is None else arguments.centre:
-        rows = centred(rows, cameras)
-    variant = arguments.jaccard or (
-        "camera" if cameras is not None else "spcl" if is_auto else "idm"
-    )
-    k1 = (
-        arguments.k1
-        if arguments.k1 is not None
-        else suited_neighbours(len(rows))
-        if is_auto
-        else 30
-    )
-    say(f"--jaccard {variant} --k1 {k1} --{'' if is_centred else 'no-'}centre, with {their_origin}")
-    definition = for_clustering(variant, len(rows), k1, arguments.k2, cameras)
-    found = neighbourhoods(rows, definition, arguments.engine, progress=sys.stderr.isatty())
-    clustered = (
-        dict(
-            zip(
-                fixed,
-                zip(fixed, found.clusters(fixed, arguments.min_samples), strict=True),
-                strict=True,
-            )
-        )
-        if fixed
-        else {}
-    )
+    found = _neighbourhoods(arguments, features, images, is_auto)
+    labels_at = dict(zip(fixed, found.clusters(fixed, arguments.min_samples), strict=True))
+    chosen = None
     if is_auto:
-        clustered["auto"] = widest_radius(found, arguments.min_samples)
-    results = {name: clustered[name][1] for name in radii}
+        chosen, labels_at["auto"] = widest_radius(found, arguments.min_samples)
+    results = {eps: labels_at[eps] for eps in radii}
 
     if arguments.folders and images is not None:
         link_into_folders(arguments.folders, results[radii[0]], images)
     _write_labels(arguments.out, results, images)
-    for eps, labels in map(clustered.__getitem__, radii):
+    for eps, labels in results.items():
         count, outliers, largest = cluster_counts(labels).values()
-        print(f"eps {eps}: {count} clusters, {outliers} outliers, largest cluster {largest}")
+        radius = chosen if eps == "auto" else eps
+        print(f"eps {radius}: {count} clusters, {outliers} outliers, largest cluster {largest}")
     if arguments.plot and images is not None:
         from cdkernels.plots.clusters import plot_clusters
         from cdkernels.plots.figures import try_drawing

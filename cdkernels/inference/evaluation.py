@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cdkernels import _distributed
 from cdkernels._console import say
 from cdkernels._errors import InputError
-from cdkernels.data.faces.classes import relabelled
+from cdkernels.data.faces.classes import relabelled, shares_a_class
 from cdkernels.data.image_set import Domain
 from cdkernels.data.loading.loader import ImageLoader, LoaderOptions
 from cdkernels.data.summary import has_match, why_unscorable, without_junk
@@ -148,8 +148,15 @@ def _evaluate_classifier(model: LoadedModel, data: Domain, plot: Path | None) ->
     return class_scores(*outcome)
 
 
+def _has_the_models_classes(data: Domain, classes: list[str] | None) -> bool:
+    """Otherwise its labels are identities, which a classifier's features can retrieve too."""
+    if classes is None or "query" in data.splits:
+        return False
+    return data.id_names is None or shares_a_class(data.id_names, classes)
+
+
 def evaluate(model: LoadedModel, data: Domain, rerank: bool | str, plot: Path | None) -> Scores:
-    if model.takes_landmarks or (model.classes is not None and "query" not in data.splits):
+    if model.takes_landmarks or _has_the_models_classes(data, model.classes):
         if rerank:
             raise InputError(
                 "`rerank` is for re-identification models, and this one is a classifier"

@@ -30,6 +30,16 @@ def first_levels(weights: str, arch: str) -> dict[str, Any]:
     return {name: stored[name] for name in ("normalization", "mean", "std") if name in stored}
 
 
+def first_shape(weights: str, arch: str | None) -> dict[str, Any]:
+    """The network and the input size of the run that gives the first weights, if one does."""
+    folder = str(Path(weights).expanduser())
+    stored = load_checkpoint(Path(folder)).get("settings", {}) if _is_run(folder) else {}
+    if not stored or arch not in (None, stored["arch"]):
+        return {}
+    shape = {name: stored[name] for name in ("arch", "height", "width")}
+    return shape | {"last_stride": stored.get("last_stride", 1)}
+
+
 def first_network(build: Callable[[Weights], Network], weights: str, arch: str) -> Network:
     """`build` takes a trunk's weights. From an earlier run, every part that both have is loaded."""
     if not _is_run(weights):

@@ -17,7 +17,7 @@ from cdkernels.data.readers.layouts import split_layout, with_layout
 from cdkernels.data.survey import Survey
 from cdkernels.inference.devices import resolve_device
 from cdkernels.models.backbones import is_backbone
-from cdkernels.trainers.first_weights import first_levels
+from cdkernels.trainers.first_weights import first_levels, first_shape
 from cdkernels.trainers.options import checked, option, option_of
 
 Data = Mapping[str, Sequence[Domain]]  # the sets that each data setting names
@@ -203,10 +203,11 @@ class Settings:
         if given.get("recipe", "auto") != "auto":
             return cls.from_recipe(**given)
         survey = Survey.of([domain.split("train") for sets in data.values() for domain in sets])
-        if survey.is_small or given.get("arch") == "small" or "auto" not in cls.recipes:
+        shape = first_shape(given.get("weights", "none"), given.get("arch"))
+        if survey.is_small or (shape | given).get("arch") == "small" or "auto" not in cls.recipes:
             say("recipe auto chose the recipe small")
             return cls.from_recipe(**given | {"recipe": "small"})
-        suited = cls.suited_to(data, survey, given)
+        suited = shape | cls.suited_to(data, survey, shape | given)
         settings = cls.from_recipe(**suited | given | {"recipe": "auto"})
         names = [name for name in cls.recipes["auto"] | suited if name not in given]
         say(
@@ -222,12 +223,9 @@ class Settings:
             given["weights"] = str(Path(given["weights"]).expanduser())
         given = {"recipe": "small"} | given  # without data, there is nothing for auto to go by
         values = cls.recipes[given["recipe"]] | given
-        if (
-            "weights" not in given
-            and not is_backbone(values.get("arch", cls.arch).removesuffix("_idm"))
-            and given["recipe"] == "auto"
-        ):
-            values["weights"] = "none"  # a method's own trunks have none to fetch
+        has_weights_to_fetch = is_backbone(values.get("arch", cls.arch).removesuffix("_idm"))
+        if given["recipe"] == "auto" and not has_weights_to_fetch:
+            values["weights"] = given.get("weights", "none")
         if "normalization" not in given:
             own = first_levels(values.get("weights", cls.weights), values.get("arch", cls.arch))
             if own or given.keys() & {"mean", "std"}:

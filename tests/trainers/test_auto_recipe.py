@@ -112,6 +112,7 @@ def test_a_run_prints_and_stores_its_choices_and_resumes_with_them(train, tmp_pa
     first, _ = history(tmp_path / "run")
     assert first["clusters"] >= 4 <= first["largest_cluster"]
     assert cdkernels.load(tmp_path / "run").network.layer4[0].conv1.stride == (2, 2)
+    assert chosen("supervised", blank(9, 256, 128), weights=str(tmp_path / "run")).height == 32
 
 
 def test_with_too_few_clusters_a_run_stops_and_keeps_its_model(train, tmp_path):

@@ -28,6 +28,10 @@ def _plain(name: str) -> str:
     return _SAME.get(name.casefold(), name.casefold())
 
 
+def shares_a_class(names: Sequence[str], classes: Sequence[str]) -> bool:
+    return not set(map(_plain, names)).isdisjoint(map(_plain, classes))
+
+
 def class_names(source: Domain, count: int) -> list[str]:
     """The network's classes, from the source alone. Named expressions take AGRA's order."""
     if count > MOST_CLASSES:

@@ -69,12 +69,8 @@ def _new_pass(options: Options, inputs: Any) -> Iterator[list[Any]]:
         elif options.save_memory and torch.is_grad_enabled() and recipes is None:
             _cannot_save("inside a checkpoint or other saved-tensor hooks")
         layouts = stack.enter_context(Layouts()) if has_layouts else None
-        state.options, state.hook, state.layouts, state.recipes = (
-            options,
-            innermost_pack_hook(),
-            layouts,
-            recipes,
-        )
+        state.options, state.hook = options, innermost_pack_hook()
+        state.layouts, state.recipes = layouts, recipes
         try:
             yield results
         finally:

@@ -27,3 +27,17 @@ def test_classes_are_learnt_predicted_and_exported(tmp_path):
     cdkernels.load(run).export(tmp_path / "model.pt")
     assert len(torch.load(tmp_path / "model.pt")["classifier.weight"]) == 3
     assert "mAP" in result("evaluate", run, "--data", write_digits(tmp_path / "people.npz"))
+
+
+def test_a_classifier_scores_labels_that_it_never_saw_as_identities(tmp_path):
+    result(
+        "train",
+        "supervised",
+        "--data",
+        write_classes(tmp_path / "a.npz", names=["cat", "dog", "eel"]),
+        "--out",
+        tmp_path / "run",
+        *BRIEF,
+    )
+    others = write_classes(tmp_path / "b.npz", names=["ann", "bo", "cy"])
+    assert result("evaluate", tmp_path / "run", "--data", others)["mAP"] > 0.8
