@@ -6,7 +6,7 @@ FAISS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo faiss-gpu || echo faiss)
 INSTALLS := wheel sdist git uv no-compiler compile-error old-torch other-torches
 GPU_PARTS := kernels trainers bench-ops bench-step bench-epoch
 # The sweeps that the manual shows, beside the plain command's cases.
-PUBLISHED := fused_step or inference or one_image or convolution or host_time or msmt17_evaluation or 32621-2048
+PUBLISHED := (fused_step and not bfloat16) or inference or one_image or convolution or ResNet-50 or msmt17_evaluation or 32621-2048
 BENCH := THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest benchmarks --benchmark-only
 OLDEST_TRITON := .venv/oldest-triton
 
