@@ -142,6 +142,17 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def is_only_reference(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor, view or array refers to the storage."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
+def frees_saved_tensors() -> bool:
+    """Whether the running backward pass is the last over its graph, and no tracer follows it."""
+    is_traced = torch.compiler.is_compiling() or is_observed()
+    return not (is_traced or torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def state_stamp(model: nn.Module) -> tuple[Any, ...]:
     """Changes with a model's layers, hooks and tensors, unless those are written through `.data`."""
     stamp: list[Any] = []

@@ -65,6 +65,23 @@ def test_every_kind_of_hook_is_noticed(kind):
             assert not _internals.is_called_plainly(layer)
 
 
+def test_a_storages_references_are_counted():
+    tensor = torch.zeros(4)
+    storage, array = tensor.untyped_storage(), tensor[1:].numpy()
+    del tensor
+    assert not _internals.is_only_reference(storage)
+    del array
+    assert _internals.is_only_reference(storage)
+
+
+def test_a_retained_graph_is_noticed():
+    y, seen = torch.ones((), requires_grad=True) * 2, []
+    y.register_hook(lambda _: seen.append(_internals.frees_saved_tensors()))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert seen == [False, True]
+
+
 def test_saved_tensor_hooks_and_versions():
     assert _internals.innermost_pack_hook() is None
     with torch.autograd.graph.saved_tensors_hooks(abs, print):

@@ -175,7 +175,7 @@ void InputGradient<Algorithm::depthwise>::run() const {
     copy(static_cast<const float*>(filters) + (taps - 1 - tap) * channels, channels,
          turned.data() + tap * channels);
   }
-  const Geometry backward{g.out, g.in, g.kernel, 1, g.kernel - 1 - g.padding, g.dtype, false};
+  const Geometry backward{g.out, g.in, g.kernel, 1, g.kernel - 1 - g.padding, g.dtype};
   convolve({backward, upstream, turned.data(), {}, out, nullptr}, g.stride);
 }
 

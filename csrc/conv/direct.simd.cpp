@@ -10,8 +10,10 @@ namespace cdk {
 namespace {
 
 constexpr int64_t kBlockPixels = 8 * kTileRows;  // they meet each part of the filters in cache
-constexpr int64_t kChunk = 256;                  // the terms that are summed in registers
-constexpr int64_t kLine = 16;                    // floats
+// About this many terms are summed in registers. Their part of the filters fits the first-level
+// cache.
+constexpr int64_t kChunk = kLanes == 16 ? 128 : 256;
+constexpr int64_t kLine = 16;  // floats
 
 bool is_pointwise(const Geometry& g) { return g.kernel == 1 && g.stride == 1 && g.padding == 0; }
 
@@ -148,25 +150,33 @@ struct Tile {
   float* out;
   int64_t out_stride, columns;
   bool accumulates;
-  const float* upcoming;  // a line of it is requested with each term
+  const float* upcoming;              // a line of it is requested with each term
+  const Epilogue* epilogue;           // null unless these are the last terms
+  int64_t first_pixel, first_column;  // for the epilogue
 };
 
-template <int kVectors>
+template <int kRows, int kVectors>
 CDK_LOOP void multiply_strips(const Tile& t) {
   const auto for_each_sum = [](const auto& f) {
 #pragma GCC unroll 6
-    for (int r = 0; r < kTileRows; ++r) {
+    for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) f(r, v);
     }
   };
-  const float* left[kTileRows];  // a short tile repeats its last row
-  for (int r = 0; r < kTileRows; ++r)
+  const float* left[kRows];  // a short tile repeats its last row
+  for (int r = 0; r < kRows; ++r)
     left[r] = t.left + std::min<int64_t>(r, t.rows - 1) * t.left_stride;
   float* const out = t.out;
   const int64_t stride = t.out_stride, strip = t.strip_stride;
+  const Epilogue* const e = t.epilogue;
+  const float* const residual = e && e->residual ? static_cast<const float*>(e->residual) +
+                                                       t.first_pixel * stride + t.first_column
+                                                 : nullptr;
   for_each_sum([&](int r, int v) { __builtin_prefetch(out + r * stride + v * kLanes, 1); });
-  Vec sums[kTileRows][kVectors] = {};
+  if (residual)
+    for_each_sum([&](int r, int v) { __builtin_prefetch(residual + r * stride + v * kLanes); });
+  Vec sums[kRows][kVectors] = {};
   const float *right = t.right, *upcoming = t.upcoming;
   for (int64_t k = 0, depth = t.depth; k < depth; ++k, right += kStrip, upcoming += kLine) {
     __builtin_prefetch(upcoming, 0, 2);
@@ -175,17 +185,31 @@ CDK_LOOP void multiply_strips(const Tile& t) {
           broadcast(left[r][k]) * load(right + v * kLanes / kStrip * strip + v * kLanes % kStrip);
     });
   }
-  const auto write = [&, accumulates = t.accumulates](int r, int v, auto lanes) {
-    float* const place = out + r * stride + v * kLanes;
-    store(place, accumulates ? sums[r][v] + load(place, lanes) : sums[r][v], lanes);
+  const auto total = [&, accumulates = t.accumulates](int r, int v, auto lanes) {
+    return accumulates ? sums[r][v] + load(out + r * stride + v * kLanes, lanes) : sums[r][v];
   };
-  if (t.rows == kTileRows && t.columns == kVectors * kLanes) {
-    return for_each_sum([&](int r, int v) { write(r, v, AllLanes{}); });
+  const auto write = [&](int r, int v, auto lanes) {
+    store(out + r * stride + v * kLanes, total(r, v, lanes), lanes);
+  };
+  if (t.rows < kRows || t.columns < kVectors * kLanes) {
+    for_each_sum([&](int r, int v) {
+      const int lanes = t.columns - v * kLanes;
+      if (r < t.rows) lanes >= kLanes ? write(r, v, AllLanes{}) : write(r, v, lanes);
+    });
+  } else if (e && e->scale && e->shift &&
+             is_clamp(e->activation)) {  // the usual one stays in registers
+    const float *const scale = e->scale + t.first_column, *const shift = e->shift + t.first_column;
+    return for_each_sum([&, clamp = Clamp(e->activation)](int r, int v) {
+      Vec y = total(r, v, AllLanes{}) * load(scale + v * kLanes) + load(shift + v * kLanes);
+      if (residual) y += load(residual + r * stride + v * kLanes);
+      store(out + r * stride + v * kLanes, clamp(y));
+    });
+  } else {
+    for_each_sum([&](int r, int v) { write(r, v, AllLanes{}); });
   }
-  for_each_sum([&](int r, int v) {
-    const int lanes = t.columns - v * kLanes;
-    if (r < t.rows) lanes >= kLanes ? write(r, v, AllLanes{}) : write(r, v, lanes);
-  });
+  if (e)
+    apply(*e, out - t.first_pixel * stride - t.first_column, stride, {t.first_pixel, t.rows},
+          {t.first_column, t.columns});
 }
 
 template <int kVectors = kTileVectors>
@@ -193,7 +217,7 @@ void multiply_narrowest(const Tile& tile) {
   if constexpr (kVectors > 1) {
     if (tile.columns <= (kVectors - 1) * kLanes) return multiply_narrowest<kVectors - 1>(tile);
   }
-  multiply_strips<kVectors>(tile);
+  tile.rows <= 2 ? multiply_strips<2, kVectors>(tile) : multiply_strips<kTileRows, kVectors>(tile);
 }
 
 // Some columns of the product of up to kBlockPixels rows and a packed matrix.
@@ -205,14 +229,16 @@ struct Block {
   Range columns;
   float* out;
   int64_t out_stride;
+  const Epilogue* epilogue = nullptr;
+  int64_t first_pixel = 0;
 
-  // Calls before(rows, columns) and after(rows, columns) around a tile's last terms, and
-  // done(columns) when all rows have them. The first tiles of a chunk fetch the next, and the
+  // Calls done(columns) when all rows have them. The first tiles of a chunk fetch the next, and the
   // others the next block.
-  template <class Before, class After, class Done>
-  void run(const Before& before, const After& after, const Done& done) const {
+  template <class Done>
+  void run(const Done& done) const {
     constexpr int64_t kStrips = ceil_div(kTileColumns, kStrip);
-    const int64_t strip = depth * kStrip, size = ceil_div(depth, ceil_div(depth, kChunk));
+    const int64_t chunks = std::max<int64_t>(1, (depth + kChunk / 2) / kChunk);
+    const int64_t strip = depth * kStrip, size = ceil_div(depth, chunks);
     const auto right_at = [&](int64_t column, int64_t term) {
       return packed + column / kStrip * strip + term * kStrip + column % kStrip;
     };
@@ -232,19 +258,16 @@ struct Block {
           } else if (ahead < end) {
             upcoming = std::exchange(ahead, ahead + terms * kLine);
           }
-          if (is_last) before(own, panel);
           multiply_narrowest({left + row * left_stride + term, left_stride, own.count,
                               right_at(column, term), strip, terms, out + row * out_stride + column,
-                              out_stride, panel.count, term > 0, upcoming});
-          if (is_last) after(own, panel);
+                              out_stride, panel.count, term > 0, upcoming,
+                              is_last ? epilogue : nullptr, first_pixel + row, column});
         }
       }
       done(panel);
     }
   }
 };
-
-constexpr auto kNothing = [](auto...) {};
 
 // Divides a product among the threads, by rows and by columns, so that the slowest reads and sums
 // least.
@@ -317,9 +340,7 @@ template <Isa>
 void Convolution<Algorithm::direct>::run() const {
   const Geometry& g = geometry;
   const int64_t depth = depth_of(g), outputs = g.out.channels;
-  const float *const input = static_cast<const float*>(x), *const residual =
-                                                               static_cast<const float*>(
-                                                                   epilogue.residual);
+  const float* const input = static_cast<const float*>(x);
   float* const map = static_cast<float*>(out);
   const Grid grid(g.out.pixels(), outputs, depth);
   std::vector<Moments> gathered(moments ? grid.jobs() : 0, Moments(outputs));
@@ -335,25 +356,12 @@ void Convolution<Algorithm::direct>::run() const {
                         depth,
                         columns,
                         map + pixels.first * outputs,
-                        outputs};
-      block.run(
-          [&](Range rows, Range panel) {
-            const int64_t ahead = pixels.first + 2 * kTileRows;
-            for (int64_t row = ahead + rows.first; residual && row < ahead + rows.last(); ++row) {
-              const float* const line =
-                  residual + (row < pixels.last() ? row * outputs
-                                                  : (row - pixels.count) * outputs + kTileColumns);
-              for (int64_t c = panel.first; c < panel.last(); c += kLine)
-                __builtin_prefetch(line + c, 0, 2);
-            }
-          },
-          [&](Range rows, Range panel) {
-            if (!is_empty(epilogue))
-              apply(epilogue, map, outputs, {pixels.first + rows.first, rows.count}, panel);
-          },
-          [&](Range panel) {
-            if (moments) gathered[job].add(map, pixels, panel);
-          });
+                        outputs,
+                        is_empty(epilogue) ? nullptr : &epilogue,
+                        pixels.first};
+      block.run([&](Range panel) {
+        if (moments) gathered[job].add(map, pixels, panel);
+      });
     });
   });
   if (moments) Moments::finish(gathered, moments);
@@ -365,7 +373,7 @@ template <Isa>
 void InputGradient<Algorithm::direct>::run() const {
   const Geometry& g = geometry;
   if (is_pointwise(g)) {
-    const Geometry backward{g.out, g.in, 1, 1, 0, g.dtype, false};
+    const Geometry backward{g.out, g.in, 1, 1, 0, g.dtype};
     return Convolution<Algorithm::direct>{backward, upstream, filters, {}, out, nullptr}
         .run<kIsa>();
   }
@@ -386,7 +394,7 @@ void InputGradient<Algorithm::direct>::run() const {
                         {0, depth},
                         patches.data(),
                         stride};
-      block.run(kNothing, kNothing, kNothing);
+      block.run([](Range) {});
       scatter(g, patches.data(), stride, pixels, map);
     }
   });
@@ -398,7 +406,7 @@ template <Isa>
 void FilterGradient<Algorithm::direct>::run() const {
   constexpr int64_t kSide = Operand::kMostTerms, kPixels = Operand::kPixels;
   const Geometry& g = geometry;
-  const Geometry pointwise{g.out, g.out, 1, 1, 0, g.dtype, false};
+  const Geometry pointwise{g.out, g.out, 1, 1, 0, g.dtype};
   const int64_t depth = depth_of(g), outputs = g.out.channels, stride = padded(kSide);
   const int64_t across = ceil_div(depth, kSide), down = ceil_div(outputs, kSide),
                 squares = across * down;

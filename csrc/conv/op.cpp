@@ -27,13 +27,8 @@ struct Layer {
                     "window: expected an algorithm, a side, a stride and a smaller padding, got ",
                     describe(window));
     algorithm = static_cast<Algorithm>(window[0]);
-    g = {planes_of(x, "x"),
-         planes_of(y, "y"),
-         window[1],
-         window[2],
-         window[3],
-         dtype_of(x, "x"),
-         algorithm == Algorithm::winograd && size_of(filters, "filters", 4, 3) == 3};
+    g = {planes_of(x, "x"), planes_of(y, "y"), window[1], window[2], window[3], dtype_of(x, "x")};
+    g.taps_last = algorithm == Algorithm::winograd && filters.dim() == 4 && filters.size(3) == 3;
     const auto gives = [&](int64_t from, int64_t to) {
       return from + 2 * g.padding >= g.kernel &&
              to == (from + 2 * g.padding - g.kernel) / g.stride + 1;
@@ -78,7 +73,7 @@ struct Layer {
   }
 
   void* filters(const Tensor& t, int64_t terms, int64_t columns) const {
-    if (algorithm != Algorithm::direct) return unpacked(t, scalar_type(g.dtype));
+    if (algorithm != Algorithm::direct && !g.is_packed) return unpacked(t, scalar_type(g.dtype));
     return floats(t, "filters", {ceil_div(columns, kStrip), terms, kStrip});
   }
 
@@ -101,7 +96,9 @@ void conv_pack(Tensor matrix, bool is_transposed, Tensor out) {
 void conv_forward(Tensor x, Tensor filters, Window window, OptionalTensor scale,
                   OptionalTensor shift, OptionalTensor residual, int64_t activation,
                   OptionalTensor slopes, Tensor out, OptionalTensor moments) {
-  const Layer layer(window, x, out, filters);
+  Layer layer(window, x, out, filters);
+  layer.g.is_packed = layer.algorithm == Algorithm::winograd && layer.g.dtype == Dtype::float32 &&
+                      filters.dim() == 3;
   const int64_t outputs = layer.g.out.channels;
   const auto vector = [&](const OptionalTensor& t, const char* name) {
     return t ? floats(*t, name, {outputs}) : nullptr;

@@ -9,7 +9,8 @@ namespace cdk {
 //   direct     one group, float32; see `Packing`
 //   depthwise  one filter for each channel, float32; [kernel, kernel, channels]
 //   winograd   3 x 3, a stride and a padding of 1, channels in multiples of 16, any dtype;
-//              [outputs, 3, 3, inputs], or with `taps_last` [outputs, inputs, 3, 3]
+//              [outputs, 3, 3, inputs], or with `taps_last` [outputs, inputs, 3, 3].
+//              In float32, forward also takes the latter packed, which is faster for few tiles.
 enum class Algorithm { direct, depthwise, winograd };
 
 // A map as memory holds it: [rows, height, width, channels].
@@ -23,7 +24,7 @@ struct Geometry {
   Planes in, out;
   int64_t kernel, stride, padding;
   Dtype dtype;
-  bool taps_last;
+  bool taps_last = false, is_packed = false;
 };
 
 // out = activation(sums scale + shift + residual). Any pointer may be null.

@@ -44,6 +44,14 @@ CDK_INLINE Line<6> from_filter(const Line<3>& g) {
           even_b + kOverB * b * g[1], even_b - kOverB * b * g[1], g[2]};
 }
 
+// G g without its denominators, which a caller can apply once to a sum of many products.
+constexpr float kOver[6] = {kOverZero, kOverA, kOverA, kOverB, kOverB, 1};
+
+CDK_INLINE Line<6> at_points(const Line<3>& g) {
+  const Vec even_a = g[0] + aa * g[2], even_b = g[0] + bb * g[2];
+  return {g[0], even_a + a * g[1], even_a - a * g[1], even_b + b * g[1], even_b - b * g[1], g[2]};
+}
+
 // G' m
 CDK_INLINE Line<3> to_filter(const Line<6>& m) {
   const Vec sum_a = m[1] + m[2], sum_b = m[3] + m[4];

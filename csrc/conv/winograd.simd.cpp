@@ -70,7 +70,7 @@ std::array<int64_t, kSide * kSide> pixels_of(const Planes& p, int64_t tile) {
 // Transforms a group of a map's `channels`, one tile to each row of `out`.
 template <class T, int kSide, auto& transform>
 CDK_LOOP void read_tiles(const Planes& planes, const void* map, int64_t channels, Range group,
-                         Range tiles, const Transformed& out) {
+                         Range tiles, const auto& out) {
   const T* const first = static_cast<const T*>(map) + group.first;
   const auto cells_of = [&](int64_t t) {
     std::array<const T*, kSide * kSide> cells;
@@ -206,6 +206,85 @@ class Convolver {
   int64_t held_outputs_ = -1;
 };
 
+constexpr int kFewInputs = 32;  // their filters for one strip stay in the first-level cache
+
+// All transforms of a few tiles, as [inputs / kFewInputs][6 rows][tiles][6 columns][kFewInputs].
+struct FewPatches {
+  float* at(int point, int64_t tile, int64_t channel) const {
+    const int64_t line = (channel / kFewInputs * 6 + point / 6) * tiles + tile;
+    return data + (line * 6 + point % 6) * kFewInputs + channel % kFewInputs;
+  }
+
+  float* data;
+  int64_t tiles;
+};
+
+// Adds the products of some inputs and one vector of outputs, at one row of the points. `filters`
+// is [input][tap][kStrip], and is transformed in registers.
+template <int kRow, int kTiles>
+CDK_LOOP void add_row(const float* filters, int64_t inputs, const float* patches, float* sums,
+                      int64_t point_stride) {
+  const auto for_each_sum = [](const auto& f) {
+#pragma GCC unroll 6
+    for (int column = 0; column < 6; ++column) {
+#pragma GCC unroll 4
+      for (int t = 0; t < kTiles; ++t) f(column, t);
+    }
+  };
+  Vec products[6][kTiles] = {};
+  for (const float* const end = patches + inputs; patches < end; ++patches, filters += 9 * kStrip) {
+    for (int tap = kRow; tap < 9; tap += 6)
+      __builtin_prefetch(filters + (9 * kFewInputs + tap) * kStrip, 0, 2);
+    const auto down = [&](int column) {
+      const auto tap = [&](int line) { return load(filters + (3 * line + column) * kStrip); };
+      return at_points({tap(0), tap(1), tap(2)})[kRow];
+    };
+    const Line<6> points = at_points({down(0), down(1), down(2)});
+    for_each_sum([&](int column, int t) {
+      products[column][t] += broadcast(patches[(t * 6 + column) * kFewInputs]) * points[column];
+    });
+  }
+  for_each_sum([&](int column, int t) {
+    float* const sum = sums + column * point_stride + t * kGroup;
+    store(sum, load(sum) + products[column][t] * (kOver[kRow] * kOver[column]));
+  });
+}
+
+// With few tiles, the filters' transforms are most of the work, and the patches' all fit in cache.
+void convolve_packed(const Task& p) {
+  const int64_t tiles = tile_count(p.planes);
+  const int64_t jobs =
+      std::min(threads_for(tiles * kPoints * p.inputs * p.outputs), p.outputs / kStrip);
+  for_each_job(jobs, [&](int64_t job) {
+    const Floats memory(tiles * kPoints * round_up(p.inputs, kFewInputs));
+    const FewPatches patches{memory.data(), tiles};
+    for (int64_t i = 0; i < p.inputs; i += kGroup) {
+      read_tiles<float, 6, from_patch>(p.planes, p.x, p.inputs, part(i / kGroup, kGroup, p.inputs),
+                                       {0, tiles}, FewPatches{patches.at(0, 0, i), tiles});
+    }
+    const Transformed sums(tiles);
+    const Range own = share(job, jobs, p.outputs, kStrip);
+    for (int64_t o = own.first; o < own.last(); o += kLanes) {
+      const float* const strip =
+          static_cast<const float*>(p.weight) + o / kStrip * kStrip * 9 * p.inputs + o % kStrip;
+      for (int point = 0; point < kPoints; ++point) {
+        for (int64_t t = 0; t < tiles; ++t) store(sums.at(point, t), Vec{});
+      }
+      for (int64_t i = 0; i < p.inputs; i += kFewInputs) {
+        const int64_t inputs = std::min<int64_t>(kFewInputs, p.inputs - i);
+        for_each_block_or_pair<kTileVectors>(tiles, [&](int64_t tile, auto size) {
+          [&]<int... kRow>(std::integer_sequence<int, kRow...>) {
+            (add_row<kRow, size>(strip + i * 9 * kStrip, inputs, patches.at(6 * kRow, tile, i),
+                                 sums.at(6 * kRow, tile), sums.at(1) - sums.at(0)),
+             ...);
+          }(std::make_integer_sequence<int, 6>{});
+        });
+      }
+      write_tiles<float>(p, {o, kLanes}, {0, tiles}, sums, 0);
+    }
+  });
+}
+
 // Writes the gradient of the filters between two groups, over some of the tiles.
 class GradientSummer {
  public:
@@ -290,8 +369,9 @@ template <>
 template <Isa>
 void Convolution<Algorithm::winograd>::run() const {
   const Geometry& g = geometry;
-  convolve({g.in, g.in.channels, g.out.channels, x, filters, g.taps_last, false, epilogue, out},
-           g.dtype);
+  const Task task{g.in,        g.in.channels, g.out.channels, x,  filters,
+                  g.taps_last, false,         epilogue,       out};
+  g.is_packed ? convolve_packed(task) : convolve(task, g.dtype);
 }
 
 template <>

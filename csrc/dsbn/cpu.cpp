@@ -261,7 +261,7 @@ void backward(const DsbnBackward& p, const Layout& layout) {
     }
   };
 
-  const bool stream = kGate != Gate::any && should_stream(grad_x, in.shape);
+  const bool stream = kGate != Gate::any && grad_x != x && should_stream(grad_x, in.shape);
   const auto apply = [&](const Tile& tile) {
     const float *shift_row = &shifts[tile.part * channels],
                 *slope_row = &slopes[tile.part * channels],

@@ -52,7 +52,7 @@ struct DsbnBackward {
   // open, and without a ReLU the residual's gradient is grad_out itself.
   const void* out;
   void* grad_residual;
-  void* grad_x;
+  void* grad_x;  // may be x itself, if the activation is at most a ReLU6
   float *grad_weight, *grad_bias, *grad_slopes;  // the last for PReLU alone
 
   template <Isa>

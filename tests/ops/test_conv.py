@@ -73,10 +73,13 @@ def block():
 @pytest.fixture
 def calls(monkeypatch):
     """The arguments of each forward launch."""
-    seen, convolve = [], convolution.conv_forward
-    monkeypatch.setattr(
-        convolution, "conv_forward", lambda *args: seen.append(args) or convolve(*args)
-    )
+    seen = []
+
+    def noting(launch):
+        return lambda *args: seen.append(args) or launch(*args)
+
+    for name in ("conv_forward", "convolve_into"):
+        monkeypatch.setattr(convolution, name, noting(getattr(convolution, name)))
     return seen
 
 
@@ -115,20 +118,9 @@ def test_the_epilogue_with_each_activation_keeps_a_nan(build, name):
     before = sums * scale[:, None, None] + shift[:, None, None] + residual
     filters = convolution.filters_of(weight, window.algorithm)
     for activation in range(len(ACTIVATIONS)):
+        got, epilogue = maps(*sums.shape), (scale, shift, residual, activation, slopes)
         with build.active():
-            (got,) = convolution.conv_forward(
-                "cpu",
-                x,
-                filters,
-                window,
-                len(weight),
-                False,
-                scale,
-                shift,
-                residual,
-                activation,
-                slopes,
-            )
+            convolution.convolve_into(got, x, window, filters, *epilogue)
         torch.testing.assert_close(
             got.double(),
             activated(before, activation, slopes),
@@ -136,6 +128,36 @@ def test_the_epilogue_with_each_activation_keeps_a_nan(build, name):
             rtol=1e-5,
             equal_nan=True,
         )
+
+
+@pytest.mark.parametrize("build", BUILDS, ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 16, 16, 1, 1), (1, 80, 48, 25, 3), (2, 144, 96, 7, 9)], ids=str
+)
+def test_filters_packed_for_few_tiles_match_float64(build, shape):
+    x, weight, bias = layer_of(THREE_BY_THREE, *shape).values()
+    want = reference.convolve(x.double(), weight, bias, 1, 1)
+    got = torch.full_like(maps(*want.shape), torch.nan)
+    with build.active(), threads(3):
+        filters = convolution.filters_for_few_tiles(weight.to(memory_format=torch.channels_last))
+        convolution.convolve_into(got, x, THREE_BY_THREE, filters, None, bias, None, 0, None)
+    assert (got - want).norm() <= 2e-6 * want.norm()
+
+
+def test_a_retained_graph_and_a_users_hook_keep_the_convolutions_output():
+    """Otherwise the norm's gradient takes its memory."""
+    model, x, seen = cdkernels.fuse(sequence(kernel_size=1, padding=0)), maps(2, 256, 5, 4), []
+    loss = model(x).square().sum()
+    first, second = (
+        torch.autograd.grad(loss, model[0].weight, retain_graph=keeps) for keeps in (True, False)
+    )
+    assert_identical(first, second)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: seen.append((t, t.clone())) or t, lambda t: t
+    ):
+        loss = model(x).square().sum()
+    assert_identical(torch.autograd.grad(loss, model[0].weight), first)
+    assert all(torch.equal(*pair) for pair in seen if pair[0].dim() == 4)
 
 
 def test_a_gradient_can_be_differentiated_again():

@@ -20,8 +20,9 @@ from torch.nn.utils.parametrize import is_parametrized
 from cdkernels import _internals
 from cdkernels._internals import SetAside, innermost_pack_hook
 from cdkernels.nn.fusion import layers, links
+from cdkernels.nn.fusion.inference import Workspace, forget_frozen
 from cdkernels.nn.fusion.layouts import Layouts, is_channels_last, tensors_in
-from cdkernels.nn.fusion.pending import Options, forget_frozen, state
+from cdkernels.nn.fusion.pending import Options, state
 from cdkernels.ops._recipes import Recipes, Saved
 
 _COPYING = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
@@ -48,9 +49,10 @@ def _gains_by_layouts(inputs: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _new_pass(options: Options, inputs: Any) -> Iterator[list[Any]]:
+def _new_pass(module: Any, inputs: Any) -> Iterator[list[Any]]:
     """Sets up what a forward pass shares with the modules within it. Yields a list for its results."""
-    outer = state.options, state.hook, state.layouts, state.recipes
+    options = module._fuse_options
+    outer = state.options, state.hook, state.layouts, state.recipes, state.workspace
     results: list[Any] = []
     with contextlib.ExitStack() as stack:
         if state.layouts is not None:
@@ -71,13 +73,15 @@ def _new_pass(options: Options, inputs: Any) -> Iterator[list[Any]]:
         layouts = stack.enter_context(Layouts()) if has_layouts else None
         state.options, state.hook = options, innermost_pack_hook()
         state.layouts, state.recipes = layouts, recipes
+        state.workspace = workspace = Workspace(module if options.frozen else None)
         try:
             yield results
         finally:
             state.waiting.clear()  # only an exception leaves any
-            state.options, state.hook, state.layouts, state.recipes = outer
+            state.options, state.hook, state.layouts, state.recipes, state.workspace = outer
             if layouts is not None:
                 layouts.restore_all(results)
+            workspace.close()
 
 
 def _is_traced() -> bool:
@@ -112,7 +116,7 @@ class Fused(nn.Module):
             return self._fused_from.forward(self, *args, **kwargs)
         if state.options is options and state.hook is innermost_pack_hook():
             return _run(self, args, kwargs)
-        with _new_pass(options, (args, kwargs)) as results:
+        with _new_pass(self, (args, kwargs)) as results:
             results.append(_run(self, args, kwargs))
         return results[0]
 

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from cdkernels._internals import child_of, is_bypassable, norm_state
 from cdkernels.nn.dsbn import _DSBN, DOMAIN_NAMES, _NormLayer
-from cdkernels.nn.fusion.pending import Fixed, Training
+from cdkernels.nn.fusion.inference import Fixed
+from cdkernels.nn.fusion.pending import Training
 from cdkernels.ops._activations import GELU, HARDSWISH, LEAKY_RELU, PRELU, RELU, RELU6, SILU
 
 ACTIVATIONS = "ReLU", "Hardtanh", "LeakyReLU", "PReLU", "SiLU", "Hardswish", "GELU"

@@ -22,7 +22,8 @@ from cdkernels._internals import (
 )
 from cdkernels.nn.dsbn import ranks_of
 from cdkernels.nn.fusion import layers
-from cdkernels.nn.fusion.pending import Fixed, Pending, Training, note, state
+from cdkernels.nn.fusion.inference import Fixed
+from cdkernels.nn.fusion.pending import Pending, Training, note, state
 from cdkernels.nn.fusion.rewrite import PREFIX, Rewriter
 from cdkernels.nn.fusion.source import Refusal, changed_copy
 from cdkernels.ops._activations import RELU

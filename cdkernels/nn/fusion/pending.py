@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cdkernels._internals import SetAside, innermost_pack_hook, parameter_of, version_of
+from cdkernels._internals import SetAside, innermost_pack_hook, parameter_of
 from cdkernels.nn.dsbn import normalize_branches
+from cdkernels.nn.fusion.inference import Fixed, Workspace
 from cdkernels.nn.fusion.layouts import Layouts, is_channels_last
 from cdkernels.ops import conv as convolution
 from cdkernels.ops._activations import ACTIVATIONS, NONE, RELU, activated
@@ -30,25 +31,10 @@ class State(threading.local):
     hook: Any = None  # the saved-tensor hook under which it began
     layouts: Layouts | None = None
     recipes: Recipes | None = None
+    workspace: Any = None
 
     def __init__(self) -> None:
         self.waiting: list[Pending] = []
-
-
-class Fixed(NamedTuple):
-    """A norm that uses its running statistics."""
-
-    weight: Tensor | None
-    bias: Tensor | None
-    mean: Tensor
-    variance: Tensor
-    eps: float
-
-    def scale_and_shift(self, bias_before: Tensor | None) -> tuple[Tensor, Tensor]:
-        scale = (self.variance.double() + self.eps).rsqrt()
-        scale = scale if self.weight is None else scale * self.weight
-        shift = scale * (-self.mean if bias_before is None else bias_before.double() - self.mean)
-        return scale.float(), (shift if self.bias is None else shift + self.bias).float()
 
 
 class Training(NamedTuple):
@@ -62,7 +48,6 @@ outcomes: dict[int, str] = {}
 PATTERNS = [
     ["norm" + add + (name and f" + {name}") for name, _ in ACTIVATIONS] for add in ("", " + add")
 ]
-_frozen: Any = weakref.WeakKeyDictionary()  # by convolution, what `_prepared` has made
 
 
 def note(owner: Any, outcome: str) -> None:
@@ -70,32 +55,6 @@ def note(owner: Any, outcome: str) -> None:
     if id(owner) not in outcomes:
         weakref.finalize(owner, outcomes.pop, id(owner), None)
     outcomes[id(owner)] = outcome
-
-
-def _prepared(
-    conv: nn.Conv2d, norm: Fixed | None, algorithm: int, dtype: torch.dtype
-) -> tuple[Any, ...]:
-    """The filters, scale and shift."""
-    weight, bias = parameter_of(conv, "weight"), parameter_of(conv, "bias")
-    known = (
-        _frozen.setdefault(conv, {}) if state.options is not None and state.options.frozen else {}
-    )
-    stamp = weight.data_ptr(), weight.is_inference() or version_of(weight), id(norm and norm.mean)
-    if (kept := known.get((algorithm, dtype))) is None or kept[0] != stamp:
-        terms = (
-            norm.scale_and_shift(bias)
-            if norm
-            else (None, None if bias is None else dense_float(bias))
-        )
-        kept = known[algorithm, dtype] = (
-            stamp,
-            (convolution.filters_of(weight.to(dtype), algorithm), *terms),
-        )
-    return kept[1]
-
-
-def forget_frozen(module: nn.Module) -> None:
-    _frozen.pop(module, None)
 
 
 def _active_layouts() -> Layouts | None:
@@ -182,19 +141,18 @@ class Pending:
         if window is None:
             x = x.contiguous(memory_format=torch.channels_last) if may_be_channels_last else x
             return self._normalized(conv.forward(x), None, activation, slopes)
-        outputs = len(weight)
-        is_foldable = norm is None or (isinstance(norm, Fixed) and norm.mean.shape == (outputs,))
-        if (
-            is_foldable
-            and not torch.is_grad_enabled()
-            and self._is_addend(convolution.output_shape(x, window, outputs), x)
-        ):
-            assert not isinstance(norm, Training)
-            filters, scale, shift = _prepared(conv, norm, window.algorithm, x.dtype)
-            slopes = None if slopes is None else _per_channel(slopes, outputs, x)
-            self._note(self.residual is not None, activation)
-            epilogue = scale, shift, self.residual, activation, slopes
-            return convolution.conv_forward("cpu", x, filters, window, outputs, False, *epilogue)[0]
+        if not (isinstance(norm, Training) or torch.is_grad_enabled()):
+            shape = convolution.output_shape(x, window, outputs := weight.shape[0])
+            if (norm is None or norm.mean.shape == (outputs,)) and self._is_addend(shape, x):
+                workspace: Workspace = state.workspace
+                folded = workspace.folded(conv, weight, bias, norm, x, window)
+                slopes = None if slopes is None else _per_channel(slopes, outputs, x)
+                out = workspace.new_map(shape, x)
+                convolution.convolve_into(
+                    out, x, window, *folded, self.residual, activation, slopes
+                )
+                self._note(self.residual is not None, activation)
+                return out
         gathers = isinstance(norm, Training) and len(norm.branches) == 1 and norm.group_size is None
         return self._normalized(
             *convolution.convolve(x, weight, bias, window, gathers), activation, slopes

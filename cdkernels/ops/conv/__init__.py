@@ -20,7 +20,8 @@ from cdkernels.ops._tensors import memory_format
 from cdkernels.ops.conv import reference
 
 DIRECT, DEPTHWISE, WINOGRAD = range(3)
-STRIP, FEWEST_TILES = 16, 6
+STRIP = 16
+FEW_TILES = 12  # up to this many, Winograd's kernel gains by filters that were packed beforehand
 
 
 class Window(NamedTuple):
@@ -68,14 +69,18 @@ def window_for(
     is_float32 = x.dtype is torch.float32
     if not is_float32 and has_amx():
         return None
-    return _best_window(x.shape, weight.shape, geometry, is_float32, torch.is_grad_enabled())
+    return _best_window(x.shape, weight.shape, geometry, is_float32)
+
+
+def _tiles(height: int, width: int) -> int:
+    return math.ceil(height / 4) * math.ceil(width / 4)
 
 
 @functools.lru_cache(4096)
 def _best_window(
-    shape: Sequence[int], of_weight: Sequence[int], geometry: Any, is_float32: bool, trains: bool
+    shape: Sequence[int], of_weight: Sequence[int], geometry: Any, is_float32: bool
 ) -> Window | None:
-    (rows, inputs, height, width), (outputs, each, side, other_side), (stride, padding, groups) = (
+    (_, inputs, height, width), (outputs, each, side, other_side), (stride, padding, groups) = (
         shape,
         of_weight,
         geometry,
@@ -84,11 +89,10 @@ def _best_window(
     fits = each * groups == inputs and 0 <= form[2] < side <= min(height, width) + 2 * form[2]
     if not (fits and outputs and max(form) < 256) or form != (other_side, stride[-1], padding[-1]):
         return None
-    # With fewer channels, or fewer or emptier tiles, Winograd's transforms take what its products save.
-    tiles = math.ceil(height / 4) * math.ceil(width / 4)
+    # With fewer channels, or emptier tiles, Winograd's transforms take what its products save.
+    tiles = _tiles(height, width)
     is_wide = min(inputs, outputs) >= 32 and inputs % 16 == outputs % 16 == 0
-    has_enough = height * width >= 8 * tiles and (trains or rows * tiles >= FEWEST_TILES)
-    if groups == 1 and form == (3, 1, 1) and is_wide and has_enough:
+    if groups == 1 and form == (3, 1, 1) and is_wide and height * width >= 8 * tiles:
         return Window(WINOGRAD, *form)
     if is_float32 and groups == 1:
         return Window(DIRECT, *form)
@@ -128,24 +132,37 @@ def filters_of(weight: Tensor, algorithm: int, is_forward: bool = True) -> Tenso
     return conv_pack("cpu", filters.flatten(1), is_forward) if algorithm == DIRECT else filters
 
 
+def has_few_tiles(x: Tensor, window: Window) -> bool:
+    rows, _, height, width = x.shape
+    is_packable = window.algorithm == WINOGRAD and x.dtype is torch.float32
+    return is_packable and rows * _tiles(height, width) <= FEW_TILES
+
+
+def filters_for_few_tiles(weight: Tensor) -> Tensor:
+    return conv_pack("cpu", weight.flatten(1), True)
+
+
 @fused_op
 def conv_forward(
     launch: Launch, x: Tensor, filters: Tensor, window: Sequence[int], outputs: int, gathers: bool,
-    scale: Tensor | None, shift: Tensor | None, residual: Tensor | None, activation: int,
-    slopes: Tensor | None,
+    shift: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
-    """activation(conv(x) scale + shift + residual) and, with `gathers`, its mean and variance."""
+    """conv(x) + shift and, with `gathers`, its mean and variance."""
     out = _new_map(x, output_shape(x, window, outputs))
     moments = x.new_empty(2, outputs) if gathers else None
-    epilogue = (
-        scale,
-        shift,
-        None if residual is None else _channels_last(residual),
-        activation,
-        slopes,
-    )
-    launch(_channels_last(x), filters, window, *epilogue, out, moments)
+    launch(_channels_last(x), filters, window, None, shift, None, NONE, None, out, moments)
     return [out] if moments is None else [out, moments]
+
+
+def convolve_into(
+    out: Tensor, x: Tensor, window: Window, filters: Tensor, scale: Tensor | None,
+    shift: Tensor | None, residual: Tensor | None, activation: int, slopes: Tensor | None,
+) -> None:  # fmt: skip
+    """out = activation(conv(x) scale + shift + residual), for inference that no tracer observes."""
+    residual = None if residual is None else _channels_last(residual)
+    torch.ops.cdkernels_cpu.conv_forward.default(
+        _channels_last(x), filters, window, scale, shift, residual, activation, slopes, out, None
+    )
 
 
 @fused_op
@@ -181,9 +198,7 @@ class _Convolve(torch.autograd.Function):
         # Autocast's casts are made here, so the weight's gradient need not pass through 16 bits.
         filters = filters_of(weight.to(x.dtype), window.algorithm)
         shift = None if bias is None else bias.to(x.dtype).float().contiguous()
-        out, *moments = conv_forward(
-            "cpu", x, filters, window, len(weight), gathers, None, shift, None, NONE, None
-        )
+        out, *moments = conv_forward("cpu", x, filters, window, len(weight), gathers, shift)
         mark_without_gradient(ctx, *moments)
         return out, *moments
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from cdkernels._backends import select
 from cdkernels._errors import InputError
-from cdkernels._internals import mark_without_gradient
-from cdkernels.ops._activations import PRELU, RELU
+from cdkernels._internals import frees_saved_tensors, innermost_pack_hook, mark_without_gradient
+from cdkernels.ops._activations import PRELU, RELU, RELU6
 from cdkernels.ops._fused import Launch, apply, fused_op, refuse_double_backward
-from cdkernels.ops._recipes import current_recipes
+from cdkernels.ops._recipes import Saved, current_recipes
 from cdkernels.ops._tensors import (
     check_floating,
     check_same_device,
@@ -124,13 +124,12 @@ def dsbn_backward(
     out: Tensor | None,
     frozen: int,
     activation: int,
+    overwrites_x: bool,
 ) -> list[Tensor]:
     """The gradients of x, of `affine` as one matrix and, given `out`, of the residual."""
     x, grad_residual = dense_map(x), None
-    grad_x, grad_affine = (
-        torch.empty_like(x),
-        moments.new_empty(2 * len(weights) + (activation == PRELU), x.shape[1]),
-    )
+    grad_x = x.detach() if overwrites_x else torch.empty_like(x)
+    grad_affine = moments.new_empty(2 * len(weights) + (activation == PRELU), x.shape[1])
     grads = [grad_x, grad_affine]
     if out is not None:
         out, grad_residual = dense_as(out, x), torch.empty_like(x)
@@ -144,9 +143,9 @@ def dsbn_backward(
 
 def _save_for_backward(
     ctx: Any, backend: str, frozen: int, activation: int, x: Tensor, residual: Tensor | None,
-    out: Tensor, moments: Tensor, affine: Sequence[Tensor],
+    out: Tensor, moments: Tensor, affine: Sequence[Tensor], owns_x: bool,
 ) -> None:  # fmt: skip
-    ctx.options = backend, frozen, activation, residual is not None, len(affine)
+    ctx.options = backend, frozen, activation, residual is not None, len(affine), owns_x
     if (recipes := current_recipes()) is not None and any(ctx.needs_input_grad):
         recipes.record(
             out, lambda x, added: dsbn_replay(backend, x, moments, added, activation), x, residual
@@ -159,9 +158,12 @@ def _save_for_backward(
 def _gradients(ctx: Any, grad_out: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     """One for each argument of either function below."""
     refuse_double_backward("batch norm")
-    backend, frozen, activation, has_residual, vectors = ctx.options
+    backend, frozen, activation, has_residual, vectors, owns_x = ctx.options
     x, moments, out, *weights = ctx.saved_tensors
-    grads = dsbn_backward(backend, grad_out, x, weights, moments, out, frozen, activation)
+    overwrites_x = owns_x and frees_saved_tensors()
+    grads = dsbn_backward(
+        backend, grad_out, x, weights, moments, out, frozen, activation, overwrites_x
+    )
     grad_residual = (grad_out if out is None else grads[2]) if has_residual else None
     of_affine = grads[1].unbind()
     return None, grads[0], grad_residual, *of_affine, *[None] * (vectors - len(of_affine))
@@ -181,7 +183,9 @@ class _Normalize(torch.autograd.Function):
         out, moments, statistics = dsbn_forward(
             backend, x, affine, residual, running, groups, frozen, eps, activation
         )
-        _save_for_backward(ctx, backend, frozen, activation, x, residual, out, moments, affine)
+        _save_for_backward(
+            ctx, backend, frozen, activation, x, residual, out, moments, affine, False
+        )
         mark_without_gradient(ctx, statistics)
         return out, statistics
 
@@ -207,7 +211,12 @@ class _NormalizeAndTrack(torch.autograd.Function):
             eps,
             activation,
         )
-        _save_for_backward(ctx, backend, 0, activation, x, residual, out, moments, affine)
+        # A convolution that gathered the statistics made x for this layer alone. Unless a recipe or a
+        # user's hook holds it too, its gradient can take its memory, which is then in cache.
+        owns_x = (
+            gathered is not None and activation <= RELU6 and innermost_pack_hook() in (None, Saved)
+        )
+        _save_for_backward(ctx, backend, 0, activation, x, residual, out, moments, affine, owns_x)
         return out
 
     backward = staticmethod(_gradients)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import cdkernels
 from cdkernels.models.agra import AgraNetwork
 from cdkernels.models.catalogue import create
 from cdkernels.models.dgd import DgdNetwork
-from cdkernels.nn.fusion import frozen_copy
+from cdkernels.nn.fusion import frozen_copy, inference
 from cdkernels.ops import conv as convolution
 
 DEVICE = "cuda" if GPU else "cpu"
@@ -59,6 +60,31 @@ def test_a_frozen_model_follows_a_loaded_state():
     model(X)
     model.load_state_dict(other.state_dict())
     assert_near(model(X), other(X))
+
+
+@pytest.mark.parametrize("keep", [lambda x: x, lambda x: x[1], torch.Tensor.numpy])
+def test_a_later_call_overwrites_nothing_that_the_user_holds(keep):
+    model, held = (
+        cdkernels.fuse(torch.nn.Sequential(blocks.Block(), blocks.Block()), frozen=True),
+        [],
+    )
+    model[0].register_forward_hook(lambda _, __, out: held.append((keep(out), keep(out.clone()))))
+    for scale in (1, 2, 3):
+        out = model((X * scale).to(memory_format=torch.channels_last))
+        held.append((keep(out), keep(out.clone())))
+    assert all((kept == copied).all() for kept, copied in held)
+
+
+def test_a_buffer_is_used_again_unless_it_was_shared_or_would_pass_the_limit(monkeypatch):
+    workspace = inference.Workspace(None)
+    first = workspace.new_map(X.shape, X).untyped_storage()
+    assert workspace.new_map(X.shape, X).untyped_storage() is first
+    first.share_memory_()
+    second = weakref.ref(workspace.new_map(X.shape, X).untyped_storage())
+    assert second() not in (first, None)
+    monkeypatch.setattr(inference, "MOST_KEPT", X.nbytes)
+    workspace.new_map(X[:1].shape, X)
+    assert second() is None
 
 
 def split_resnet(arch):
