@@ -111,6 +111,9 @@ def gathered(
             buffer.record_stream(current)
         return buffer
 
+    if len(plans[0]) == 1 and stream is None:  # there is nothing to work ahead of
+        yield gather([plan[0] for plan in plans])[0]
+        return
     jobs: deque[Future] = deque()
     with ThreadPoolExecutor(1) as worker:
         for step in zip(*plans, strict=True):

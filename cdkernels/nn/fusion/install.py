@@ -44,8 +44,8 @@ def _gains_by_layouts(inputs: Any) -> bool:
     with SetAside(None, state.recipes):
         if _internals.function_modes() or _internals.is_observed():
             return False
-    maps = [x for x in tensors_in(inputs) if type(x) is torch.Tensor and x.dim() >= 4 and x.is_cpu]
-    return any(links.backend_for(x) == "cpu" and not is_channels_last(x) for x in maps)
+    maps = (x for x in tensors_in(inputs) if type(x) is torch.Tensor and x.dim() >= 4 and x.is_cpu)
+    return any(links.backend_and_rank(x)[0] == "cpu" and not is_channels_last(x) for x in maps)
 
 
 @contextlib.contextmanager

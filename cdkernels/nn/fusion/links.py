@@ -97,23 +97,19 @@ def add_in_place(first: Any, second: Any) -> Any:
     return operator.iadd(settled(first), force(second))
 
 
-def backend_for(x: Any) -> str:
-    is_plain = type(x) is Tensor and x.layout is torch.strided
-    return select(x) if is_plain and x.is_floating_point() and x.numel() else "reference"
-
-
-def _backend_unseen(x: Any) -> str:
-    """The layouts' mode would be asked about each attribute."""
-    if state.layouts is None:
-        return backend_for(x)
-    with without_function_modes():
-        return backend_for(x)
+def backend_and_rank(x: Any) -> tuple[str, int]:
+    with without_function_modes():  # the layouts' mode would be asked about each attribute
+        is_plain = type(x) is Tensor and x.layout is torch.strided
+        if is_plain and x.is_floating_point() and x.numel():
+            return select(x), x.ndim
+    return "reference", 0
 
 
 def _call_convolution(conv: nn.Conv2d, kind: str, x: Any) -> Any:
     if layers.kind_of(convolution_of(conv)) != kind:
         return None
-    if (backend := _backend_unseen(x := force(x))) == "cpu" and x.ndim == 4:
+    backend, rank = backend_and_rank(x := force(x))
+    if backend == "cpu" and rank == 4:
         (pending := Pending(x, backend)).conv = conv
         return pending
     if backend != "triton":
@@ -129,16 +125,20 @@ def _normalized(
 ) -> Pending | None:
     """None where the norm must be called as it is."""
     # Statistics must move in the order of the calls. A bare running mean may be any norm's.
-    others = [other.owner for other in state.waiting if other.owner is not None]
-    if others and any(other is owner or Tensor in (type(owner), type(other)) for other in others):
-        settle()
+    for other in state.waiting:
+        if other.owner is owner or (
+            other.owner is not None and Tensor in (type(owner), type(other.owner))
+        ):
+            settle()
+            break
     is_convolution = type(x) is Pending and x.value is x.norm is x.residual is None
     if is_convolution and 4 in ranks and not isinstance(norm, str):
         x.norm, x.owner = norm, owner
         return x
-    if (backend := _backend_unseen(x := force(x))) == "reference":
+    backend, rank = backend_and_rank(x := force(x))
+    if backend == "reference":
         norm = "the reference back end ran, as it does for float64"
-    elif x.ndim not in ranks:
+    elif rank not in ranks:
         norm = f"it got input of shape {list(x.shape)}"
     if isinstance(norm, str):
         note(owner, norm)
