@@ -9,7 +9,7 @@ import pytest
 @pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
 def test_the_tables(page):
     text = page.read_text(encoding="utf-8")
-    assert "<!-- summary -->" in text
+    assert "<!-- end -->" in text
     assert text == publish.published(page)
 
 

@@ -49,6 +49,7 @@ class Decoder:
                 out[place], self.sizes[rows[place]] = self.framing.decode(self.images, rows[place])
 
         if len(rows) == 1:  # starting threads would take as long as the picture
-            return decode(np.arange(1))
+            decode(np.arange(1))
+            return
         with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(decode, np.array_split(np.arange(len(rows)), self._threads)))
