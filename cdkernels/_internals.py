@@ -29,6 +29,13 @@ def is_observed() -> bool:
     return _dispatch_modes() > 0 or _is_jit_tracing()
 
 
+def is_batched(gradient: Tensor) -> bool:
+    """Whether it stands for several, as with `is_grads_batched` and a vectorized Jacobian."""
+    return not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(
+        gradient
+    )
+
+
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is active."""
     return _in_torch_func() or forward_ad._current_level >= 0

@@ -1,8 +1,10 @@
 """What a convolution needs where there are no gradients: folded weights, and memory for its map."""
 
+import operator
 import weakref
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, UntypedStorage, nn
 
 from cdkernels._internals import is_only_reference, version_of
@@ -24,11 +26,44 @@ class Fixed(NamedTuple):
     variance: Tensor
     eps: float
 
+    def learns(self) -> bool:
+        return any(
+            vector is not None and vector.requires_grad for vector in (self.weight, self.bias)
+        )
+
     def scale_and_shift(self, bias_before: Tensor | None) -> tuple[Tensor, Tensor]:
         scale = (self.variance.double() + self.eps).rsqrt()
         scale = scale if self.weight is None else scale * self.weight
         shift = scale * (-self.mean if bias_before is None else bias_before.double() - self.mean)
         return scale.float(), (shift if self.bias is None else shift + self.bias).float()
+
+
+class _Folded:
+    """What has been made of one convolution's weights, while they have this stamp."""
+
+    def __init__(self, stamp: tuple[int, int]) -> None:
+        self.stamp = stamp
+        self._filters: dict[tuple[torch.dtype, int, bool], Tensor] = {}
+        self._last_terms: Any = None
+
+    def filters(self, weight: Tensor, dtype: torch.dtype, algorithm: int, packs: bool) -> Tensor:
+        if (form := (dtype, algorithm, packs)) not in self._filters:
+            cast = weight.to(dtype)
+            self._filters[form] = (
+                convolution.filters_for_few_tiles(cast)
+                if packs
+                else convolution.filters_of(cast, algorithm)
+            )
+        return self._filters[form]
+
+    def terms(self, bias: Tensor | None, norm: Fixed | None) -> tuple[Tensor | None, Tensor | None]:
+        """The scale and shift. Each call may bring another norm, such as one camera's."""
+        if norm is None:
+            return None, None if bias is None else dense_float(bias)
+        sources, last = (bias, *norm), self._last_terms
+        if last is None or not all(map(operator.is_, sources, last[0])):
+            last = self._last_terms = sources, norm.scale_and_shift(bias)
+        return last[1]
 
 
 def forget_frozen(module: nn.Module) -> None:
@@ -54,23 +89,13 @@ class Workspace:
         x: Tensor, window: convolution.Window,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
         """The filters, scale and shift."""
-        known = {} if self._model is None else _frozen.setdefault(conv, {})
+        stamp = weight.data_ptr(), weight.is_inference() or version_of(weight)
+        if self._model is None:
+            known = _Folded(stamp)
+        elif (known := _frozen.get(conv)) is None or known.stamp != stamp:
+            known = _frozen[conv] = _Folded(stamp)
         packs = self._model is not None and convolution.has_few_tiles(x, window)
-        version = weight.is_inference() or version_of(weight)
-        stamp = weight.data_ptr(), version, id(norm and norm.mean)
-        if (kept := known.get(form := (window.algorithm, x.dtype, packs))) is None or kept[
-            0
-        ] != stamp:
-            shift = None if bias is None else dense_float(bias)
-            terms = norm.scale_and_shift(bias) if norm else (None, shift)
-            weight = weight.to(x.dtype)
-            filters = (
-                convolution.filters_for_few_tiles(weight)
-                if packs
-                else convolution.filters_of(weight, window.algorithm)
-            )
-            kept = known[form] = stamp, (filters, *terms)
-        return kept[1]
+        return known.filters(weight, x.dtype, window.algorithm, packs), *known.terms(bias, norm)
 
     def new_map(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         """Uninitialised, and channels-last."""

@@ -7,6 +7,7 @@ forward pass ends, the map is made contiguous in place. So views, strides and ra
 
 import weakref
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -106,10 +107,15 @@ class Layouts(TorchFunctionMode):
         if not any(marked):
             return function(*args, **kwargs)
         # A checkpoint runs its ops again later, on restored maps, and must get the same results.
+        # An autograd function's forward has gradients off, and its backward is out of sight.
         is_alike = (
             function in _ALIKE_IN_ANY_LAYOUT
             and "out" not in kwargs
             and innermost_pack_hook() is self.hook
+            and (
+                torch.is_grad_enabled()
+                or not any(t.requires_grad for t in compress(tensors, marked))
+            )
         )
         others = (
             tensor for tensor, is_marked in zip(tensors, marked, strict=True) if not is_marked

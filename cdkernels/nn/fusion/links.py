@@ -152,8 +152,10 @@ def _activated(x: Any, activation: layers.Activation | None) -> Tensor | None:
     if activation is None or type(x) is not Pending or not x.takes_activation(activation[0]):
         return None
     is_prelu = isinstance(activation[1], Tensor)
-    if is_prelu and torch.is_autocast_enabled(x.x.device.type) and x.x.itemsize == 4:
-        return None  # autocast would narrow its result
+    if is_prelu and torch.is_autocast_enabled(x.x.device.type):
+        sizes = [term.itemsize for term in (x.x, x.residual) if term is not None]
+        if 4 in sizes:
+            return None  # autocast would narrow its result
     return x.finish(*activation)
 
 

@@ -165,11 +165,10 @@ class Pending:
         slopes = None if slopes is None else _per_channel(slopes, x.shape[1], x)
         if norm is not None:
             added = residual if self._is_addend(x.shape, x) else None
-            joined = (
-                activation
-                if residual is None or (added is not None and activation == RELU)
-                else NONE
-            )
+            # torch keeps no input for a norm that learns nothing, and only a ReLU can do without it.
+            is_constant = isinstance(norm, Fixed) and torch.is_grad_enabled() and not norm.learns()
+            joins_any = residual is None and not is_constant
+            joined = activation if joins_any or (activation == RELU and added is residual) else NONE
             vectors = [slopes] if joined and slopes is not None else []
             if isinstance(norm, Training):
                 x = normalize_branches(
@@ -187,14 +186,23 @@ class Pending:
                 bias = torch.zeros_like(norm.mean) if norm.bias is None else norm.bias
                 running = [norm.mean, norm.variance]
                 x, _ = normalize_domains(
-                    x, [weight, bias, *vectors], running, [True], added, joined, None, norm.eps
+                    x,
+                    [weight, bias, *vectors],
+                    running,
+                    [True],
+                    added,
+                    joined,
+                    None,
+                    norm.eps,
+                    is_constant,
                 )
             self._note(added is not None, joined)
             residual, activation = (
                 residual if added is None else None,
                 NONE if joined else activation,
             )
-        x = x if residual is None else self.combine(x, residual)
+        if residual is not None:  # the norm's recipe would not hear of a `+=`
+            x = self.combine(x if state.recipes is None else x.clone(), residual)
         return activated(x, activation, slopes) if activation else x
 
     def _note(self, has_add: bool, activation: int) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from cdkernels._backends import FUSED_DTYPES, has_amx, instruction_set_is_portable, select
-from cdkernels._internals import is_observed, mark_without_gradient
+from cdkernels._internals import is_batched, is_observed, mark_without_gradient
 from cdkernels.ops._activations import NONE
 from cdkernels.ops._fused import Launch, apply, fused_op
 from cdkernels.ops._tensors import memory_format
@@ -49,8 +49,13 @@ def _computes_in_own_dtype(x: Tensor, *parameters: Tensor) -> bool:
     return parameters[0].dtype is parameters[-1].dtype is x.dtype
 
 
+def _as_tuple(sides: Any) -> tuple[int, ...]:
+    """A user may have set `conv.stride = 1`."""
+    return tuple(sides) if hasattr(sides, "__len__") else (sides,)
+
+
 def window_for(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Any, groups: int
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, groups: int
 ) -> Window | None:
     """None where torch's convolution serves better.
 
@@ -65,7 +70,7 @@ def window_for(
         return None
     if isinstance(padding, str) or instruction_set_is_portable():
         return None
-    geometry = tuple(stride), tuple(padding), groups
+    geometry = _as_tuple(stride), _as_tuple(padding), groups
     is_float32 = x.dtype is torch.float32
     if not is_float32 and has_amx():
         return None
@@ -206,17 +211,18 @@ class _Convolve(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
         (x, weight), window = ctx.saved_tensors, ctx.window
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-        upstream = upstream.contiguous(memory_format=torch.channels_last)
         of_x, of_weight, cast = None, None, weight.to(x.dtype)
-        if torch.is_grad_enabled():  # torch's gradients can be differentiated again
-            of_x, of_weight = reference.gradients(x, cast, upstream, *window[2:])
-        if for_x and of_x is None:
+        of_bias = upstream.sum((0, 2, 3)) if for_bias else None
+        if torch.is_grad_enabled() or is_batched(upstream):  # torch's gradients serve for both
+            return *reference.gradients(x, cast, upstream, *window[2:]), of_bias, None, None
+        upstream = _channels_last(upstream)
+        if for_x:
             filters = filters_of(cast, window.algorithm, is_forward=False)
             of_x = conv_input_gradient("cpu", upstream, filters, window, x.shape)
-        if for_weight and of_weight is None:
+            of_x = of_x.contiguous(memory_format=memory_format(x))
+        if for_weight:
             of_weight = conv_filter_gradient("cpu", x, upstream, window, weight)
-        of_x = None if of_x is None else of_x.contiguous(memory_format=memory_format(x))
-        return of_x, of_weight, upstream.sum((0, 2, 3)) if for_bias else None, None, None
+        return of_x, of_weight, of_bias, None, None
 
 
 def convolve(

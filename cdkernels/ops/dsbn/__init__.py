@@ -1,5 +1,6 @@
 """Batch norm per domain and per group of rows, with the residual add and activation that follow it."""
 
+import enum
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,12 @@ from torch import Tensor
 
 from cdkernels._backends import select
 from cdkernels._errors import InputError
-from cdkernels._internals import frees_saved_tensors, innermost_pack_hook, mark_without_gradient
+from cdkernels._internals import (
+    frees_saved_tensors,
+    innermost_pack_hook,
+    is_batched,
+    mark_without_gradient,
+)
 from cdkernels.ops._activations import PRELU, RELU, RELU6
 from cdkernels.ops._fused import Launch, apply, fused_op, refuse_double_backward
 from cdkernels.ops._recipes import Saved, current_recipes
@@ -141,30 +147,49 @@ def dsbn_backward(
     return grads
 
 
+class _Input(enum.Enum):
+    """What backward does with x."""
+
+    READS = enum.auto()
+    OVERWRITES = enum.auto()  # with its gradient, if the graph is not retained
+    IGNORES = enum.auto()  # so it is not kept
+
+
 def _save_for_backward(
     ctx: Any, backend: str, frozen: int, activation: int, x: Tensor, residual: Tensor | None,
-    out: Tensor, moments: Tensor, affine: Sequence[Tensor], owns_x: bool,
+    out: Tensor, moments: Tensor, affine: Sequence[Tensor], use: _Input,
 ) -> None:  # fmt: skip
-    ctx.options = backend, frozen, activation, residual is not None, len(affine), owns_x
+    residual_layout = None if residual is None else memory_format(residual)
+    ctx.options = backend, frozen, activation, residual_layout, len(affine), use
     if (recipes := current_recipes()) is not None and any(ctx.needs_input_grad):
         recipes.record(
             out, lambda x, added: dsbn_replay(backend, x, moments, added, activation), x, residual
         )
     # Without a residual, backward finds the activation's input from x.
-    gate = out if activation == RELU and residual is not None else None
-    ctx.save_for_backward(x, moments, gate, *affine[: len(affine) // 2])
+    kept = None if use is _Input.IGNORES else x
+    gate = out if activation == RELU and (residual is not None or kept is None) else None
+    ctx.save_for_backward(kept, moments, gate, *affine[: len(affine) // 2])
 
 
 def _gradients(ctx: Any, grad_out: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     """One for each argument of either function below."""
     refuse_double_backward("batch norm")
-    backend, frozen, activation, has_residual, vectors, owns_x = ctx.options
+    if is_batched(grad_out):
+        raise RuntimeError(
+            "the fused batch norm takes no batched gradients; "
+            'run its forward under cdkernels.backend("reference")'
+        )
+    backend, frozen, activation, residual_layout, vectors, use = ctx.options
     x, moments, out, *weights = ctx.saved_tensors
-    overwrites_x = owns_x and frees_saved_tensors()
+    if x is None:  # any map will do
+        x = grad_out if out is None else out
+    overwrites_x = use is _Input.OVERWRITES and frees_saved_tensors()
     grads = dsbn_backward(
         backend, grad_out, x, weights, moments, out, frozen, activation, overwrites_x
     )
-    grad_residual = (grad_out if out is None else grads[2]) if has_residual else None
+    grad_residual = None
+    if residual_layout is not None:
+        grad_residual = dense(grad_out if out is None else grads[2], residual_layout)
     of_affine = grads[1].unbind()
     return None, grads[0], grad_residual, *of_affine, *[None] * (vectors - len(of_affine))
 
@@ -179,13 +204,11 @@ class _Normalize(torch.autograd.Function):
     def forward(
         ctx: Any, options: tuple[Any, ...], x: Tensor, residual: Tensor | None, *affine: Tensor
     ) -> tuple[Tensor, Tensor]:
-        backend, running, groups, frozen, eps, activation = options
+        backend, running, groups, frozen, eps, activation, use = options
         out, moments, statistics = dsbn_forward(
             backend, x, affine, residual, running, groups, frozen, eps, activation
         )
-        _save_for_backward(
-            ctx, backend, frozen, activation, x, residual, out, moments, affine, False
-        )
+        _save_for_backward(ctx, backend, frozen, activation, x, residual, out, moments, affine, use)
         mark_without_gradient(ctx, statistics)
         return out, statistics
 
@@ -216,7 +239,8 @@ class _NormalizeAndTrack(torch.autograd.Function):
         owns_x = (
             gathered is not None and activation <= RELU6 and innermost_pack_hook() in (None, Saved)
         )
-        _save_for_backward(ctx, backend, 0, activation, x, residual, out, moments, affine, owns_x)
+        use = _Input.OVERWRITES if owns_x else _Input.READS
+        _save_for_backward(ctx, backend, 0, activation, x, residual, out, moments, affine, use)
         return out
 
     backward = staticmethod(_gradients)
@@ -284,11 +308,13 @@ def normalize_domains(
     activation: int,
     group_size: int | None,
     eps: float,
+    is_constant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`domain_batch_norm` with one [C] tensor per domain, as modules hold them.
 
     `running` is empty unless a domain is frozen. The rows of the statistics that come back, [2D, C],
-    are in its order.
+    are in its order. `is_constant` says that every domain is frozen, no parameter learns, and at most a
+    ReLU follows, so that x need not be kept.
     """
     check_floating("x", x)
     if x.dim() < 2 or x.shape[1] != affine[0].shape[0]:
@@ -315,7 +341,8 @@ def normalize_domains(
             backend, x, affine, residual, running, groups, frozen_bits, eps, activation
         )
         return out, statistics
-    options = backend, running, groups, frozen_bits, eps, activation
+    use = _Input.IGNORES if is_constant else _Input.READS
+    options = backend, running, groups, frozen_bits, eps, activation, use
     return apply(_Normalize, options, x, residual, *affine)
 
 

@@ -43,7 +43,19 @@ def flattened(y):
     return y.view(4, -1) * 2
 
 
+class ViewsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y):
+        ctx.save_for_backward(y)
+        return y * y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return (flattened(ctx.saved_tensors[0]) * grad.view(4, -1)).view_as(grad)
+
+
 STEPS = {
+    "an autograd function": lambda m, y: m.second(ViewsInBackward.apply(y)),
     "TorchScript": "script",
     "torch.compile": "compile",
     "view": lambda m, y: m.second(y.view(4, 2, 4, -1).transpose(1, 2).reshape(y.shape)).view(4, -1),
