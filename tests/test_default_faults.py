@@ -1,5 +1,6 @@
 """Inputs that default settings could get wrong. Each test asserts the right value or a clear refusal."""
 
+import argparse
 import contextlib
 import csv
 import io
@@ -16,6 +17,8 @@ from PIL import Image
 
 import cdkernels
 from cdkernels.cli import main
+from cdkernels.models.trunks.timm_models import probed_trunk
+from cdkernels.models.weights.pretrained import levels_of_weights
 
 BRIEF = {"epochs": 1, "iters": 2, "tensorboard": False, "workers": 1}
 
@@ -263,3 +266,83 @@ def test_negative_ids_other_than_junk_are_trained_on(tmp_path):
     else:
         weights = torch.load(tmp_path / "run" / "checkpoint.pt")["state_dict"]
         assert len(weights["fc8.weight"]) == 6
+
+
+def test_the_manifest_behind_some_features_is_not_overwritten(run, tmp_path):
+    names = [picture(tmp_path / f"{k}.png", k % 3, k).name for k in range(12)]
+    (manifest := tmp_path / "m.csv").write_text(text := "\n".join(["path", *names]))
+    assert call("embed", run, manifest, "--out", tmp_path / "f.npy")[0] == 0
+    status, _, err = call("cluster", tmp_path / "f.npy", "--out", manifest)
+    assert (status != 0, "would overwrite an input" in err, manifest.read_text()) == (
+        True,
+        True,
+        text,
+    )
+
+
+def test_clusters_are_not_linked_into_their_own_data(run, tmp_path):
+    data = people(tmp_path / "people")
+    assert call("embed", run, data, "--out", tmp_path / "f.npy")[0] == 0
+    err = call(
+        "cluster", tmp_path / "f.npy", "--out", tmp_path / "c.csv", "--folders", data / "sorted"
+    )[2]
+    assert "each image twice" in err
+
+
+def test_a_few_matches_across_cameras_do_not_stand_for_all_images(run, tmp_path):
+    files = sorted(people(tmp_path, shots=3).rglob("*.png"))
+    rows = [f"{file},{file.parent.name},{int(k == 0)}" for k, file in enumerate(files)]
+    (tmp_path / "m.csv").write_text("\n".join(["path,id,camera", *rows]))
+    assert "the queries are the 12 images" in call("evaluate", run, "--data", tmp_path / "m.csv")[2]
+
+
+def numbered_folders(root, names):
+    for person, name in enumerate(names):
+        for shot in range(8):
+            picture(root / name / f"{shot}.png", person, shot)
+    return root
+
+
+def test_clusters_with_outliers_train_as_identities(tmp_path):
+    data = numbered_folders(tmp_path / "sorted", ["-1", "0", "1", "2"])
+    model = cdkernels.train("supervised", data=data, out=tmp_path / "run", **BRIEF).load()
+    with pytest.raises(cdkernels.InputError, match="has no classes"):
+        model.predict(data)
+
+
+def test_a_classifier_of_numbers_retrieves_new_people_and_guesses_no_expression(tmp_path):
+    data = numbered_folders(tmp_path / "first", ["0", "1", "2"])
+    model = cdkernels.train("supervised", data=data, out=tmp_path / "run", **BRIEF).load()
+    assert "mAP" in model.evaluate(numbered_folders(tmp_path / "new", ["101", "102"]))
+    with pytest.raises(cdkernels.InputError, match="bare numbers"):
+        model.evaluate(numbered_folders(tmp_path / "faces", ["happy", "sad"]))
+
+
+def test_a_runs_checkpoint_file_gives_its_normalisation(tmp_path):
+    options = {"data": scored_people(tmp_path / "people"), "arch": "resnet18", **BRIEF}
+    cdkernels.train("supervised", out=tmp_path / "a", normalization="caffe", **options)
+    cdkernels.train(
+        "supervised", out=tmp_path / "b", weights=tmp_path / "a" / "checkpoint.pt", **options
+    )
+    assert json.loads((tmp_path / "b" / "settings.json").read_text())["normalization"] == "caffe"
+
+
+def test_flags_that_hold_a_path_and_levels_up_to_1(tmp_path):
+    flags, levels = argparse.Namespace(out=tmp_path), torch.tensor([0.5, 0.25, 0.125])
+    torch.save(
+        {"args": flags, "model": {"pixel_mean": levels, "pixel_std": levels}}, tmp_path / "w.pth"
+    )
+    assert levels_of_weights(str(tmp_path / "w.pth"), "resnet18")["std"] == (0.5, 0.25, 0.125)
+
+
+def test_a_position_grid_of_another_shape_and_the_same_length_is_refused():
+    with pytest.raises(cdkernels.InputError, match="as many patches"):
+        probed_trunk("test_vit", (320, 80), {})
+
+
+def test_a_cache_limit_that_is_no_number_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("CDKERNELS_CACHE_GIB", "10G")
+    with pytest.raises(cdkernels.InputError, match="CDKERNELS_CACHE_GIB"):
+        cdkernels.train(
+            "supervised", data=people(tmp_path / "people"), out=tmp_path / "run", **BRIEF
+        )

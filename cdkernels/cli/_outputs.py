@@ -47,20 +47,18 @@ def _files_read(given: Path, out: Path) -> Iterator[Path]:
     """The files of an input that could be this output. Images are listed only if it is one."""
     path = given if given.exists() else Path(str(given).partition(":")[2] or given)  # LAYOUT:PATH
     yield path
+    if path.suffix == ".npy":
+        from cdkernels.inference.embeddings import source_of
+
+        yield from _files_read(Path(source), out) if (source := source_of(path)) else ()
+        return
     if out.suffix in (".txt", ".json") and out.resolve().is_relative_to(path.resolve()):
         yield out  # such as a benchmark's lists
     if out.suffix.lower() not in (".csv", ".npy", ".txt", ".json", ".onnx", ".pt", ".pt2", ".pth"):
         from cdkernels.data.named import named_images
-        from cdkernels.inference.embeddings import images_of
 
         with contextlib.suppress(InputError):  # the command itself reports that
-            images = (
-                None
-                if is_run_folder(path)
-                else images_of(path)
-                if path.suffix == ".npy"
-                else named_images(given)
-            )
+            images = None if is_run_folder(path) else named_images(given)
             for part in images.parts if images else ():
                 yield from (Path(file) for file in part.images if isinstance(file, str | Path))
 
@@ -84,6 +82,15 @@ def check_is_new_folder(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(
             f"{folder} is not an empty folder, and clusters must not mix with what is there"
+        )
+
+
+def check_is_outside(folder: Path, images: "NamedImages") -> None:
+    if Path(images.origin).is_dir() and folder.resolve().is_relative_to(
+        Path(images.origin).resolve()
+    ):
+        raise InputError(
+            f"{folder} lies within {images.origin}, which would then hold each image twice"
         )
 
 

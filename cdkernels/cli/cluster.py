@@ -9,7 +9,12 @@ from torch import Tensor
 from cdkernels._console import say
 from cdkernels._errors import InputError
 from cdkernels._files import as_text_cell, open_matrix, write_csv
-from cdkernels.cli._outputs import check_is_new_folder, link_into_folders, refuse_overwriting
+from cdkernels.cli._outputs import (
+    check_is_new_folder,
+    check_is_outside,
+    link_into_folders,
+    refuse_overwriting,
+)
 from cdkernels.cli._shared import number_or_auto
 from cdkernels.inference.devices import resolve_device
 from cdkernels.retrieval._inputs import as_matrix, check_counts
@@ -143,6 +148,8 @@ def run(arguments: argparse.Namespace) -> None:
         check_is_new_folder(arguments.folders)
     features = as_matrix("features", open_matrix(arguments.features))
     images = _embedded_images(arguments, len(features))
+    if arguments.folders and images is not None:
+        check_is_outside(arguments.folders, images)
     found = _neighbourhoods(arguments, features, images, is_auto)
     labels_at = dict(zip(fixed, found.clusters(fixed, arguments.min_samples), strict=True))
     chosen = None

@@ -10,7 +10,7 @@ SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainset", "trainingset"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "valset", "validationset"), "val"),
     **dict.fromkeys(("test", "testing", "testset", "publictest", "privatetest"), "test"),
-    "query": "query",
+    **dict.fromkeys(("query", "queries", "probe"), "query"),
     **dict.fromkeys(("gallery", "database"), "gallery"),
 }
 
@@ -42,10 +42,11 @@ def numbered(
 ) -> tuple[dict[str, np.ndarray], tuple[str, ...] | None]:
     """Each split's ids as integers, and their names. Whole numbers stand for themselves.
 
-    Other text is numbered in sorted order, alike in every split. "-1", and `junk` in any case, is -1.
+    Other text is numbered in sorted order, alike in every split. "-1", MARS's "00-1", and `junk` in
+    any case are -1.
     """
     forms = {text: _one_form(text) for text in set().union(*texts.values())}
-    forms |= {text: "-1" for text, form in forms.items() if form.casefold() == junk}
+    forms |= {text: "-1" for text, form in forms.items() if re.fullmatch(f"(?i){junk}|0+-1", form)}
     names = sorted(set(forms.values()))
     whole = {n: int(found[1]) for n in names if (found := re.fullmatch(r"(-?\d{1,18})(\.0+)?", n))}
     are_numbers = len(set(whole.values())) == len(names)

@@ -1,5 +1,6 @@
 """The images that a user hands to a trained model, each with a name to report it by."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,8 +28,14 @@ class NamedImages:
         return concatenate(self.parts)
 
     def digests(self) -> list[str]:
-        """Enough of each image's digest to notice that it was replaced."""
-        return [digest[:4].hex() for part in self.parts for digest in part.image_digests()]
+        """Enough of each image's digest, and of its box's, to notice that it was replaced."""
+        digests = []
+        for part in self.parts:
+            geometry = [column for column in (part.boxes, part.landmarks) if column is not None]
+            for row, digest in enumerate(part.image_digests()):
+                whole = b"".join([digest, *(column[row].tobytes() for column in geometry)])
+                digests.append(hashlib.sha256(whole).hexdigest()[:8])
+        return digests
 
     def picture(self, row: int) -> Image.Image:
         for part in self.parts:

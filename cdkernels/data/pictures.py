@@ -1,6 +1,7 @@
 """Makes any picture upright, 8-bit RGB."""
 
 import re
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,21 @@ from cdkernels._errors import InputError
 FOURTEEN_BITS = 2**14
 # What each value of the EXIF orientation asks for.
 _TURNS = dict(zip((2, 4, 8, 3, 6, 5, 7), Image.Transpose, strict=True))
+
+
+def _refuse_dark(name: str, brightest: int) -> None:
+    if 0 < brightest < FOURTEEN_BITS:
+        raise InputError(
+            f"{name}: a 16-bit image whose levels reach only {brightest}, so it would be dark; if white "
+            "is below 65535 in these files, scale them to 8 or to all 16 bits"
+        )
+
+
+def _turn_of(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, struct.error):  # a viewer shows a picture with broken tags as it is stored
+        return None
 
 
 def _as_8_bits(image: Image.Image, name: str, is_16_bits: bool) -> np.ndarray:
@@ -25,19 +41,18 @@ def _as_8_bits(image: Image.Image, name: str, is_16_bits: bool) -> np.ndarray:
             f"{name}: its grey levels run from {darkest:g} to {brightest:g}, which shows no range from "
             "black to white; save it with 8 or 16 bits"
         )
-    if 0 < brightest < FOURTEEN_BITS:
-        raise InputError(
-            f"{name}: a 16-bit image whose levels reach only {brightest}, so it would be dark; if white "
-            "is below 65535 in these files, scale them to 8 or to all 16 bits"
-        )
-    return (levels >> 8).astype(np.uint8)
+    _refuse_dark(name, brightest)
+    return np.where(levels == image.info.get("transparency"), 255, levels >> 8).astype(np.uint8)
 
 
 def upright_rgb(image: Image.Image, name: str) -> Image.Image:
     """Transparent pixels become white, as a viewer shows them."""
     is_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    is_deep_colour = image.mode == "RGB" and "RGB;16" in str(getattr(image, "tile", ""))
     image.load()  # a TIFF turns itself here, and drops its tag
-    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+    if is_deep_colour:  # of which Pillow keeps the upper 8 bits
+        _refuse_dark(name, int(np.asarray(image).max()) << 8)
+    if (turn := _turn_of(image)) is not None:
         image = image.transpose(turn)
     if image.mode[0] in "IF":
         image = Image.fromarray(_as_8_bits(image, name, is_16_bits))

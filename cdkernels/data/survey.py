@@ -54,7 +54,8 @@ def labels_are_classes(domain: Domain) -> bool:
     labels = np.unique(np.asarray(train.ids))
     if domain.has_labelled("test"):
         return bool(np.isin(np.asarray(domain.splits["test"].ids), labels).mean() > 0.5)
-    return train.cameras is None and len(labels) <= FEW_LABELS
+    are_clusters = domain.id_names is None and -1 in labels
+    return train.cameras is None and len(labels) <= FEW_LABELS and not are_clusters
 
 
 def has_cameras(cameras: np.ndarray | None) -> bool:

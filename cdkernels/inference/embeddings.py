@@ -106,10 +106,10 @@ def _check_unchanged(images: NamedImages, origin: _Origin | None) -> NamedImages
     return images
 
 
-def images_of(path: Path) -> NamedImages | None:
-    """The images that `embed` noted as the origin of a file of features."""
+def source_of(path: Path) -> str | None:
+    """The data that `embed` noted as the origin of a file of features."""
     origin = _read_origin(files_of(path)[2])
-    return origin and named_images(origin.images, origin.split)
+    return origin and origin.images
 
 
 def _read(path: Path, model: LoadedModel) -> Embeddings:

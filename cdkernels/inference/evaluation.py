@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cdkernels import _distributed
 from cdkernels._console import say
 from cdkernels._errors import InputError
-from cdkernels.data.faces.classes import relabelled, shares_a_class
+from cdkernels.data.faces.classes import has_classes_of, relabelled
 from cdkernels.data.image_set import Domain
 from cdkernels.data.loading.loader import ImageLoader, LoaderOptions
 from cdkernels.data.summary import has_match, why_unscorable, without_junk
@@ -58,13 +58,20 @@ class RetrievalTest:
         self.knows_cameras = self.cameras[0] is not None
         if self.query is not self.gallery:
             return
-        if not (self.knows_cameras and has_match(self.query.images, self.query.images).any()):
+        matched = has_match(self.query.images, self.query.images)
+        if not (self.knows_cameras and matched.mean() >= 0.5):
             # With a camera to itself, an image is all that its query leaves out.
             self.cameras, self.knows_cameras = (np.arange(len(self.query.ids)),) * 2, False
-        if len(np.unique(self.query.ids)) == len(self.query.ids):
+            _, identities, sizes = np.unique(
+                self.query.ids, return_inverse=True, return_counts=True
+            )
+            matched = sizes[identities] > 1
+        if not matched.any():
             raise InputError(
                 f"{domain.path}: no identity has two images, so there is no match to find"
             )
+        where = "from another camera" if self.knows_cameras else "among the others"
+        say(f"{domain.path}: the queries are the {matched.sum()} images that have a match {where}")
 
     def features(
         self, network: nn.Module, call: Callable[..., Tensor] = _first_output, **options: Any
@@ -150,9 +157,7 @@ def _evaluate_classifier(model: LoadedModel, data: Domain, plot: Path | None) ->
 
 def _has_the_models_classes(data: Domain, classes: list[str] | None) -> bool:
     """Otherwise its labels are identities, which a classifier's features can retrieve too."""
-    if classes is None or "query" in data.splits:
-        return False
-    return data.id_names is None or shares_a_class(data.id_names, classes)
+    return classes is not None and "query" not in data.splits and has_classes_of(data, classes)
 
 
 def evaluate(model: LoadedModel, data: Domain, rerank: bool | str, plot: Path | None) -> Scores:

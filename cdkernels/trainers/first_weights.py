@@ -11,6 +11,7 @@ from cdkernels.inference.checkpoints import load_checkpoint
 from cdkernels.inference.model import open_model
 from cdkernels.models.backbones import Weights
 from cdkernels.models.weights import load_weights
+from cdkernels.models.weights.files import read_weight_file
 from cdkernels.models.weights.pretrained import levels_of_weights, trunk_weights
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -24,7 +25,8 @@ def _is_run(weights: str) -> bool:
 
 def first_levels(weights: str, arch: str) -> dict[str, Any]:
     """The settings that give the first weights the input that they were trained on."""
-    if not _is_run(weights):
+    is_file = weights not in ("none", "imagenet") and Path(weights).is_file()
+    if not (_is_run(weights) or (is_file and "format_version" in read_weight_file(Path(weights)))):
         return levels_of_weights(weights, arch)
     stored = load_checkpoint(Path(weights)).get("settings", {})
     return {name: stored[name] for name in ("normalization", "mean", "std") if name in stored}

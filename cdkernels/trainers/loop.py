@@ -188,7 +188,7 @@ class Run:
             stage.prepare()
         if not (records or earlier) and (scores := stage.evaluate(draw=False)):
             say(f"before training  {summary(scores)}")
-            self._description.start_scores = scores
+            self._description.start_scores = self._description.start_scores or scores
             _distributed.on_rank_zero(self._description.write, self.folder)
 
         # The capture comes before DistributedDataParallel's hooks and the loader's thread.

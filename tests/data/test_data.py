@@ -176,7 +176,7 @@ def test_a_manifest_as_spreadsheets_save_it(text, manifest):
         (CLEAN.replace("path", "file"), "line 1: expected a header with a column named path"),
         (CLEAN.replace("camera", "id"), "line 1: two columns give the id"),
         (CLEAN.replace("2.png", "3.png"), "line 3: there is no file"),
-        (CLEAN.replace("query", "probe"), "line 3: expected a split"),
+        (CLEAN.replace("query", "later"), "line 3: expected a split"),
         (CLEAN.replace("Al", "Al,Jr"), "line 3: 5 cells under 4 columns"),
         (CLEAN + "img/2.png,,hall,train", "line 4: id is blank"),
         ("path,left,top\nimg/2.png,1,2", "right is absent"),
@@ -186,7 +186,7 @@ def test_a_manifest_as_spreadsheets_save_it(text, manifest):
 )
 def test_a_faulty_manifest_names_the_line_and_the_cause(text, message, manifest):
     with pytest.raises(InputError, match=message):
-        manifest(text)
+        manifest(text).check_labels()
 
 
 def test_a_manifest_in_another_encoding_says_so(manifest):

@@ -110,7 +110,7 @@ def test_clear_evidence_is_read_without_a_warning(names, layout, want, tmp_path,
 )
 def test_two_readings_are_refused(names, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        read_domain(touch(tmp_path, names))
+        read_domain(touch(tmp_path, names)).check_labels()
     assert len(read_images(tmp_path)["images"]) == len(names)
 
 

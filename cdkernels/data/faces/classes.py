@@ -28,8 +28,16 @@ def _plain(name: str) -> str:
     return _SAME.get(name.casefold(), name.casefold())
 
 
-def shares_a_class(names: Sequence[str], classes: Sequence[str]) -> bool:
-    return not set(map(_plain, names)).isdisjoint(map(_plain, classes))
+def has_classes_of(domain: Domain, classes: Sequence[str]) -> bool:
+    """Whether its labels are meant as these classes. Numbers beside names may be, in some order."""
+    are_numbers = all(map(str.isdecimal, classes))
+    if domain.id_names is None:
+        columns = [part.ids for part in domain.splits.values() if part.ids is not None]
+        if not (are_numbers and columns):
+            return True
+        return bool(np.isin(np.concatenate(columns), list(map(int, classes))).any())
+    known = {*map(_plain, classes), *(EXPRESSIONS if are_numbers else ())}
+    return not known.isdisjoint(map(_plain, domain.id_names))
 
 
 def class_names(source: Domain, count: int) -> list[str]:
@@ -40,7 +48,9 @@ def class_names(source: Domain, count: int) -> list[str]:
     if source.id_names is None:
         present = np.unique(np.asarray(source.split("train", labelled=True).ids))
         are_names = present[-1] >= max(HIGHEST_CLASS_NUMBER, count)  # such as dates
-        names = list(map(str, present if are_names else range(max(present[-1] + 1, count))))
+        names = list(
+            map(str, present[present != -1] if are_names else range(max(present[-1] + 1, count)))
+        )
     elif {_plain(name) for name in source.id_names} <= set(EXPRESSIONS):
         names = list(EXPRESSIONS)
     else:
@@ -85,8 +95,7 @@ def _in_the_networks_terms(
 
 def relabelled(domain: Domain, split: str, classes: Sequence[str], source: str = "") -> ImageSet:
     """A split whose ids index `classes`. Those that the network lacks follow them."""
-    images = domain.split(split, labelled=True)
-    images = without_junk(images) if domain.id_names else images
+    images = without_junk(domain.split(split, labelled=True))
     present, rows = np.unique(np.asarray(images.ids), return_inverse=True)
     if len(present) and present[0] < 0:
         raise InputError(

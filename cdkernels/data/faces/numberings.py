@@ -26,7 +26,8 @@ _SET_NAMES |= {name: name for name in ("fer2013", "affectnet", "ferplus")}
 def order_in_name(path: Path) -> str | None:
     """The set for which the folder is named exactly. A split or a plain data folder takes its parent's."""
     is_part = plain_word(path.name) in (*SPLIT_WORDS, "data", "dataset", "images")
-    return _SET_NAMES.get(plain_word(path.parent.name if is_part else path.name))
+    name = path.parent.name if is_part else path.name
+    return _SET_NAMES.get(plain_word(name.replace("+", "plus")))
 
 
 def _numbers(domain: Domain) -> set[int]:

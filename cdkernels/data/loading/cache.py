@@ -90,6 +90,13 @@ def _open(path: Path, decoder: Decoder) -> Decoded | None:
     return contents[:pixels_end].reshape(_shape(decoder)), sizes
 
 
+def _most_bytes() -> float:
+    try:
+        return float(os.environ.get("CDKERNELS_CACHE_GIB", MOST_GIB)) * 2**30
+    except ValueError as error:
+        raise InputError(f"CDKERNELS_CACHE_GIB: expected a number, such as 64 ({error})") from error
+
+
 def in_folder(decoder: Decoder, folder: Path) -> Decoded:
     """Of several processes, the first decodes while the others wait for its file."""
     path = folder / f"{_key(decoder)}.pixels"
@@ -98,8 +105,7 @@ def in_folder(decoder: Decoder, folder: Path) -> Decoded:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the images may be private
     with filelock.FileLock(path.with_suffix(".lock")):
         if not (decoded := _open(path, decoder)):
-            limit = float(os.environ.get("CDKERNELS_CACHE_GIB", MOST_GIB)) * 2**30
-            make_room(folder.glob("?" * 32 + ".pixels"), limit - pixel_bytes(decoder))
+            make_room(folder.glob("?" * 32 + ".pixels"), _most_bytes() - pixel_bytes(decoder))
             _write(path, decoder)
             decoded = _open(path, decoder)
     if decoded is None:

@@ -25,7 +25,7 @@ _on_gpus: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 def _decode_all(decoder: Decoder, place: str) -> cache.Decoded | None:
     is_small_array = decoder.images.are_arrays and cache.pixel_bytes(decoder) < SMALL_ARRAYS
-    if place.lower() in ("off", "none"):
+    if place in ("off", "none"):
         return None
     if place == "memory" or (place == "auto" and is_small_array):
         return cache.in_memory(decoder)
@@ -50,6 +50,7 @@ class Store:
 
     def __init__(self, decoder: Decoder, place: str, device: torch.device) -> None:
         self.images, self.framing, self._decoder = decoder.images, decoder.framing, decoder
+        place = place.lower() if place.lower() in ("auto", "memory", "off", "none") else place
         decoded = _decode_all(decoder, place)
         self._pixels = None if decoded is None else decoded[0]
         self.sizes = decoder.sizes if decoded is None else decoded[1]

@@ -8,7 +8,7 @@ from cdkernels.data.image_set import SPLITS, Domain, ImageSet, as_files, labelle
 from cdkernels.data.labels import SPLIT_WORDS, plain_word
 from cdkernels.data.readers.listing import contents, holds_images, images_below
 
-_SPLITS = SPLIT_WORDS | {"trainall": "train", "probe": "query", "queries": "query"}
+_SPLITS = SPLIT_WORDS | {"trainall": "train"}
 # Market-1501 has these beside its splits. They repeat images of the others.
 _EXTRAS = ("multiquery", "gtbbox", "gtquery")
 
@@ -59,21 +59,33 @@ def _files_and_ids(folder: Path) -> tuple[list[str], list[str]]:
     return files, ids
 
 
-def _check_all_are_splits(root: Path, parts: dict[str, list[str]]) -> None:
+def _why_not_splits(root: Path, parts: dict[str, list[str]]) -> str | None:
     first = next(iter(parts.values()))[0]
     for name in contents(root)[1]:
         if plain_word(name) not in (*_SPLITS, *_EXTRAS) and holds_images(root / name):
-            raise InputError(
-                f"{root}: {name}/ lies beside {first}/, but is not one of {', '.join(SPLITS)}"
-            )
+            return f"{name}/ lies beside {first}/, but is not one of {', '.join(SPLITS)}"
     for names in parts.values():
         if len(names) > 1 and set(map(plain_word, names)) != {"publictest", "privatetest"}:
-            raise InputError(f"{root}: {names[0]}/ and {names[1]}/ would be the same split")
+            return f"{names[0]}/ and {names[1]}/ would be the same split"
+    return None
+
+
+def _without_labels(root: Path, doubt: str) -> Domain:
+    """Every other folder trains, but none that is named for testing."""
+    files: dict[str, list[str]] = {}
+    for name in contents(root)[1]:
+        if plain_word(name) not in _EXTRAS:
+            files.setdefault(_SPLITS.get(plain_word(name), "train"), []).extend(
+                images_below(root / name)
+            )
+    return Domain(
+        root, {split: ImageSet(as_files(own)) for split, own in files.items()}, doubt=doubt
+    )
 
 
 def read_folders(root: Path) -> Domain:
-    if parts := split_folders(root):
-        _check_all_are_splits(root, parts)
+    if (parts := split_folders(root)) and (reason := _why_not_splits(root, parts)):
+        return _without_labels(root, reason)
     splits, texts, doubt = {}, {}, None
     for split, names in (parts or {"train": [""]}).items():
         listed = [_files_and_ids(root / name) for name in names]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,6 +45,7 @@ _BOX_COLUMNS: dict[tuple[str, ...], bool] = {
     BOX: False,
     ("xmin", "ymin", "xmax", "ymax"): False,
     ("bbox",): True,
+    **{tuple(p + side for side in ("left", "top", "width", "height")): True for p in ("", "bb")},
     **{
         (f"{p}x", f"{p}y", p + w, p + h): True
         for p in ("", "bbox")
@@ -52,7 +53,14 @@ _BOX_COLUMNS: dict[tuple[str, ...], bool] = {
     },
 }
 
+_BOX_CURE = "A box is read from left, top, right and bottom, or from bbox as [x, y, width, height]"
+_SPLIT_COLUMNS = ("subset", "usage", "partition", "set")  # beside `split`, if they hold split words
+
 Row = tuple[str, dict[str, str]]  # its place, for messages, and its cells by column
+
+
+class _PartlyBlank(InputError):
+    pass
 
 
 def _label_column(rows: list[Row], names: list[str]) -> tuple[str, str | None]:
@@ -81,13 +89,25 @@ def _label_column(rows: list[Row], names: list[str]) -> tuple[str, str | None]:
     return first, None
 
 
+def _box_columns(header: Collection[str]) -> tuple[str, ...]:
+    return next((names for names in _BOX_COLUMNS if set(names) <= set(header)), ())
+
+
+def _split_column(rows: list[Row]) -> str:
+    present = [name for name in _SPLIT_COLUMNS if name in rows[0][1] and "split" not in rows[0][1]]
+    fitting = (n for n in present if all(plain_word(cells[n]) in SPLIT_WORDS for _, cells in rows))
+    return next(fitting, "split")
+
+
 def _rows(path: Path) -> list[Row]:
     (place, header), rows = table.read_table(path, "path")
     if twice := next((name for name in header if name and header.count(name) > 1), None):
         raise InputError(f"{place}: two columns give the {twice}")
-    for group in (BOX, LANDMARKS):
+    for group in (LANDMARKS,) if _box_columns(header) else (BOX, LANDMARKS):
         if 0 < len(absent := [name for name in group if name not in header]) < len(group):
-            raise InputError(f"{place}: expected all of {', '.join(group)}; {absent[0]} is absent")
+            raise InputError(
+                f"{place}: expected all of {', '.join(group)}; {absent[0]} is absent. {_BOX_CURE}"
+            )
     return [(place, dict(zip(header, cells, strict=True))) for place, cells in rows]
 
 
@@ -100,7 +120,7 @@ def _labels(parts: dict[str, list[Row]], column: str) -> dict[str, list[str]]:
     }
     for place, cells in (row for rows in filled.values() for row in rows):
         if not cells[column]:
-            raise InputError(f"{place}: {column} is blank, but other rows of its split have one")
+            raise _PartlyBlank(f"{place}: {column} is blank, but other rows of its split have one")
         if re.search("[\r\n]", cells[column]):
             raise InputError(f"{place}: {column} goes on in the next line; is a quote not closed?")
     return {split: [cells[column] for _, cells in rows] for split, rows in filled.items()}
@@ -132,19 +152,33 @@ def _boxes(rows: list[Row], columns: tuple[str, ...]) -> np.ndarray:
 def read_manifest(path: Path) -> Domain:
     every_row = _rows(path)
     parts: dict[str, list[Row]] = {}
+    split_column = _split_column(every_row)
     for place, cells in every_row:
-        if (split := SPLIT_WORDS.get(plain_word(word := cells.get("split", "train")))) is None:
+        if (split := SPLIT_WORDS.get(plain_word(word := cells.get(split_column, "train")))) is None:
             raise InputError(f"{place}: expected a split among {', '.join(SPLITS)}, got {word!r}")
         parts.setdefault(split, []).append((place, cells))
     (id_column, id_doubt), (camera_column, camera_doubt) = (
         _label_column(every_row, names) for names in (ID_COLUMNS, _CAMERA_COLUMNS)
     )
-    box = next((names for names in _BOX_COLUMNS if set(names) <= set(every_row[0][1])), ())
-    used = "", "path", "split", id_column, camera_column, *box, *LANDMARKS
+    box = _box_columns(every_row[0][1])
+    used = "", "path", split_column, id_column, camera_column, *box, *LANDMARKS
     if unused := [name for name in every_row[0][1] if name not in used]:
         say(f"{path}: not using the columns {', '.join(unused)}")
+    paths_repeat = len({cells["path"] for _, cells in every_row}) < len(every_row)
+    if paths_repeat and not box and any(re.search("box|^bb|^x", name) for name in unused):
+        raise InputError(
+            f"{path}: several rows share an image, and seem to have boxes. {_BOX_CURE}"
+        )
+    if id_column in _CLASS_COLUMNS and (
+        tracks := [name for name in unused if name.startswith("track")]
+    ):
+        id_doubt = f"either {tracks[0]} or {id_column} could be meant; rename that one to id"
     splits, folder = {}, str(path.parent)
-    ids, cameras = _labels(parts, id_column), _labels(parts, camera_column)
+    try:
+        ids = _labels(parts, id_column)
+    except _PartlyBlank as blank:  # work that needs no ids goes on
+        ids, id_doubt = {}, str(blank).removeprefix(f"{path}, ")
+    cameras = _labels(parts, camera_column)
     for split, rows in parts.items():
         files = as_files(listed_file(place, folder, cells["path"]) for place, cells in rows)
         points = None

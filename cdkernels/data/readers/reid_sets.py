@@ -17,9 +17,11 @@ from cdkernels.data.readers.listing import contents, images_below, list_lines, l
 MSMT_LISTS = {"train": "train", "val": "train", "query": "query", "gallery": "gallery"}
 UNREAL_LIST = "list_unreal_train.txt"
 
-# Market-1501's ID_cCAMERA, or MSMT17's ID_INDEX_CAMERA_DAYtime.
+# Market-1501's ID_cCAMERA, or MSMT17's ID_INDEX_CAMERA_DAYtime. A date is no id, and a hash no camera.
 _ID_AND_CAMERA = re.compile(
-    r"(-1|\d{1,18})_(?:c|\d+_(?=\d+_\d{4}(?:morning|noon|afternoon)))(\d{1,18})", re.IGNORECASE
+    r"(?!20\d\d[01]\d[0-3]\d_)(-1|\d{1,18})_"
+    r"(?:c(?![\da-f]*[a-e])|\d+_(?=\d+_\d{4}(?:morning|noon|afternoon)))(\d{1,18})",
+    re.IGNORECASE,
 )
 _MSMT_LINE = re.compile(r"((?:.*[/\\])?(\d+)_\d+_(\d+)_.*?\.[A-Za-z]+)(?:\s+-?\d+)?")
 
@@ -52,6 +54,8 @@ def labelled_by_names(domain: Domain) -> Domain:
         ids, cameras = _ids_and_cameras(part.images)
         if (is_kept := ids != -1).any():
             parts[split] = ImageSet(part.images, ids, cameras).take(is_kept)
+    if files and not parts:
+        return replace(domain, doubt="every name has the id -1")
     known = np.unique(np.concatenate([[], *(np.asarray(part.cameras) for part in parts.values())]))
     splits = {
         s: replace(p, cameras=known.searchsorted(np.asarray(p.cameras))) for s, p in parts.items()

@@ -81,7 +81,17 @@ def _build(name: str, size: tuple[int, int], weights: Weights, fit_size: bool) -
     trunk: Any = timm.create_model(name, **options)
     if weights is None:
         return trunk
-    wanted, original = trunk.state_dict(), timm.create_model(name).state_dict()
+    wanted, original = trunk.state_dict(), (whole := timm.create_model(name)).state_dict()
+    grids = [getattr(getattr(m, "patch_embed", None), "grid_size", None) for m in (trunk, whole)]
+    if (
+        grids[0] != grids[1]
+        and "pos_embed" in wanted
+        and wanted["pos_embed"].shape == original["pos_embed"].shape
+    ):
+        raise InputError(
+            f"`weights`: a grid of {grids[0]} has as many patches as {name}'s own {grids[1]}, so nothing "
+            "shows which one the weights are for; choose another `height` or `width`"
+        )
     candidates = {
         prefix: under(prefix, weights) for prefix in prefixes_of(next(iter(wanted)), weights)
     }

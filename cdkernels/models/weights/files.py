@@ -6,7 +6,7 @@ import tarfile
 import warnings
 import zipfile
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,12 @@ def _plain_values() -> list[Any]:
         for core in ("core", "_core")
     ]
     dtypes = [type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"]
-    return [*names, *dtypes, np.dtype, np.ndarray, argparse.Namespace]
+    paths = [
+        (kind, f"{module}.{kind.__name__.removeprefix('Pure')}")
+        for kind in (PurePosixPath, PureWindowsPath)
+        for module in ("pathlib", "pathlib._local")
+    ]
+    return [*names, *paths, *dtypes, np.dtype, np.ndarray, argparse.Namespace]
 
 
 def _check_sums(path: Path) -> None:

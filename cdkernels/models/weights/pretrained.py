@@ -55,10 +55,13 @@ def timm_configuration(arch: str) -> Any:
 
 
 def _levels_in(file: Path) -> dict[str, Any]:
-    """fast-reid stores them, for levels up to 255. Otherwise they are ImageNet's."""
+    """Some files store them, for levels up to 255 or up to 1. Otherwise they are ImageNet's."""
     state = weights_in(read_weight_file(file)) if file.is_file() and str(file) != "imagenet" else {}
     stored = {name: state.get(f"pixel_{name}") for name in ("mean", "std")}
-    return {k: () if v is None else tuple((v.flatten() / 255).tolist()) for k, v in stored.items()}
+    white = 255 if any(v is not None and v.max() > 1 for v in stored.values()) else 1
+    return {
+        k: () if v is None else tuple((v.flatten() / white).tolist()) for k, v in stored.items()
+    }
 
 
 def levels_of_weights(weights: str, arch: str) -> dict[str, Any]:
