@@ -149,6 +149,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def is_activation(tensor: Tensor) -> bool:
+    """Whether autograd saw it computed. A view of a parameter is none."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn is not None
+
+
 def is_only_reference(storage: torch.UntypedStorage) -> bool:
     """Whether no tensor, view or array refers to the storage."""
     return torch._C._storage_Use_Count(storage._cdata) == 1

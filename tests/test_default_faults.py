@@ -7,6 +7,7 @@ import io
 import json
 import os
 import resource
+import shutil
 import signal
 import stat
 
@@ -17,8 +18,10 @@ from PIL import Image
 
 import cdkernels
 from cdkernels.cli import main
+from cdkernels.models.dgd import DgdNetwork
 from cdkernels.models.trunks.timm_models import probed_trunk
 from cdkernels.models.weights.pretrained import levels_of_weights
+from cdkernels.trainers.first_weights import first_network
 
 BRIEF = {"epochs": 1, "iters": 2, "tensorboard": False, "workers": 1}
 
@@ -346,3 +349,36 @@ def test_a_cache_limit_that_is_no_number_is_named(tmp_path, monkeypatch):
         cdkernels.train(
             "supervised", data=people(tmp_path / "people"), out=tmp_path / "run", **BRIEF
         )
+
+
+def test_embed_may_replace_its_own_files_among_the_images(run, tmp_path):
+    command = "embed", run, people(tmp_path), "--out", tmp_path / "f.npy"
+    assert [call(*command)[0] for _ in range(2)] == [0, 0]
+
+
+def test_another_methods_run_gives_its_trunk(tmp_path):
+    data, options = people(tmp_path / "people"), {"arch": "resnet18", **BRIEF}
+    first = cdkernels.train("supervised", data=data, out=tmp_path / "a", **options).load()
+    network = first_network(
+        lambda weights: DgdNetwork("resnet18", 4, 16, 16, False, weights=weights),
+        str(tmp_path / "a"),
+        "resnet18",
+    )
+    stems = [
+        next(m for m in n.modules() if isinstance(m, torch.nn.Conv2d))
+        for n in (first.network, network)
+    ]
+    assert torch.equal(stems[0].weight, stems[1].weight)
+
+
+def test_a_run_whose_target_can_no_longer_be_scored_resumes(tmp_path, capsys):
+    source = numbered_folders(tmp_path / "source", ["0", "1"])
+    for split in ("train", "test"):
+        numbered_folders(tmp_path / "target" / split, ["0", "1"])
+    options = {"source": source, "target": tmp_path / "target", "out": tmp_path / "run", **BRIEF}
+    options |= {"source_epochs": 0, "batch_size": 4, "bank": "mean"}
+    cdkernels.train("agra", **options)
+    shutil.rmtree(tmp_path / "target" / "test")
+    numbered_folders(tmp_path / "target" / "test", ["7", "8"])
+    cdkernels.train("agra", **options | {"epochs": 2}, resume=True)
+    assert "goes on without those scores" in capsys.readouterr().err

@@ -52,7 +52,8 @@ def _files_read(given: Path, out: Path) -> Iterator[Path]:
 
         yield from _files_read(Path(source), out) if (source := source_of(path)) else ()
         return
-    if out.suffix in (".txt", ".json") and out.resolve().is_relative_to(path.resolve()):
+    is_list = out.suffix in (".txt", ".json") and not out.name.endswith(tuple(COMPANIONS))
+    if is_list and out.resolve().is_relative_to(path.resolve()):
         yield out  # such as a benchmark's lists
     if out.suffix.lower() not in (".csv", ".npy", ".txt", ".json", ".onnx", ".pt", ".pt2", ".pth"):
         from cdkernels.data.named import named_images

@@ -48,6 +48,7 @@ class _Contents:
     overwritten: Tensor | None = None  # if a write followed, which saved tensors must see
     depth = readers = 0
     is_paid = False  # whether backward holds it anyway
+    is_private = True  # false for an input, a buffer or a parameter, which may change unseen
     is_computed = is_in_place = wins_ties = False
 
     def __init__(self, storage: UntypedStorage) -> None:
@@ -117,8 +118,13 @@ class Saved:
             return _rebuilt(self.view) if overwritten is None else self.view.over(overwritten)
 
 
-def _is_plain(value: Any) -> bool:
+def is_strided(value: Any) -> bool:
     return type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether its storage and its geometry are all there is to it."""
+    return is_strided(value) and not (value.is_conj() or value.is_neg())
 
 
 @functools.cache
@@ -153,9 +159,10 @@ class Recipes(_internals.DispatchMode):
             if storage.resizable():
                 return contents
             self._before_write(tensor)  # NumPy shares it now, and can write to it unseen
-        return self._held.get(id(storage)) or self._hold(
-            _Contents(storage), _internals.alias_with_version(tensor)
-        )
+        if (contents := self._held.get(id(storage))) is None:
+            contents = self._hold(_Contents(storage), _internals.alias_with_version(tensor))
+            contents.is_private = _internals.is_activation(tensor)
+        return contents
 
     def _referred(self, argument: Any, copied_below: int = 0) -> Any:
         """Small tensors are copied, since parameters and statistics may change unseen before backward."""
@@ -197,7 +204,11 @@ class Recipes(_internals.DispatchMode):
         storage = tensor.untyped_storage()
         if (contents := self._calls.pop(storage, None)) and contents.is_paid:
             contents.overwritten = _internals.alias_with_version(tensor)
-        if (contents := self._held.pop(id(storage), None)) and contents.readers:
+        self.release(tensor)
+
+    def release(self, tensor: Tensor) -> None:
+        """The tensor may change from now on, so the recipes that read it get a copy."""
+        if (contents := self._held.pop(id(tensor.untyped_storage()), None)) and contents.readers:
             contents.tensor = _copy_of_storage(contents.tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -220,7 +231,7 @@ class Recipes(_internals.DispatchMode):
             ]
         for place, name in written:
             target = args[place] if place < len(args) else kwargs.get(name)
-            for tensor in filter(_is_plain, target if type(target) in (list, tuple) else [target]):
+            for tensor in filter(is_strided, target if type(target) in (list, tuple) else [target]):
                 self._before_write(tensor)
         results = op(*args, **kwargs)
         if is_cheap:
@@ -244,11 +255,9 @@ class Recipes(_internals.DispatchMode):
                 unpaid.add(link)
                 waiting += link.parents
                 if link.call is None:
-                    cost += (
-                        link.size
-                        if link.tensor.untyped_storage().resizable()
-                        else contents.size + 1
-                    )
+                    if not (link.is_private and link.tensor.untyped_storage().resizable()):
+                        return False
+                    cost += link.size
         if cost >= contents.size + contents.wins_ties:
             return False
         for link in unpaid:

@@ -9,7 +9,7 @@ from torch import nn
 
 from cdkernels.inference.checkpoints import load_checkpoint
 from cdkernels.inference.model import open_model
-from cdkernels.models.backbones import Weights
+from cdkernels.models.backbones import Weights, is_backbone
 from cdkernels.models.weights import load_weights
 from cdkernels.models.weights.files import read_weight_file
 from cdkernels.models.weights.pretrained import levels_of_weights, trunk_weights
@@ -43,7 +43,7 @@ def first_shape(weights: str, arch: str | None) -> dict[str, Any]:
 
 
 def first_network(build: Callable[[Weights], Network], weights: str, arch: str) -> Network:
-    """`build` takes a trunk's weights. From an earlier run, every part that both have is loaded."""
+    """`build` takes a trunk's weights. An earlier run gives the parts that both have, or its trunk."""
     if not _is_run(weights):
         return build(trunk_weights(weights, arch))
     network, earlier = build(None), open_model(Path(weights), "cpu").network.state_dict()
@@ -52,5 +52,9 @@ def first_network(build: Callable[[Weights], Network], weights: str, arch: str) 
     taken = {
         key: value for key, value in earlier.items() if key in own and not _OWN_PARTS.match(key)
     }
+    if (
+        is_backbone(arch) and own.keys() - optional.keys() - taken.keys()
+    ):  # another method's network
+        return build(trunk_weights(weights, arch))
     load_weights(network, optional | taken, "`weights`")
     return network

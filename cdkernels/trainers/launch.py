@@ -11,7 +11,7 @@ import torch
 
 from cdkernels import _distributed
 from cdkernels._backends import active_backend, backend
-from cdkernels._console import heartbeat
+from cdkernels._console import heartbeat, warn
 from cdkernels._errors import InputError
 from cdkernels.data import read_domain
 from cdkernels.data.image_set import Domain
@@ -74,6 +74,9 @@ def _read_data(places: dict[str, list[Path]], stored: Description | None) -> Dat
             domain = read_domain(path, layout)
         if layout not in (None, domain.layout):
             domain = read_domain(path, layout)
+        has_boxes = any(part.boxes is not None for part in domain.splits.values())
+        if has_boxes and stored and stored.version < 3 and stored.method != "agra":
+            warn(f"this run began on the whole images of {path}, and goes on with their boxes")
         return announce(replace(domain, given_name=record.get("name", "")))
 
     data = {}

@@ -34,6 +34,7 @@ class AgraNetwork(nn.Module):
 
     SourceMean: Any
     TargetMean: Any
+    landmark_stage = "layer2"  # a pickle of format 1 has none of its own
 
     def __init__(
         self,

@@ -4,7 +4,6 @@
 the steps that `pending` runs together. `layouts` keeps maps channels-last in between.
 """
 
-import copy
 import warnings
 from typing import Any, TypeVar
 
@@ -46,12 +45,15 @@ def is_frozen(model: nn.Module) -> bool:
 
 def frozen_copy(model: Model) -> Model:
     shared = {id(p): p for p in model.parameters() if p.numel() > SHARED_ELEMENTS}
-    return install_all(copy.deepcopy(model, shared), frozen=True)
+    return install_all(comparison.copy_of(model, shared), frozen=True)
 
 
 def _try_example(model: nn.Module, example: Any, options: Options) -> None:
     """Fuses the model if a fused copy is right, and keeps for the report what that copy did."""
-    fused, unfused = install_all(copy.deepcopy(model), *options), unfuse(copy.deepcopy(model))
+    fused, unfused = (
+        install_all(comparison.copy_of(model), *options),
+        unfuse(comparison.copy_of(model)),
+    )
     if mismatch := comparison.first_mismatch(fused, unfused, example, trains=not options.frozen):
         raise RuntimeError(f"a fused copy of the model differs from an unfused one: {mismatch}")
     install_all(model, *options)

@@ -34,9 +34,17 @@ def _same_draws(model: nn.Module) -> Iterator[None]:
     np.random.set_state(numpy_state)
 
 
-def _inputs(example: Any) -> list[Any]:
+def copy_of(value: Any, shared: dict[int, Any] | None = None) -> Any:
+    """A deep copy of a model or an example. `deepcopy` alone refuses results of autograd."""
+    holders = list(map(vars, value.modules())) if isinstance(value, nn.Module) else value
+    computed = {id(x): x.detach().clone() for x in tensors_in(holders) if not x.is_leaf}
+    return copy.deepcopy(value, computed | (shared or {}))
+
+
+def _inputs(example: Any) -> tuple[Any, ...]:
+    """A model may change or take apart what it is given."""
     given = example if isinstance(example, tuple) else (example,)
-    return [x.detach().clone() if isinstance(x, Tensor) else x for x in given]
+    return copy_of(given, {id(x): x.detach().clone() for x in tensors_in(given)})
 
 
 def _results(model: nn.Module, example: Any, trains: bool) -> dict[str, dict[str, Tensor]]:
@@ -64,7 +72,7 @@ def _results(model: nn.Module, example: Any, trains: bool) -> dict[str, dict[str
 @torch.no_grad()
 def _rounded_otherwise(model: nn.Module) -> nn.Module:
     """A copy whose weights differ by a little more than any kernel rounds."""
-    twin, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    twin, generator = copy_of(model), torch.Generator().manual_seed(0)
     for weight in filter(Tensor.is_floating_point, twin.parameters()):
         noise = torch.randn(weight.shape, generator=generator, device="cpu").to(weight)
         weight.add_(weight * noise, alpha=max(torch.finfo(weight.dtype).eps, 4e-6))
@@ -87,6 +95,8 @@ def first_mismatch(fused: nn.Module, unfused: nn.Module, example: Any, trains: b
             _randomise_norms(model)
     shaken = _results(_rounded_otherwise(unfused), example, trains)
     wanted, got = _results(unfused, example, trains), _results(fused, example, trains)
+    if not any(tensors for group, tensors in wanted.items() if group.endswith("output")):
+        raise ValueError("example: expected the model to return tensors, or containers of them")
     for group, tensors in wanted.items():
         if different := tensors.keys() ^ got[group].keys():
             return f"{group} {min(different)} exists in only one of them"

@@ -78,7 +78,7 @@ class Workspace:
     """
 
     def __init__(self, frozen: nn.Module | None) -> None:
-        self._model = frozen
+        self._model, self._most_in_use = frozen, 0
         # By their size, each with its address. A call in another thread finds none, and makes its own.
         self._storages: dict[int, list[tuple[UntypedStorage, int]]] = (
             {} if frozen is None else _frozen.pop(frozen, {})
@@ -107,7 +107,7 @@ class Workspace:
             if is_only_reference(storage) and storage.data_ptr() == address:
                 vars(storage).clear()  # of its layout's mark
                 return like.new_empty(0).set_(storage, 0, shape, strides)
-        if self._held_bytes() + size > MOST_KEPT:
+        if self._held_bytes() + size > self._limit(size):
             self._keep_buffers(are_free=False)
         out = like.new_empty_strided(shape, strides)
         self._storages[size].append((out.untyped_storage(), out.data_ptr()))
@@ -119,6 +119,19 @@ class Workspace:
             self._keep_buffers(are_free=True)
             if self._held_bytes() <= MOST_KEPT:
                 _frozen[self._model] = self._storages
+
+    def _limit(self, wanted: int) -> float:
+        """Without the user's word, spare buffers take about what torch's separate norms would."""
+        if self._model is not None:
+            return MOST_KEPT
+        in_use = [
+            size
+            for size, own in self._storages.items()
+            for storage, _ in own
+            if not is_only_reference(storage)
+        ]
+        self._most_in_use = max(self._most_in_use, sum(in_use) + wanted)
+        return min(MOST_KEPT, 1.4 * self._most_in_use)
 
     def _held_bytes(self) -> int:
         return sum(size * len(buffers) for size, buffers in self._storages.items())

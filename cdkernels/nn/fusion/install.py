@@ -7,7 +7,10 @@ patched class would reach other models.
 import abc
 import contextlib
 import copy
+import dis
 import functools
+import inspect
+import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
@@ -23,7 +26,7 @@ from cdkernels.nn.fusion import layers, links
 from cdkernels.nn.fusion.inference import Workspace, forget_frozen
 from cdkernels.nn.fusion.layouts import Layouts, is_channels_last, tensors_in
 from cdkernels.nn.fusion.pending import Options, state
-from cdkernels.ops._recipes import Recipes, Saved
+from cdkernels.ops._recipes import Recipes, Saved, is_strided
 
 _COPYING = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
 _FROZEN = (
@@ -46,6 +49,13 @@ def _gains_by_layouts(inputs: Any) -> bool:
             return False
     maps = (x for x in tensors_in(inputs) if type(x) is torch.Tensor and x.dim() >= 4 and x.is_cpu)
     return any(links.backend_and_rank(x)[0] == "cpu" and not is_channels_last(x) for x in maps)
+
+
+def _hand_over(results: Any, recipes: Any) -> None:
+    """The caller may change its results in place before backward."""
+    with _internals.without_function_modes(), _internals.without_dispatch_modes():
+        for result in filter(is_strided, tensors_in(results)):
+            recipes.release(result)
 
 
 @contextlib.contextmanager
@@ -79,6 +89,8 @@ def _new_pass(module: Any, inputs: Any) -> Iterator[list[Any]]:
         finally:
             state.waiting.clear()  # only an exception leaves any
             state.options, state.hook, state.layouts, state.recipes, state.workspace = outer
+            if recipes is not state.recipes:
+                _hand_over(results, recipes)
             if layouts is not None:
                 layouts.restore_all(results)
             workspace.close()
@@ -182,12 +194,28 @@ def original_class(module: nn.Module) -> Any:
     return getattr(type(module), "_fused_from", type(module))
 
 
+@functools.cache
+def _asks_for_its_own_class(kind: type) -> bool:
+    """Whether a method has `super(type(self), self)` or `super(self.__class__, self)`."""
+    owners = [base for base in kind.__mro__ if base not in nn.Module.__mro__]
+    members = (
+        member for owner in owners for name, member in vars(owner).items() if name != "__init__"
+    )
+    for method in filter(inspect.isfunction, members):
+        names = [step.argval for step in dis.get_instructions(method) if step.opcode in dis.hasname]
+        if {("super", "type"), ("super", "__class__")} & set(itertools.pairwise(names)):
+            return True
+    return False
+
+
 def why_class_must_stay(module: nn.Module) -> str | None:
     base = original_class(module)
     if is_parametrized(module) or isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
         return f"{base.__name__} is scripted, traced or parametrized"
     if any(getattr(base, name, None) is not getattr(nn.Module, name, None) for name in _COPYING):
         return f"{base.__name__} has its own way to be copied"
+    if _asks_for_its_own_class(base):
+        return f"{base.__name__} calls super() with its instance's class, which a subclass would change"
     if "forward" in vars(module):
         return f"this {base.__name__} was given a forward of its own"
     return None

@@ -5,6 +5,7 @@ done with it. Ops that mean the same in any layout pass the mark on. Before any 
 forward pass ends, the map is made contiguous in place. So views, strides and random masks are eager's.
 """
 
+import dataclasses
 import weakref
 from collections.abc import Iterator
 from itertools import compress
@@ -62,6 +63,10 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in(
+            [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        )
 
 
 class Layouts(TorchFunctionMode):

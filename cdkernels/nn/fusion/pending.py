@@ -31,7 +31,7 @@ class State(threading.local):
     hook: Any = None  # the saved-tensor hook under which it began
     layouts: Layouts | None = None
     recipes: Recipes | None = None
-    workspace: Any = None
+    workspace: Workspace | None = None
 
     def __init__(self) -> None:
         self.waiting: list[Pending] = []
@@ -144,7 +144,9 @@ class Pending:
         if not (isinstance(norm, Training) or torch.is_grad_enabled()):
             shape = convolution.output_shape(x, window, outputs := weight.shape[0])
             if (norm is None or norm.mean.shape == (outputs,)) and self._is_addend(shape, x):
-                workspace: Workspace = state.workspace
+                workspace = state.workspace or Workspace(
+                    None
+                )  # a checkpoint reruns outside the pass
                 folded = workspace.folded(conv, weight, bias, norm, x, window)
                 slopes = None if slopes is None else _per_channel(slopes, outputs, x)
                 out = workspace.new_map(shape, x)

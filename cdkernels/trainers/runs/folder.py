@@ -38,6 +38,7 @@ class Description:
     data: DataRecord | None  # format 1 has none
     diverged_at: list[dict[str, float]] = field(default_factory=list)  # the rates, each time
     start_scores: dict[str, float] = field(default_factory=dict)  # of the first weights
+    version: int = FORMAT_VERSION  # in which it was stored
 
     def write(self, folder: Path) -> None:
         entries = {"method": self.method, **self.settings, "data": self.data}
@@ -74,7 +75,7 @@ def read_description(folder: Path) -> Description | None:
     if not (method and (data is None or _is_data_record(data)) and has_notes):
         raise InputError(f"{file}: not the settings of a run")
     return Description(
-        method, upgraded_settings(method, entries, version), data, diverged_at, scores
+        method, upgraded_settings(method, entries, version), data, diverged_at, scores, version
     )
 
 

@@ -137,11 +137,11 @@ def test_a_recipes_input_that_changes_after_forward_raises():
             self.layer = nn.Linear(6, 6)
 
         def forward(self, x):
-            return self.layer(torch.cat([x, x], 1))
+            self.kept = self.layer(x)
+            return self.layer(torch.cat([self.kept] * 2, 1))
 
-    x = images()
-    loss = cdkernels.fuse(Gated(), save_memory=True)(x).sum()
-    x += 1
+    loss = (model := cdkernels.fuse(Gated(), save_memory=True))(images()).sum()
+    model.kept += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 

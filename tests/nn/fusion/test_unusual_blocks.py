@@ -1,6 +1,8 @@
 """Blocks and uses that are rare, and that a fused model must get right all the same."""
 
 import copy
+import dataclasses
+import weakref
 
 import pytest
 import torch
@@ -9,10 +11,12 @@ from support.fusing import assert_same_function, results, twins
 from support.live_memory import activation_bytes
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torchvision.models import resnet18
 from torchvision.ops import FrozenBatchNorm2d
 
 import cdkernels
+from cdkernels.nn.fusion.inference import Workspace
 
 X = torch.randn(4, 8, 6, 5, generator=torch.Generator().manual_seed(0))
 
@@ -118,3 +122,97 @@ def test_autocast_narrows_a_prelu_after_a_wide_skip():
     model.act = nn.PReLU()
     with torch.autocast("cpu"):
         assert [twin(X).dtype for twin in twins(model)] == [torch.bfloat16] * 2
+
+
+class Distances(Layers):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centres", torch.randn(3, 1, 8, 6, 5))
+
+    def forward(self, x):
+        first, second = self.first(x), self.second(x)
+        joined = torch.cat([first, second]).sin().sum()
+        return first, (second - self.centres).square().sum() + joined
+
+
+def test_saving_memory_reads_nothing_that_the_caller_may_change():
+    pair = twins(Distances(), save_memory=True)
+    for model in pair:
+        first, loss = model(X)
+        model.centres.data.mul_(0.5)
+        first /= 0.05
+        (first.sum() + loss).backward()
+    for layer in ("first", "second"):
+        assert_near(*(getattr(model, layer).weight.grad for model in pair))
+
+
+class Correlates(Layers):
+    def forward(self, x):
+        first, second = (torch.fft.rfft2(layer(x)) for layer in (self.first, self.second))
+        return torch.fft.irfft2(first * (second * 2).conj())
+
+
+def test_saving_memory_keeps_a_conjugate():
+    assert_same_function(*twins(Correlates(), save_memory=True), X)
+
+
+def test_a_frozen_norm_widens_under_autocast_as_torchs_does():
+    pair = twins(nn.Sequential(nn.Conv2d(8, 8, 1), FrozenBatchNorm2d(8), nn.ReLU()))
+    with torch.autocast("cpu"):
+        assert [model(X).dtype for model in pair] == [torch.float32] * 2
+
+
+def test_inference_keeps_few_spare_buffers():
+    workspace = Workspace(None)
+    first = weakref.ref(workspace.new_map(X.shape, X).untyped_storage())
+    assert first() is not None
+    workspace.new_map(X[:3].shape, X)
+    assert first() is None
+
+
+class Checkpointed(Layers):
+    def forward(self, x):
+        def inner(y):
+            with torch.no_grad():
+                gate = self.first(y).sigmoid()
+            return self.second(y) * gate
+
+        return checkpoint(inner, x, use_reentrant=False)
+
+
+def test_a_checkpoint_may_rerun_a_convolution_without_gradients():
+    assert_same_function(*twins(Checkpointed()), X.to(memory_format=torch.channels_last))
+
+
+class NamesItsClassLate(AddsInPlace):
+    def forward(self, x):
+        return super(self.__class__, self).forward(x)
+
+
+def test_a_class_that_a_subclass_would_break_stays():
+    fused, plain = twins(NamesItsClassLate())
+    assert_same_function(fused, plain, X)
+    assert "calls super()" in cdkernels.fusion_report(fused).skipped["bn"]
+
+
+@dataclasses.dataclass
+class Output:
+    features: torch.Tensor
+
+
+class TakesABatchApart(Layers):
+    def forward(self, batch):
+        self.last = self.bn(self.first(batch.pop("images").sub_(1)))
+        return Output(self.last)
+
+
+def test_an_example_may_be_a_container_that_the_model_changes(monkeypatch):
+    model, batch = TakesABatchApart(), {"images": X.clone()}
+    model({"images": X.clone()})
+    cdkernels.fuse(model, example=batch)
+    assert_identical(batch, {"images": X})
+    monkeypatch.setattr(
+        "cdkernels.nn.fusion.inference.Fixed.scale_and_shift", lambda *_: (None, None)
+    )
+    with pytest.raises(RuntimeError, match="in inference, output 0 differs"):
+        cdkernels.fuse(model, example=batch)

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from cdkernels._console import say
+from cdkernels._console import say, warn
+from cdkernels._errors import InputError
 from cdkernels.data.faces.classes import class_names, relabelled
 from cdkernels.data.faces.geometry import remark_on_missing_landmarks
 from cdkernels.data.image_set import Domain
@@ -15,7 +16,7 @@ from cdkernels.models.agra.foreign_keys import load_face_trunk
 from cdkernels.models.agra.trunks import TRUNKS
 from cdkernels.models.backbones import is_backbone
 from cdkernels.models.weights import load_weights
-from cdkernels.models.weights.files import read_weight_file, weights_in
+from cdkernels.models.weights.files import CHECKPOINT, read_weight_file, weights_in
 from cdkernels.models.weights.pretrained import trunk_weights
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.methods.agra.settings import AgraSettings
@@ -78,12 +79,16 @@ def train(settings: AgraSettings, data: Data, run: Run) -> Scores:
         network.set_group_size(settings.group_rows)
 
     def test_loader(domain: Domain) -> ImageLoader | None:
-        is_scored = domain.has_labelled("test")
-        return (
-            ImageLoader(relabelled(domain, "test", classes), settings.loading, augment=False)
-            if is_scored
-            else None
-        )
+        if not domain.has_labelled("test"):
+            return None
+        try:
+            images = relabelled(domain, "test", classes)
+        except InputError as error:
+            if not (run.folder / CHECKPOINT).exists():
+                raise
+            warn(f"this run goes on without those scores: {error}")  # its training never used them
+            return None
+        return ImageLoader(images, settings.loading, augment=False)
 
     for domain in (source, target) if settings.local else ():
         remark_on_missing_landmarks(domain.path, list(domain.splits.values()))
