@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,10 +63,8 @@ class RetrievalTest:
         if not (self.knows_cameras and matched.mean() >= 0.5):
             # With a camera to itself, an image is all that its query leaves out.
             self.cameras, self.knows_cameras = (np.arange(len(self.query.ids)),) * 2, False
-            _, identities, sizes = np.unique(
-                self.query.ids, return_inverse=True, return_counts=True
-            )
-            matched = sizes[identities] > 1
+            apart = replace(self.query.images, cameras=self.cameras[0])
+            matched = has_match(apart, apart)
         if not matched.any():
             raise InputError(
                 f"{domain.path}: no identity has two images, so there is no match to find"

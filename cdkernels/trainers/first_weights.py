@@ -52,9 +52,8 @@ def first_network(build: Callable[[Weights], Network], weights: str, arch: str) 
     taken = {
         key: value for key, value in earlier.items() if key in own and not _OWN_PARTS.match(key)
     }
-    if (
-        is_backbone(arch) and own.keys() - optional.keys() - taken.keys()
-    ):  # another method's network
+    is_another_methods = bool(own.keys() - optional.keys() - taken.keys())
+    if is_backbone(arch) and is_another_methods:
         return build(trunk_weights(weights, arch))
     load_weights(network, optional | taken, "`weights`")
     return network

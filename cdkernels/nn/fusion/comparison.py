@@ -34,17 +34,17 @@ def _same_draws(model: nn.Module) -> Iterator[None]:
     np.random.set_state(numpy_state)
 
 
-def copy_of(value: Any, shared: dict[int, Any] | None = None) -> Any:
-    """A deep copy of a model or an example. `deepcopy` alone refuses results of autograd."""
-    holders = list(map(vars, value.modules())) if isinstance(value, nn.Module) else value
-    computed = {id(x): x.detach().clone() for x in tensors_in(holders) if not x.is_leaf}
-    return copy.deepcopy(value, computed | (shared or {}))
+def copy_of(model: Any, shared: dict[int, Any] | None = None) -> Any:
+    """A deep copy. `deepcopy` alone refuses the results of autograd that a model has kept."""
+    attributes = [vars(module) for module in model.modules()]
+    computed = {id(x): x.detach().clone() for x in tensors_in(attributes) if not x.is_leaf}
+    return copy.deepcopy(model, computed | (shared or {}))
 
 
 def _inputs(example: Any) -> tuple[Any, ...]:
     """A model may change or take apart what it is given."""
     given = example if isinstance(example, tuple) else (example,)
-    return copy_of(given, {id(x): x.detach().clone() for x in tensors_in(given)})
+    return copy.deepcopy(given, {id(x): x.detach().clone() for x in tensors_in(given)})
 
 
 def _results(model: nn.Module, example: Any, trains: bool) -> dict[str, dict[str, Tensor]]:

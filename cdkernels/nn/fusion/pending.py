@@ -144,9 +144,8 @@ class Pending:
         if not (isinstance(norm, Training) or torch.is_grad_enabled()):
             shape = convolution.output_shape(x, window, outputs := weight.shape[0])
             if (norm is None or norm.mean.shape == (outputs,)) and self._is_addend(shape, x):
-                workspace = state.workspace or Workspace(
-                    None
-                )  # a checkpoint reruns outside the pass
+                # A checkpoint runs its code again outside the pass.
+                workspace = state.workspace or Workspace(None)
                 folded = workspace.folded(conv, weight, bias, norm, x, window)
                 slopes = None if slopes is None else _per_channel(slopes, outputs, x)
                 out = workspace.new_map(shape, x)
