@@ -49,7 +49,9 @@ def rivals(function, leaves, upstream=None, baseline=None, **other_forms):
     for name, form in ({"": baseline or function} | other_forms).items():
         for mode, call in (("eager", form), ("compiled", torch.compile(form, dynamic=False))):
             label = f"{mode}, {name.replace('_', ' ')}" if name else mode
-            contenders[label] = on_reference(forward_backward(call, leaves, upstream))
+            step = forward_backward(call, leaves, upstream)
+            # Entering the block takes 20 microseconds, which plain torch code must not be charged.
+            contenders[label] = on_reference(step) if form is function else step
     return contenders
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cdkernels import _native
-from cdkernels._internals import constant_under_compile, is_exporting, is_transformed
+from cdkernels._internals import constant_under_compile, is_eager, is_exporting, is_transformed
 from cdkernels._overrides import Overrides
 
 BACKENDS = ("reference", "cpu", "triton", "cuda")
@@ -162,8 +162,21 @@ def active_backend(x: Tensor) -> str:
     return select(x, has_cuda=_forced_here() == "cuda")
 
 
+def known_backend(
+    x: Tensor, has_cuda: bool = False, dtype: torch.dtype | None = None
+) -> str | None:
+    """`select`'s answer where it has been given before, and the op would run at once. Otherwise None."""
+    if not is_eager() or _forced.is_contested:
+        return None
+    # `x.device.type` takes half a microsecond, which the smallest ops notice.
+    device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
+    return _resolved.get((_forced.latest, device, dtype or x.dtype, has_cuda))
+
+
 def select(x: Tensor, *, has_cuda: bool = False, dtype: torch.dtype | None = None) -> str:
     """The back end for one op. An op without CUDA C++ uses Triton when `cuda` is forced."""
+    if known := known_backend(x, has_cuda, dtype):
+        return known
     forced = _forced_here()
     if is_transformed():
         if forced not in (None, "reference"):
@@ -174,9 +187,7 @@ def select(x: Tensor, *, has_cuda: bool = False, dtype: torch.dtype | None = Non
         return "reference"
     if forced is None and (is_exporting() or torch.jit.is_tracing()):
         return "reference"  # plain torch ops, which ONNX and every other runtime knows
-    # `x.device.type` takes half a microsecond, which the smallest ops notice.
-    device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
-    return _resolve(forced, device, dtype or x.dtype, has_cuda)
+    return _resolve(forced, x.device.type, dtype or x.dtype, has_cuda)
 
 
 def host_backend() -> str:

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -27,6 +28,22 @@ _global_backward_pre_hooks = nn.modules.module._global_backward_pre_hooks
 def is_observed() -> bool:
     """Whether a dispatch mode or the TorchScript tracer is recording the ops that run."""
     return _dispatch_modes() > 0 or _is_jit_tracing()
+
+
+def is_eager() -> bool:
+    """Whether ops run as they are called, with nothing that compiles, records or transforms them."""
+    return not (
+        is_dynamo_compiling()
+        or _dispatch_modes()
+        or _is_jit_tracing()
+        or _in_torch_func()
+        or forward_ad._current_level >= 0
+    )
+
+
+def without_wrapper(op: Any) -> Callable[..., Any]:
+    """What a registered op's `__call__` hands its arguments to."""
+    return op._op
 
 
 def is_batched(gradient: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cdkernels import _backends
-from cdkernels._internals import apply_outside_transforms, is_observed
+from cdkernels._internals import apply_outside_transforms, is_eager, without_wrapper
 from cdkernels.ops._first_use import check_on_first_use
 
 Launch = Callable[..., None]
@@ -25,8 +25,14 @@ _launchers: dict[tuple[str, str, int, torch.dtype], Launch] = {}
 def _launcher(package: str, name: str, backend: str) -> Launch:
     _backends.require(backend)
     if backend != "triton":
-        return getattr(getattr(torch.ops, f"cdkernels_{backend}"), name).default
+        return without_wrapper(getattr(getattr(torch.ops, f"cdkernels_{backend}"), name).default)
     return getattr(importlib.import_module(f"{package}._triton"), name)
+
+
+@functools.cache
+def cpu_kernel(name: str) -> Any:
+    """The C++ op itself, for a caller that no tracer follows."""
+    return _launcher("", name, "cpu")
 
 
 def _on_device(device: torch.device, launch: Launch, *args: Any) -> None:
@@ -78,7 +84,7 @@ def fused_op(prepare: Any = None, *, mutates: Sequence[str] = ()) -> Callable[..
 
     def call(backend: str, first: Tensor, *args: Any) -> Any:
         # The dispatcher's way back into Python costs more than a small kernel. Only tracers need it.
-        if is_dynamo_compiling() or type(first) not in _PLAIN or is_observed():
+        if not is_eager() or type(first) not in _PLAIN:
             return registered(backend, first, *args)
         launch = _launchers.get((name, backend, first.get_device(), first.dtype))
         return prepare(launch or find_launcher(backend, first), first, *args)

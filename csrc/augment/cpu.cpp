@@ -20,7 +20,7 @@ struct Placement {
 };
 
 std::array<double, 4> four_draws(uint64_t seed, int64_t block) {
-  Vec u[kDrawVectors];
+  Vec u[4];
   draw_uniform(seed, 0, 4 * block, u);
   return {u[0][0], u[0][1], u[0][2], u[0][3]};
 }

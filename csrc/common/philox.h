@@ -26,17 +26,17 @@ CDK_INLINE WideVec multiply_low_halves(WideVec a, uint32_t b) {
 #endif
 }
 
-constexpr int kDrawVectors = 4;
-
-// The draws of one row for kDrawVectors * kLanes units from `unit` on, a multiple of 4.
-CDK_INLINE void draw_uniform(uint64_t seed, uint64_t row, int64_t unit, Vec (&u)[kDrawVectors]) {
+// The draws of one row for kVectors * kLanes units from `unit` on, a multiple of 4.
+template <int kVectors>
+CDK_INLINE void draw_uniform(uint64_t seed, uint64_t row, int64_t unit, Vec (&u)[kVectors]) {
   constexpr int kCounters = kLanes / 2;
   constexpr auto kIndices = std::make_integer_sequence<int, kCounters>{};
   const WideVec step = []<int... I>(std::integer_sequence<int, I...>) {
     return WideVec{I...};
   }(kIndices);
-  WideVec words[2][4];  // two independent chains hide the multiplier's latency
-  for (int h = 0; h < 2; ++h) {
+  WideVec words[kVectors / 2][4];  // independent chains hide the multiplier's latency
+#pragma GCC unroll 4
+  for (int h = 0; h < kVectors / 2; ++h) {
     words[h][0] = step + static_cast<uint64_t>(unit / 4 + h * kCounters);
     words[h][1] = WideVec{} + row;
     words[h][2] = WideVec{} + (row >> 32);
@@ -45,6 +45,7 @@ CDK_INLINE void draw_uniform(uint64_t seed, uint64_t row, int64_t unit, Vec (&u)
 #pragma GCC unroll 10
   for (uint32_t round = 0; round < 10; ++round) {
     const uint32_t key0 = seed + round * 0x9E3779B9u, key1 = (seed >> 32) + round * 0xBB67AE85u;
+#pragma GCC unroll 4
     for (auto& w : words) {
       const WideVec first = multiply_low_halves(w[0], 0xD2511F53u);
       const WideVec second = multiply_low_halves(w[2], 0xCD9E8D57u);
@@ -54,7 +55,8 @@ CDK_INLINE void draw_uniform(uint64_t seed, uint64_t row, int64_t unit, Vec (&u)
       w[3] = first;
     }
   }
-  for (int h = 0; h < 2; ++h) {
+#pragma GCC unroll 4
+  for (int h = 0; h < kVectors / 2; ++h) {
     const WideVec front = (words[h][0] & 0xffffffff) | words[h][1] << 32;
     const WideVec back = (words[h][2] & 0xffffffff) | words[h][3] << 32;
     const auto zipped = [&]<int kFrom, int... I>(std::integer_sequence<int, I...>) {
@@ -68,13 +70,13 @@ CDK_INLINE void draw_uniform(uint64_t seed, uint64_t row, int64_t unit, Vec (&u)
 }
 
 // Calls f(unit, u) for each vector of one row's units. The last may run past `units`.
-template <class F>
+template <int kVectors = 4, class F>
 CDK_INLINE void for_each_draw(uint64_t seed, uint64_t row, int64_t units, const F& f) {
-  for (int64_t first = 0; first < units; first += kDrawVectors * kLanes) {
-    Vec u[kDrawVectors];
+  for (int64_t first = 0; first < units; first += kVectors * kLanes) {
+    Vec u[kVectors];
     draw_uniform(seed, row, first, u);
-#pragma GCC unroll 4
-    for (int v = 0; v < kDrawVectors; ++v) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
       if (first + v * kLanes < units) f(first + v * kLanes, u[v]);
     }
   }

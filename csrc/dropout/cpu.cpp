@@ -55,7 +55,8 @@ CDK_INLINE void for_each_multiplier(const GuidedDropout& p, int64_t row, int64_t
     for (int64_t c = 0; c < p.shape.channels; c += kLanes) f(c, probabilities[c / kLanes] * scale);
     return;
   }
-  for_each_draw(*p.seed, row, p.shape.channels, [&](int64_t c, Vec u) {
+  constexpr int kVectors = kLanes == 16 ? 8 : 4;  // as many as the registers hold
+  for_each_draw<kVectors>(*p.seed, row, p.shape.channels, [&](int64_t c, Vec u) {
     const Vec gap = u - probabilities[c / kLanes];
     if (__builtin_expect(at_most(absolute(gap), broadcast(kCloseDraw)), 0)) {
       f(c, exact_mask(p, domain, c, u) > 0 ? scale : Vec{});

@@ -1,3 +1,5 @@
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+
 #include "common/checks.h"
 #include "dropout/params.h"
 
@@ -37,11 +39,47 @@ void guided_dropout(Tensor x, Tensor scores, OptionalTensor domains, int64_t dom
   multiply(x, scores, domains, domain, seed, mask, temperature, rescale, out);
 }
 
-void dropout_multipliers(Tensor scores, Tensor domains, OptionalTensor seed, int64_t mask,
-                         double temperature, bool rescale, Tensor out) {
-  STD_TORCH_CHECK(!kOnGpu, "dropout_multipliers has no CUDA kernel");
-  multiply(std::nullopt, scores, domains, 0, seed, mask, temperature, rescale, out);
+#ifndef CDK_CUDA
+
+// Note [Small dropout]
+// For a small matrix, the steps from Python take longer than the work. So this one op draws the
+// seed, fills in the multipliers and applies torch's own product, whose backward keeps them and
+// need not draw again. It returns nothing for other arguments, which take the general way.
+OptionalTensor drop_if_small(Tensor x, Tensor scores, Tensor domains, int64_t mask,
+                             double temperature, bool rescale) {
+  constexpr int64_t kMostStored = 1 << 16;
+  const auto is_dense = [](const Tensor& t, int64_t rank, ScalarType type) {
+    return t.is_cpu() && t.dim() == rank && t.scalar_type() == type && t.is_contiguous();
+  };
+  if (!is_dense(x, 2, ScalarType::Float) || !is_dense(scores, 2, ScalarType::Float) ||
+      !is_dense(domains, 1, ScalarType::Long) || x.numel() > kMostStored || scores.numel() == 0 ||
+      x.size(0) != domains.size(0) || x.size(1) != scores.size(1)) {
+    return std::nullopt;
+  }
+  AtenTensorHandle made;
+  OptionalTensor seed;
+  if (Mask{mask} == Mask::draw) {  // as `draw_seed` does in Python
+    int32_t dtype = aoti_torch_dtype_int64();
+    TORCH_ERROR_CODE_CHECK(
+        aoti_torch_cpu_randint(INT64_MAX, nullptr, 0, &dtype, nullptr, nullptr, 0, nullptr, &made));
+    seed = Tensor(made);
+  }
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(2, x.sizes().data(), x.strides().data(),
+                                                  aoti_torch_dtype_float32(),
+                                                  aoti_torch_device_type_cpu(), -1, &made));
+  const Tensor multipliers(made);
+  multiply(std::nullopt, scores, domains, 0, seed, mask, temperature, rescale, multipliers);
+  using torch::stable::detail::from, torch::stable::detail::to;
+  StableIValue stack[] = {from(x), from(multipliers)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::mul", "Tensor", stack, TORCH_ABI_VERSION));
+  return to<Tensor>(stack[0]);
 }
+
+STABLE_TORCH_LIBRARY_IMPL(cdkernels_cpu, CompositeImplicitAutograd, m) {
+  m.impl("drop_if_small", TORCH_BOX(&drop_if_small));
+}
+
+#endif
 
 }  // namespace
 
@@ -49,14 +87,12 @@ CDK_SCHEMAS(m) {
   m.def(
       "guided_dropout(Tensor x, Tensor scores, Tensor? domains, int domain, Tensor? seed, "
       "int mask, float temperature, bool rescale, Tensor(a!) out) -> ()");
+  if (kOnGpu) return;
   m.def(
-      "dropout_multipliers(Tensor scores, Tensor domains, Tensor? seed, int mask, "
-      "float temperature, bool rescale, Tensor(a!) out) -> ()");
+      "drop_if_small(Tensor x, Tensor scores, Tensor domains, int mask, float temperature, "
+      "bool rescale) -> Tensor?");
 }
 
-CDK_KERNELS(m) {
-  m.impl("guided_dropout", TORCH_BOX(&guided_dropout));
-  m.impl("dropout_multipliers", TORCH_BOX(&dropout_multipliers));
-}
+CDK_KERNELS(m) { m.impl("guided_dropout", TORCH_BOX(&guided_dropout)); }
 
 }  // namespace cdk

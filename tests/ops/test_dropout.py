@@ -6,8 +6,8 @@ from support import assert_near, golden, saved_bytes, threads
 import cdkernels
 from cdkernels import DomainGuidedDropout
 from cdkernels.functional import domain_guided_dropout
-from cdkernels.ops._seeds import philox_uniform, philox_words
-from cdkernels.ops.dropout import reference
+from cdkernels.ops._seeds import draw_seed, philox_uniform, philox_words
+from cdkernels.ops.dropout import MASKS, reference
 
 
 def close(got, want):
@@ -186,3 +186,22 @@ def test_a_stored_mask_equals_one_that_is_drawn_again():
         assert torch.equal(out, x.grad)
         masks.append(out != 0)
     assert torch.equal(*masks)
+
+
+@pytest.mark.parametrize("shape", [(64, 256), (5, 131), (0, 8)])
+@pytest.mark.parametrize("options", MASKS)
+def test_a_small_matrix_gets_the_general_kernels_result_in_one_op(shape, options):
+    mode, convention, training = options
+    x, upstream = torch.randn(shape, requires_grad=True), torch.randn(shape)
+    arguments = x, torch.randn(3, shape[1]), torch.arange(shape[0]) % 3, mode, 0.75
+
+    def dropped(passes_seed):
+        torch.manual_seed(3)
+        seed = draw_seed(x.device) if passes_seed else None
+        out = domain_guided_dropout(*arguments, convention=convention, training=training, seed=seed)
+        return out, *torch.autograd.grad(out, x, upstream)
+
+    with cdkernels.backend("cpu"):
+        general, small = dropped(passes_seed=True), dropped(passes_seed=False)
+    assert (general[0].grad_fn.name(), small[0].grad_fn.name()) == ("_DropBackward", "MulBackward0")
+    torch.testing.assert_close(small, general, rtol=0, atol=0)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cdkernels._backends import select
-from cdkernels.ops._fused import Launch, apply, fused_op, refuse_double_backward
+from cdkernels._backends import known_backend, select
+from cdkernels.ops._fused import Launch, apply, cpu_kernel, fused_op, refuse_double_backward
 from cdkernels.ops._seeds import check_seed, draw_seed
 from cdkernels.ops._tensors import (
     check_floating,
@@ -19,9 +19,6 @@ from cdkernels.ops._tensors import (
 from cdkernels.ops.dropout import reference
 
 MODES, CONVENTIONS = ("deterministic", "stochastic"), ("paper", "code")
-# Up to this many, the multipliers are stored, and torch's own product and its backward apply them. An
-# autograd function in Python, and a second draw in backward, would take longer than all the rest.
-MOST_STORED_MULTIPLIERS = 1 << 16
 
 
 @fused_op
@@ -39,22 +36,6 @@ def guided_dropout(
     """Expects dense tensors."""
     out = torch.empty_like(x)
     launch(x, scores, domains, domain, seed, mask, temperature, rescale, out)
-    return out
-
-
-@fused_op
-def dropout_multipliers(
-    launch: Launch,
-    scores: Tensor,
-    domains: Tensor,
-    seed: Tensor | None,
-    mask: int,
-    temperature: float,
-    rescale: bool,
-) -> Tensor:
-    """What `guided_dropout` multiplies each row by, [N, C]. Only the CPU has it."""
-    out = scores.new_empty(domains.shape[0], scores.shape[1])
-    launch(scores, domains, seed, mask, temperature, rescale, out)
     return out
 
 
@@ -93,14 +74,17 @@ def check_options(mode: str, temperature: float, convention: str) -> None:
         raise ValueError(f"temperature: expected a positive number, got {temperature}")
 
 
-def choose_mask(mode: str, convention: str, training: bool) -> tuple[int, bool]:
-    """The kind of mask, and whether to rescale."""
-    code = convention == "code"
-    if mode == "deterministic":
-        return reference.SIGN, code
-    if training:
-        return reference.DRAW, code
-    return reference.NONE if code else reference.EXPECTATION, False
+# The kind of mask and whether to rescale, by the mode, the convention and whether in training.
+MASKS = {
+    ("deterministic", "paper", True): (reference.SIGN, False),
+    ("deterministic", "paper", False): (reference.SIGN, False),
+    ("deterministic", "code", True): (reference.SIGN, True),
+    ("deterministic", "code", False): (reference.SIGN, True),
+    ("stochastic", "paper", True): (reference.DRAW, False),
+    ("stochastic", "paper", False): (reference.EXPECTATION, False),
+    ("stochastic", "code", True): (reference.DRAW, True),
+    ("stochastic", "code", False): (reference.NONE, False),
+}
 
 
 def _conformed(x: Tensor, scores: Tensor, domains: Tensor | int) -> tuple[Tensor, Tensor | int]:
@@ -120,25 +104,6 @@ def _conformed(x: Tensor, scores: Tensor, domains: Tensor | int) -> tuple[Tensor
     elif not 0 <= (domains := domains.__index__()) < scores.shape[0]:
         raise IndexError(f"domains: expected ids in 0..{scores.shape[0] - 1}, got {domains}")
     return scores.detach().contiguous(), domains
-
-
-def _is_conformed(x: Tensor, scores: Tensor, domains: Tensor | int) -> bool:
-    """The usual call, in the fewest steps: at 64 x 256 the full checks take longer than the kernel."""
-    shape, table = x.shape, scores.shape
-    return (
-        type(domains) is Tensor
-        and domains.dtype is torch.int64
-        and scores.dtype is torch.float32
-        and not scores.requires_grad
-        and len(shape) > 1
-        and domains.shape == (shape[0],)
-        and len(table) == 2
-        and table[0] > 0
-        and table[1] == shape[1]
-        and domains.is_contiguous()
-        and scores.is_contiguous()
-        and x.device == scores.device == domains.device
-    )
 
 
 def domain_guided_dropout(
@@ -174,25 +139,23 @@ def domain_guided_dropout(
         >>> cdkernels.functional.domain_guided_dropout(torch.ones(1, 2), torch.tensor([[1.0, -1.0]]), 0)
         tensor([[1., 0.]])
     """
-    check_options(mode, temperature, convention)
-    mask, rescale = choose_mask(mode, convention, training)
-    if not 1e-37 < temperature < 1e37:  # stay within float32, where both limits hold already
-        temperature = min(max(temperature, 1e-37), 1e37)
-    backend = select(x, has_cuda=True)
-    if backend == "reference" or not _is_conformed(x, scores, domains):
-        scores, domains = _conformed(x, scores, domains)
-        if backend == "reference":
-            return reference.guided_dropout(x, scores, domains, mask, temperature, rescale)
-        scores = scores.float()
-    elif backend == "triton":  # our C++ checks the ids itself
-        check_id_range("domains", domains, scores.shape[0])  # type: ignore[arg-type]
+    if not (mode in MODES and convention in CONVENTIONS and 1e-37 < temperature < 1e37):
+        check_options(mode, temperature, convention)
+        temperature = min(max(temperature, 1e-37), 1e37)  # in float32, both limits hold already
+    mask, rescale = MASKS[mode, convention, bool(training)]
+    if seed is None and type(x) is type(domains) is Tensor and known_backend(x, True) == "cpu":
+        # See Note [Small dropout], csrc/dropout/op.cpp.
+        out = cpu_kernel("drop_if_small")(x, scores, domains, mask, temperature, rescale)
+        if out is not None:
+            return out
+    scores, domains = _conformed(x, scores, domains)
+    if (backend := select(x, has_cuda=True)) == "reference":
+        return reference.guided_dropout(x, scores, domains, mask, temperature, rescale)
     if seed is not None:
         check_seed(seed)
         check_same_device(x, seed)
     elif mask == reference.DRAW:
         seed = draw_seed(x.device)
     ids, domain = (None, domains) if isinstance(domains, int) else (domains, 0)
-    is_small = x.ndim == 2 and x.dtype is torch.float32 and x.numel() <= MOST_STORED_MULTIPLIERS
-    if is_small and backend == "cpu" and ids is not None:
-        return x * dropout_multipliers(backend, scores, ids, seed, mask, temperature, rescale)
-    return apply(_Drop, x, (backend, scores, ids, domain, seed, mask, temperature, rescale))
+    options = backend, scores.float(), ids, domain, seed, mask, temperature, rescale
+    return apply(_Drop, x, options)

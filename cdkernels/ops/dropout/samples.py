@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cdkernels.ops._samples import Arguments, Sample
 from cdkernels.ops._seeds import philox_uniform
-from cdkernels.ops.dropout import choose_mask, domain_guided_dropout, reference
+from cdkernels.ops.dropout import MASKS, domain_guided_dropout, reference
 
 
 def _oracle(
@@ -18,7 +18,7 @@ def _oracle(
     training: bool,
     seed: Tensor,
 ) -> Tensor:
-    mask, rescale = choose_mask(mode, convention, training)
+    mask, rescale = MASKS[mode, convention, training]
     draws = philox_uniform(seed, *x.shape[:2])
     return reference.guided_dropout(x, scores, domains, mask, temperature, rescale, draws)
 
