@@ -48,9 +48,7 @@ def without_wrapper(op: Any) -> Callable[..., Any]:
 
 def is_batched(gradient: Tensor) -> bool:
     """Whether it stands for several, as with `is_grads_batched` and a vectorized Jacobian."""
-    return not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(
-        gradient
-    )
+    return not is_dynamo_compiling() and torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
 def is_transformed() -> bool:
@@ -140,7 +138,7 @@ copy_to_each = torch._foreach_copy_
 
 
 def is_called_plainly(module: nn.Module) -> bool:
-    """Whether a call of the module runs its class's forward, and no hook of its own or a global one."""
+    """Whether calling the module runs its class's forward and nothing else, such as a hook."""
     state = module.__dict__
     return not (
         state["_forward_hooks"]
@@ -148,10 +146,12 @@ def is_called_plainly(module: nn.Module) -> bool:
         or state["_backward_hooks"]
         or state["_backward_pre_hooks"]
         or "forward" in state
+        or "_compiled_call_impl" in state
         or _global_forward_hooks
         or _global_forward_pre_hooks
         or _global_backward_hooks
         or _global_backward_pre_hooks
+        or type(module).__call__ is not _module_call
     )
 
 
@@ -201,6 +201,11 @@ def convolution_of(conv: nn.Conv2d) -> Any:
     return None if conv._modules else getattr(conv._conv_forward, "__func__", None)
 
 
+def convolve_as_torch(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    """What `Conv2d.forward` does."""
+    return conv._conv_forward(x, parameter_of(conv, "weight"), parameter_of(conv, "bias"))
+
+
 def is_compiled(function: Any) -> bool:
     """Whether it is TorchScript, or came from `torch.compile`."""
     own = getattr(function, "__dict__", ())
@@ -216,14 +221,6 @@ def is_compiled(function: Any) -> bool:
 def is_call_patched() -> bool:
     """torch.fx replaces every module's `__call__` while it traces."""
     return nn.Module.__call__ is not _module_call
-
-
-def is_bypassable(module: nn.Module) -> bool:
-    """Whether calling the module's `forward` does all that calling the module would."""
-    is_usual = (
-        type(module).__call__ is _module_call and "_compiled_call_impl" not in module.__dict__
-    )
-    return is_usual and is_called_plainly(module)
 
 
 class DispatchMode(TorchDispatchMode):

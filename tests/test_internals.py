@@ -38,10 +38,11 @@ def test_no_other_module_uses_a_private_name_that_is_not_ours():
 
 def test_observers_and_transforms_are_noticed():
     assert (_internals.is_observed(), _internals.is_transformed()) == (False, False)
+    assert _internals.is_eager()
     with FlopCounterMode(display=False):
-        assert _internals.is_observed()
+        assert (_internals.is_observed(), _internals.is_eager()) == (True, False)
     with torch.autograd.forward_ad.dual_level():
-        assert _internals.is_transformed()
+        assert (_internals.is_transformed(), _internals.is_eager()) == (True, False)
     assert torch.func.grad(lambda x: x * _internals.is_transformed())(torch.ones(())) == 1
 
 
@@ -106,9 +107,9 @@ def test_the_quick_readers_give_what_attributes_give():
 def test_a_call_that_does_more_than_forward_is_noticed():
     conv = nn.Conv2d(1, 2, 1)
     assert _internals.convolution_of(conv) is nn.Conv2d._conv_forward
-    assert (_internals.is_bypassable(conv), _internals.is_call_patched()) == (True, False)
+    assert (_internals.is_called_plainly(conv), _internals.is_call_patched()) == (True, False)
     conv.compile(backend="eager")
-    assert not _internals.is_bypassable(conv)
+    assert not _internals.is_called_plainly(conv)
 
 
 def test_a_mode_can_be_set_aside_and_an_alias_counts_writes():

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cdkernels import _backends
-from cdkernels._internals import apply_outside_transforms, is_eager, without_wrapper
+from cdkernels._internals import apply_outside_transforms, is_observed, without_wrapper
 from cdkernels.ops._first_use import check_on_first_use
 
 Launch = Callable[..., None]
@@ -84,7 +84,7 @@ def fused_op(prepare: Any = None, *, mutates: Sequence[str] = ()) -> Callable[..
 
     def call(backend: str, first: Tensor, *args: Any) -> Any:
         # The dispatcher's way back into Python costs more than a small kernel. Only tracers need it.
-        if not is_eager() or type(first) not in _PLAIN:
+        if is_dynamo_compiling() or type(first) not in _PLAIN or is_observed():
             return registered(backend, first, *args)
         launch = _launchers.get((name, backend, first.get_device(), first.dtype))
         return prepare(launch or find_launcher(backend, first), first, *args)

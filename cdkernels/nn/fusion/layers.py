@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional
 
-from cdkernels._internals import child_of, is_bypassable, norm_state
+from cdkernels._internals import child_of, is_called_plainly, norm_state
 from cdkernels.nn.dsbn import _DSBN, DOMAIN_NAMES, _NormLayer
 from cdkernels.nn.fusion.inference import Fixed
 from cdkernels.nn.fusion.pending import Training
@@ -164,7 +164,7 @@ def norm_of(layer: Any, kind: str) -> Fixed | Training | str:
         )
         branches = [child_of(layer, name) for name in names]
         if not all(
-            kind_of(type(b).forward) == "norm" and is_bypassable(b) and b.eps == branches[0].eps
+            kind_of(type(b).forward) == "norm" and is_called_plainly(b) and b.eps == branches[0].eps
             for b in branches
         ):
             return "its branches have hooks, differ, or do more than normalise"

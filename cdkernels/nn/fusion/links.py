@@ -16,7 +16,7 @@ from cdkernels._internals import (
     child_of,
     convolution_of,
     innermost_pack_hook,
-    is_bypassable,
+    is_called_plainly,
     is_compiled,
     without_function_modes,
 )
@@ -109,15 +109,10 @@ def _call_convolution(conv: nn.Conv2d, kind: str, x: Any) -> Any:
     if layers.kind_of(convolution_of(conv)) != kind:
         return None
     backend, rank = backend_and_rank(x := force(x))
-    if backend == "cpu" and rank == 4:
-        (pending := Pending(x, backend)).conv = conv
-        return pending
-    if backend != "triton":
+    if backend == "reference" or rank != 4:
         return None
-    if state.recipes is None:
-        return conv.forward(x)
-    with SetAside(None, state.recipes):  # nothing is computed again from it
-        return conv.forward(x)
+    (pending := Pending(x, backend)).conv = conv
+    return pending
 
 
 def _normalized(
@@ -229,7 +224,7 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     kind, result = type(function), None
     if isinstance(function, nn.Module):
         name = None if args or kwargs else layers.kind_of(kind.forward)
-        if name and is_bypassable(function):
+        if name and is_called_plainly(function):
             result = _RULES[name](function, name, x)
     elif kind is MethodType and hasattr(type(function.__self__), "_fused_from"):
         if callable(method := rewritten(function.__func__)):

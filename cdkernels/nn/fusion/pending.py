@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cdkernels._internals import SetAside, innermost_pack_hook, parameter_of
+from cdkernels._internals import SetAside, convolve_as_torch, innermost_pack_hook, parameter_of
 from cdkernels.nn.dsbn import normalize_branches
 from cdkernels.nn.fusion.inference import Fixed, Workspace
 from cdkernels.nn.fusion.layouts import Layouts, is_channels_last
@@ -101,6 +101,8 @@ class Pending:
     def _run(self, activation: int, slopes: Any, layouts: Layouts | None) -> Tensor:
         """Computes the value, in the layout that torch would give it, or marked."""
         x, conv = self.x, self.conv
+        if conv is not None and self.backend != "cpu":  # a GPU's convolutions are torch's
+            x, conv = convolve_as_torch(conv, x), None
         if conv is None and layouts is None and not self.residual_leads:
             return self._normalized(x, None, activation, slopes)
 
@@ -140,7 +142,7 @@ class Pending:
             window = convolution.window_for(x, weight, bias, conv.stride, conv.padding, conv.groups)
         if window is None:
             x = x.contiguous(memory_format=torch.channels_last) if may_be_channels_last else x
-            return self._normalized(conv.forward(x), None, activation, slopes)
+            return self._normalized(convolve_as_torch(conv, x), None, activation, slopes)
         if not (isinstance(norm, Training) or torch.is_grad_enabled()):
             shape = convolution.output_shape(x, window, outputs := weight.shape[0])
             if (norm is None or norm.mean.shape == (outputs,)) and self._is_addend(shape, x):

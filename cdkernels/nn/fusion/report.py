@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from cdkernels._internals import is_bypassable
+from cdkernels._internals import is_called_plainly
 from cdkernels.nn.fusion import layers, links
 from cdkernels.nn.fusion.install import Fused, is_any_norm, original_class, why_class_must_stay
 from cdkernels.nn.fusion.pending import outcomes
@@ -81,7 +81,7 @@ def _obstacle(norm: nn.Module, caller: nn.Module | None) -> str | None:
         if not (calls_a_norm or layers.has_domain_branches(norm)):
             return f"{type(norm).__name__} has a forward of its own"
         caller = norm
-    elif not is_bypassable(norm):
+    elif not is_called_plainly(norm):
         return "it has a hook or a forward of its own for now"
     if caller is None:
         return "it is the whole model"

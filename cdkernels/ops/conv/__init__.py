@@ -15,7 +15,7 @@ from torch.overrides import has_torch_function
 from cdkernels._backends import FUSED_DTYPES, has_amx, instruction_set_is_portable, select
 from cdkernels._internals import is_batched, is_observed, mark_without_gradient
 from cdkernels.ops._activations import NONE
-from cdkernels.ops._fused import Launch, apply, fused_op
+from cdkernels.ops._fused import Launch, apply, cpu_kernel, fused_op
 from cdkernels.ops._tensors import memory_format
 from cdkernels.ops.conv import reference
 
@@ -165,7 +165,7 @@ def convolve_into(
 ) -> None:  # fmt: skip
     """out = activation(conv(x) scale + shift + residual), for inference that no tracer observes."""
     residual = None if residual is None else _channels_last(residual)
-    torch.ops.cdkernels_cpu.conv_forward.default(
+    cpu_kernel("conv_forward")(
         _channels_last(x), filters, window, scale, shift, residual, activation, slopes, out, None
     )
 
