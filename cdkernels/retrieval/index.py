@@ -14,7 +14,7 @@ from cdkernels.retrieval._inputs import as_matrix
 from cdkernels.retrieval._routines import routines
 from cdkernels.retrieval.knn.distances import exact_distances
 from cdkernels.retrieval.knn.lists import Lists, columns_of, distances_of
-from cdkernels.retrieval.knn.neighbours import check_engine, nearest_neighbours
+from cdkernels.retrieval.knn.neighbours import nearest_neighbours
 from cdkernels.retrieval.knn.rows import Rows, as_unit_rows
 from cdkernels.retrieval.knn.sharing import WorkSplit
 from cdkernels.retrieval.variants import Definition, listed_keys
@@ -104,7 +104,6 @@ def neighbourhoods(
         on_device = (torch.from_numpy(side).to(rows.device) for side in pairs)
         return exact_distances(rows, *on_device).cpu().numpy()
 
-    check_engine(engine)
     split, wanted = split or WorkSplit(), definition.wanted(len(rows))
     split.check_same("features or settings", len(rows), rows.width, *wanted.sizes)
     is_shown = progress and split.rank == 0

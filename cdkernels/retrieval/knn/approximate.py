@@ -64,13 +64,11 @@ def _directions(
     directions = normalize(rows[torch.from_numpy(sample[:count])] - centre)
     for _ in range(TRAINING_ROUNDS):
         nearest = _nearest_directions(rows, centre, sample, directions, 1, split)[0][:, 0]
-        sums = (
-            1e-3 * directions.cpu()
-        )  # a direction that no row chose stays; a GPU's sums would vary
+        # A direction that no row chose stays. The sums are made on the host, where they repeat exactly.
+        sums = 1e-3 * directions.cpu()
         for block in row_blocks(len(sample), 4 * rows.width):
-            sums.index_add_(
-                0, nearest[block], (rows[torch.from_numpy(sample[block])] - centre).cpu()
-            )
+            offsets = rows[torch.from_numpy(sample[block])] - centre
+            sums.index_add_(0, nearest[block], offsets.cpu())
         directions = split.from_first(normalize(sums)).to(rows.device)
     # Directions near the features' main axes are many rows' second choice, and their cells' pairs would
     # double the work. A shorter direction wins fewer rows.
@@ -99,9 +97,9 @@ def _neighbourhoods(members: np.ndarray, lists: Lists) -> Cells:
     return Cells(columns_of(keys[keys != NO_KEY]).numpy(), np.append(0, sizes.cumsum()))
 
 
-def _short_of_neighbours(members: np.ndarray, wanted: NeighbourCounts, lists: Lists) -> np.ndarray:
+def _short_of_neighbours(members: np.ndarray, lists: Lists) -> np.ndarray:
     """The members whose lists hold fewer rows than there are to find."""
-    cameras = np.zeros(len(members), int) if wanted.cameras is None else wanted.cameras[members]
+    cameras = np.zeros(len(members), int) if lists.cameras is None else lists.cameras[members]
     alike, is_short = np.bincount(cameras)[cameras], np.zeros(len(members), bool)
     for keys, there in zip(lists.keys, (alike - 1, len(members) - alike), strict=True):
         held = (keys != NO_KEY).sum(1).cpu().numpy()[members]
@@ -131,17 +129,17 @@ def search(
     nearest, lowest = _nearest_directions(rows, centre, members, directions, per_row, split)
     lists = Lists.empty(len(rows), wanted._replace(largest=False), rows.device)
     cells = _cells_of(members, nearest.numpy())
-    search_cells(rows, centre, cells, wanted, lists, split, lambda done: report(0.3 + 0.5 * done))
+    search_cells(rows, centre, cells, lists, split, lambda done: report(0.3 + 0.5 * done))
     cells = _neighbourhoods(members, lists)
-    search_cells(rows, centre, cells, wanted, lists, split, lambda done: report(0.8 + 0.2 * done))
+    search_cells(rows, centre, cells, lists, split, lambda done: report(0.8 + 0.2 * done))
 
     search_exactly = functools.partial(certified.search, most_values=BLOCK_ELEMENTS // 4)
-    if len(short := _short_of_neighbours(members, wanted, lists)):
-        search_exactly(rows, short[split.share(len(short))], members, wanted, lists)
+    if len(short := _short_of_neighbours(members, lists)):
+        search_exactly(rows, short[split.share(len(short))], members, lists)
         split.merge(lists)
     places = rng.permutation(len(members))[:SAMPLE_ROWS]
     exact, sample = Lists.empty(len(rows), wanted, rows.device), members[places]
-    search_exactly(rows, sample, members, wanted, exact)
+    search_exactly(rows, sample, members, exact)
     _report_recall(*(torch.cat([keys[sample] for keys in both.keys], 1) for both in (lists, exact)))
 
     lists = lists.cpu()

@@ -11,14 +11,7 @@ from cdkernels.ops._tensors import without_autocast
 from cdkernels.retrieval._inputs import row_blocks
 from cdkernels.retrieval._routines import Report, routines
 from cdkernels.retrieval.knn.distances import exact_distances
-from cdkernels.retrieval.knn.lists import (
-    NO_KEY,
-    Lists,
-    NeighbourCounts,
-    distances_of,
-    keys_of,
-    kinds_of_pairs,
-)
+from cdkernels.retrieval.knn.lists import NO_KEY, Lists, distances_of, keys_of, kinds_of_pairs
 from cdkernels.retrieval.knn.rows import Rows
 from cdkernels.retrieval.knn.sharing import WorkSplit
 
@@ -73,16 +66,10 @@ def _search_batch(
 
 
 def _search_in_batches(
-    rows: Rows,
-    centre: Tensor,
-    cells: Cells,
-    wanted: NeighbourCounts,
-    lists: Lists,
-    split: WorkSplit,
-    report: Report,
+    rows: Rows, centre: Tensor, cells: Cells, lists: Lists, split: WorkSplit, report: Report
 ) -> None:
     """Cells of like size go together. The batches are the same for any number of processes."""
-    cameras = None if wanted.cameras is None else torch.from_numpy(wanted.cameras).to(rows.device)
+    cameras = None if lists.cameras is None else torch.from_numpy(lists.cameras).to(rows.device)
     sizes = np.diff(cells.starts)
     waiting, turn = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > 1)], 0
     while len(waiting):
@@ -101,20 +88,14 @@ def _search_in_batches(
 
 
 def search_cells(
-    rows: Rows,
-    centre: Tensor,
-    cells: Cells,
-    wanted: NeighbourCounts,
-    lists: Lists,
-    split: WorkSplit,
-    report: Report,
+    rows: Rows, centre: Tensor, cells: Cells, lists: Lists, split: WorkSplit, report: Report
 ) -> None:
     if is_compiled(rows):
         largest = None if lists.largest is None else lists.largest.numpy()
         routines().search_cells(
-            *rows.on_host(), centre.numpy(), *cells, split.rank, split.size, wanted.cameras,
+            *rows.on_host(), centre.numpy(), *cells, split.rank, split.size, lists.cameras,
             lists.same_camera.numpy(), lists.other_cameras.numpy(), largest, report,
         )  # fmt: skip
     else:
-        _search_in_batches(rows, centre, cells, wanted, lists, split, report)
+        _search_in_batches(rows, centre, cells, lists, split, report)
     split.merge(lists)

@@ -89,7 +89,7 @@ class _Search(NamedTuple):
     rows: Rows
     proposer: Callable[[Tensor], Propose]
     most_values: int  # of a piece of the gallery
-    advance: Callable[[int], object]  # hears how many more pairs are done
+    advance: Callable[[int], object]  # is called with the number of pairs that were just finished
 
     def _score(self, queries: Tensor, columns: Tensor) -> Tensor:
         first = queries.repeat_interleave(columns.shape[1])
@@ -138,7 +138,6 @@ def search(
     rows: Rows,
     queries: np.ndarray,
     gallery: np.ndarray,
-    wanted: NeighbourCounts,
     lists: Lists,
     proposer: Callable[[Tensor], Propose] = tile_proposer,
     report: Report = float,
@@ -156,7 +155,7 @@ def search(
         return torch.from_numpy(indices).to(rows.device, torch.int64)
 
     task = _Search(rows, proposer, most_values, advance)
-    cameras = np.zeros(len(rows), np.int32) if wanted.cameras is None else wanted.cameras
+    cameras = np.zeros(len(rows), np.int32) if lists.cameras is None else lists.cameras
     for camera in np.unique(cameras[queries]):
         own, is_same = on_device(queries[cameras[queries] == camera]), cameras[gallery] == camera
         for keys, among in zip(lists.keys, (is_same, ~is_same), strict=True):

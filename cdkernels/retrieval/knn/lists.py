@@ -34,12 +34,13 @@ class Lists:
     same_camera: Tensor
     other_cameras: Tensor
     largest: Tensor | None
+    cameras: np.ndarray | None = None  # of all rows, as in `NeighbourCounts`
 
     @classmethod
     def empty(cls, count: int, wanted: NeighbourCounts, device: torch.device | str = "cpu") -> Self:
         same, other = (torch.full((count, k), NO_KEY, device=device) for k in wanted.sizes)
         largest = torch.zeros(count, dtype=torch.float32, device=device) if wanted.largest else None
-        return cls(same, other, largest)
+        return cls(same, other, largest, wanted.cameras)
 
     @property
     def keys(self) -> tuple[Tensor, Tensor]:
@@ -47,7 +48,7 @@ class Lists:
 
     def cpu(self) -> "Lists":
         largest = None if self.largest is None else self.largest.cpu()
-        return Lists(self.same_camera.cpu(), self.other_cameras.cpu(), largest)
+        return Lists(self.same_camera.cpu(), self.other_cameras.cpu(), largest, self.cameras)
 
     def put(self, rows: Tensor, source: "Lists", source_rows: Tensor | slice) -> None:
         for own, given in zip(self.keys, source.keys, strict=True):

@@ -16,31 +16,6 @@ from cdkernels.retrieval.knn.sharing import WorkSplit
 ENGINES = ("native", "faiss", "approximate")
 
 
-def check_engine(engine: str) -> None:
-    if engine not in ENGINES:
-        raise InputError(f"engine: expected {', '.join(map(repr, ENGINES))}, got {engine!r}")
-
-
-def _exact(
-    rows: Rows,
-    members: np.ndarray,
-    wanted: NeighbourCounts,
-    engine: str,
-    split: WorkSplit,
-    report: Report,
-) -> Lists:
-    lists = Lists.empty(len(rows), wanted, rows.device)
-    if engine != "faiss" and is_compiled(rows):
-        everyone = Cells(members, np.array([0, len(members)]))
-        search_cells(rows, centre_of(rows), everyone, wanted, lists, split, report)
-    else:
-        proposer = certified.faiss_proposer if engine == "faiss" else certified.tile_proposer
-        own = members[split.share(len(members))]
-        certified.search(rows, own, members, wanted, lists, proposer, report)
-        split.merge(lists)
-    return lists.cpu()
-
-
 def nearest_neighbours(
     rows: Rows, wanted: NeighbourCounts, engine: str, split: WorkSplit, report: Report
 ) -> tuple[Lists, list[np.ndarray]]:
@@ -49,19 +24,30 @@ def nearest_neighbours(
     Ties go to the lowest row, so with lists of k only the first k + 1 of such a set can be listed. The
     others are left out of the search, where each pair of them would have to be scored exactly.
     """
+    if engine not in ENGINES:
+        raise InputError(f"engine: expected {', '.join(map(repr, ENGINES))}, got {engine!r}")
     listed = max(wanted.sizes) + 1
     copies, is_searched = identical_rows(rows, wanted.cameras, listed), np.ones(len(rows), bool)
     for equal in copies:
         is_searched[equal[listed:]] = False
     members = np.flatnonzero(is_searched).astype(np.int32)
-    if engine == "approximate" and len(members) >= approximate.LEAST_ROWS:
+    if engine == "approximate" and len(members) < approximate.LEAST_ROWS:
+        say(f"approximate neighbours: recall 100%, since {len(members)} rows are searched exactly")
+        engine = "native"
+
+    if engine == "approximate":
         lists = approximate.search(rows, members, wanted, split, report)
+    elif engine == "native" and is_compiled(rows):
+        lists = Lists.empty(len(rows), wanted, rows.device)
+        everyone = Cells(members, np.array([0, len(members)]))
+        search_cells(rows, centre_of(rows), everyone, lists, split, report)
     else:
-        if engine == "approximate":
-            say(
-                f"approximate neighbours: recall 100%, since {len(members)} rows are searched exactly"
-            )
-        lists = _exact(rows, members, wanted, engine, split, report)
+        lists = Lists.empty(len(rows), wanted, rows.device)
+        proposer = certified.faiss_proposer if engine == "faiss" else certified.tile_proposer
+        own = members[split.share(len(members))]
+        certified.search(rows, own, members, lists, proposer, report)
+        split.merge(lists)
+    lists = lists.cpu()
     for alike in map(torch.from_numpy, copies):
         lists.put(alike[listed:], lists, alike[listed - 1 : listed])
     return lists, [equal[listed:] for equal in copies]
