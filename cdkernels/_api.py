@@ -125,12 +125,13 @@ class Model:
             a brute-force search in float64.
         """
         from cdkernels.inference.embeddings import features_of
-        from cdkernels.inference.search import search
         from cdkernels.retrieval._inputs import check_counts
+        from cdkernels.retrieval.knn.search import most_similar
 
         check_counts(top=top)
         asked, found = (features_of(self._loaded, side) for side in (queries, gallery))
-        return asked.names, found.names, *search(self._loaded, asked, found, top)
+        matches = most_similar(asked.values, found.values, top, self._loaded.loading.device)
+        return asked.names, found.names, *matches
 
     def export(self, path: PathLike) -> float:
         """Writes the model in a form that runs without cdkernels.

@@ -7,8 +7,9 @@ from cdkernels._files import as_text_cell, write_csv
 from cdkernels.cli._outputs import refuse_overwriting
 from cdkernels.cli._shared import add_image_arguments, opened_model
 from cdkernels.inference.embeddings import features_of
-from cdkernels.inference.search import check_can_be_drawn, plot_matches, search
+from cdkernels.inference.matches import check_can_be_drawn, plot_matches
 from cdkernels.plots.figures import picture_format, try_drawing
+from cdkernels.retrieval.knn.search import most_similar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,9 @@ def run(arguments: argparse.Namespace) -> None:
     gallery = features_of(model, arguments.gallery, arguments.gallery_split)
     for side in (queries, gallery) if arguments.plot else ():
         check_can_be_drawn(side)
-    rows, similarities = search(model, queries, gallery, arguments.top)
+    rows, similarities = most_similar(
+        queries.values, gallery.values, arguments.top, model.loading.device
+    )
 
     def lines() -> Iterator[tuple[str, int, str, str]]:
         for query, name in enumerate(queries.names):

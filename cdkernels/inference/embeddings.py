@@ -30,11 +30,15 @@ class ChangedError(InputError):
     """The images behind a file of features are no longer those that were embedded."""
 
 
+def _no_images() -> NamedImages:
+    raise InputError("the features do not say where their images are; embed them again")
+
+
 @dataclass(frozen=True)
 class Embeddings:
     names: list[str]
     values: Any  # [N, D]
-    images: Callable[[], NamedImages] | None = None  # where they can still be found
+    images: Callable[[], NamedImages] = _no_images  # finds the images that were embedded
 
 
 def apply_to(model: LoadedModel, images: Any, output: str, split: str | None = None) -> Embeddings:
@@ -54,7 +58,6 @@ def write(
     path: Path, embedded: Embeddings, model: LoadedModel, images: Path, split: str | None
 ) -> None:
     layout, place = split_layout(images)
-    assert embedded.images is not None
     source = str(with_layout(layout, place.resolve()))
     origin = _Origin(source, split, model.digest, embedded.images().digests())
     names = csv_text(["row", "path"], enumerate(map(as_text_cell, embedded.names)))

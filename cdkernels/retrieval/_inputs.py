@@ -15,10 +15,14 @@ from cdkernels._errors import InputError
 BLOCK_ELEMENTS = 1 << 25
 
 
+def slices(count: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
 def row_blocks(count: int, row_length: int) -> Iterator[slice]:
     step = max(1, BLOCK_ELEMENTS // max(row_length, 1))
     step -= step % 64 if step > 64 else 0  # whole distance tiles
-    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+    return slices(count, step)
 
 
 def as_matrix(name: str, value: Any) -> Tensor:

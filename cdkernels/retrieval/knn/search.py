@@ -4,25 +4,22 @@ Unit rows have |q - g|^2 = 2 - 2 cos. The fast distance kernel screens each bloc
 bound tells which rows could still be among the best. Those are scored in float64.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cdkernels._console import progress
 from cdkernels._errors import InputError
-from cdkernels.retrieval._inputs import as_matrix, check_counts
+from cdkernels.retrieval._inputs import as_matrix, check_counts, slices
 from cdkernels.retrieval.knn.distances import block_slack, distance_block
 
 # Elements of a block of float64 rows, of a block of distances, and of the pairs scored at once.
 ROW_BLOCK, DISTANCE_BLOCK, PAIR_BLOCK = 1 << 23, 1 << 22, 1 << 18
 # Rounding two unit rows to float32 moves their distance by at most this.
 UNIT_ROUNDING = 2.0**-22
-
-
-def _slices(count: int, step: int) -> Iterator[slice]:
-    return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
 def _unit_rows(name: str, x: Tensor, rows: slice, device: torch.device) -> Tensor:
@@ -66,19 +63,14 @@ def _candidates(
 def _cosines(queries: Tensor, gallery: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """Every pair is summed in the same order, so equal rows tie exactly."""
     cosines = queries.new_empty(len(first))
-    for pairs in _slices(len(first), max(2, PAIR_BLOCK // queries.shape[1])):
+    for pairs in slices(len(first), max(2, PAIR_BLOCK // queries.shape[1])):
         cosines[pairs] = queries[first[pairs]].mul_(gallery[second[pairs]]).sum(1)
     return cosines
 
 
-def _merge(
-    rows: np.ndarray,
-    cosines: np.ndarray,
-    owners: np.ndarray,
-    new_rows: np.ndarray,
-    new_cosines: np.ndarray,
-) -> None:
-    """Leaves in `rows` and `cosines`, [queries, top], the best of what they held and of the new."""
+def _merge(rows: np.ndarray, cosines: np.ndarray, found: Sequence[Tensor]) -> None:
+    """Keeps the best in `rows` and `cosines`, [queries, top]. `found` is (queries, rows, cosines)."""
+    owners, new_rows, new_cosines = (tensor.cpu().numpy() for tensor in found)
     count, top = rows.shape
     owners = np.concatenate([np.repeat(np.arange(count), top), owners])
     all_rows, all_cosines = np.append(rows, new_rows), np.append(cosines, new_cosines)
@@ -88,16 +80,11 @@ def _merge(
 
 
 def most_similar(
-    query_features: Any,
-    gallery_features: Any,
-    top: int,
-    device: torch.device,
-    report: Callable[[int], object] = int,
+    query_features: Any, gallery_features: Any, top: int, device: torch.device
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gallery rows and cosines, [queries, min(top, gallery)], best first; ties go to the lowest row.
 
-    Either side may be a memory-mapped array, and is never copied whole. `report` hears how many
-    more gallery rows are done.
+    Either side may be a memory-mapped array, and is never copied whole.
     """
     check_counts(top=top)
     queries, gallery = as_matrix("queries", query_features), as_matrix("gallery", gallery_features)
@@ -108,14 +95,14 @@ def most_similar(
         )
     top, most_rows = min(top, len(gallery)), min(max(1, ROW_BLOCK // gallery.shape[1]), 8192)
     rows, cosines = np.zeros((len(queries), top), np.int64), np.full((len(queries), top), -np.inf)
-    for part in _slices(len(gallery), most_rows):
-        block = _Block(_unit_rows("gallery", gallery, part, device))
-        for some in _slices(len(queries), min(most_rows, DISTANCE_BLOCK // most_rows)):
-            asked = _Block(_unit_rows("queries", queries, some, device), block.centre)
-            first, second = _candidates(
-                asked, block, torch.from_numpy(cosines[some, -1]).to(device), top
-            )
-            found = first, part.start + second, _cosines(asked.exact, block.exact, first, second)
-            _merge(rows[some], cosines[some], *(tensor.cpu().numpy() for tensor in found))
-        report(part.stop - part.start)
+    with progress("searching", len(gallery), leave=False, delay=2) as bar:
+        for part in slices(len(gallery), most_rows):
+            block = _Block(_unit_rows("gallery", gallery, part, device))
+            for some in slices(len(queries), min(most_rows, DISTANCE_BLOCK // most_rows)):
+                asked = _Block(_unit_rows("queries", queries, some, device), block.centre)
+                to_beat = torch.from_numpy(cosines[some, -1]).to(device)
+                first, second = _candidates(asked, block, to_beat, top)
+                exact = _cosines(asked.exact, block.exact, first, second)
+                _merge(rows[some], cosines[some], (first, part.start + second, exact))
+            bar.update(part.stop - part.start)
     return rows, cosines
