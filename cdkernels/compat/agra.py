@@ -30,10 +30,6 @@ class GraphConvolution(cdkernels.GraphConvolution):
         super().__init__(in_features, out_features)  # theirs has a bias whatever the argument
 
 
-def _adjacency(random: bool, ones: bool) -> str:
-    return "random" if random else "ones" if ones else "links"
-
-
 def _alias(name: str) -> Any:
     return property(
         lambda self: getattr(self, name), lambda self, value: setattr(self, name, value)
@@ -73,7 +69,7 @@ class GCNwithIntraAndInterMatrix(cdkernels.GraphStack):
             dim_out,
             intra=useIntraGCN,
             inter=useInterGCN,
-            adjacency=_adjacency(useRandomMatrix, useAllOneMatrix),
+            adjacency="random" if useRandomMatrix else "ones" if useAllOneMatrix else "links",
             links=(Link1, Link2, Link3, Link4, Link5),
         )
 

@@ -83,25 +83,20 @@ def plot_history(
 
 
 def plot_matrix(
-    path: Path,
-    values: np.ndarray,
-    names: Sequence[str],
-    title: str,
-    cell: str,
-    limits: tuple[float, float],
+    path: Path, values: np.ndarray, names: Sequence[str], title: str, least: int
 ) -> None:
-    """A square table in colour. `cell` formats each value, where there is room to print them."""
+    """A square table of values from `least` to 1 in colour, and as numbers where there is room."""
     figure = Figure(figsize=(6, 5), layout="constrained")
     axes = figure.subplots()
-    colours = "RdBu" if limits[0] < 0 else "Blues"
-    figure.colorbar(axes.imshow(values, colours, vmin=limits[0], vmax=limits[1]))
+    colours = "RdBu" if least < 0 else "Blues"
+    figure.colorbar(axes.imshow(values, colours, vmin=least, vmax=1))
     axes.set_title(title)
     if len(names) <= 20:
         axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
         axes.set_yticks(range(len(names)), names)
         for (row, column), value in np.ndenumerate(values):
-            ink = "white" if abs(value) > 0.6 * limits[1] else "black"
-            axes.text(column, row, cell.format(value), ha="center", va="center", color=ink, size=8)
+            ink = "white" if abs(value) > 0.6 else "black"
+            axes.text(column, row, f"{value:.2f}", ha="center", va="center", color=ink, size=8)
     save(figure, path)
 
 
@@ -109,6 +104,4 @@ def plot_confusion(
     path: Path, truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str]
 ) -> None:
     shares = confusion_matrix(truth, predicted, labels=range(len(classes)), normalize="true")
-    plot_matrix(
-        path, shares, classes, "True class (rows) and prediction (columns)", "{:.2f}", (0, 1)
-    )
+    plot_matrix(path, shares, classes, "True class (rows) and prediction (columns)", least=0)

@@ -24,4 +24,4 @@ def plot_sorted_scores(path: Path, scores: np.ndarray, names: Sequence[str]) -> 
 
 def plot_score_correlation(path: Path, scores: np.ndarray, names: Sequence[str]) -> None:
     correlation = np.atleast_2d(np.corrcoef(scores))
-    plot_matrix(path, correlation, names, "Correlation of impact scores", "{:.2f}", (-1, 1))
+    plot_matrix(path, correlation, names, "Correlation of impact scores", least=-1)

@@ -89,20 +89,16 @@ class AgraNetwork(nn.Module):
         """f: the whole face's 64 values, then each landmark's."""
         parts = []
         for name in self.stage_names:
-            outputs = getattr(self, name)(x)
-            x, early = (
-                (outputs[0], outputs[-1]) if isinstance(outputs, tuple) else (outputs, outputs)
-            )
+            x = early = getattr(self, name)(x)
+            if isinstance(early, tuple):  # a model of timm also gives one of its inner maps
+                x, early = early[0], early[-1]
             if name == self.landmark_stage and self.local:
                 parts.append(self.local_features(early, locations))
         return torch.cat([self.output_layer(x).flatten(1), *parts], 1).to(self.fc.weight.dtype)
 
     def _graph(self, source: Tensor, target: Tensor) -> tuple[Tensor, ...]:
-        return (
-            self.GCN(torch.cat([source, target], 1).unflatten(1, (-1, NODE_WIDTH)))
-            .flatten(1)
-            .chunk(2, 1)
-        )
+        nodes = torch.cat([source, target], 1).unflatten(1, (-1, NODE_WIDTH))
+        return self.GCN(nodes).flatten(1).chunk(2, 1)
 
     def _adapt(self, f: Tensor, domain: str) -> Tensor:
         if domain == "source":

@@ -54,13 +54,7 @@ def _ir_units(before: int, after: int, count: int) -> list[nn.Module]:
     return [IrUnit(before, after, 2), *(IrUnit(after, after, 1) for _ in range(count - 1))]
 
 
-def _ir_landmark_networks() -> list[nn.Module]:
-    first = nn.Sequential(*_ir_units(128, 256, 2), *_ir_units(256, 512, 2), *tail(512))
-    return [copy.deepcopy(first) for _ in range(LANDMARKS)]
-
-
 def _ir(*counts: int) -> Trunk:
-
     stem = nn.Sequential(_conv(3, 64, 3), FusedBatchNorm2d(64), nn.PReLU(64))
     stages = list(map(_ir_units, (64, 64, 128, 256), (64, 128, 256, 512), counts))
     return Trunk({"input_layer": stem, **_layers(stages)}, [512])
@@ -92,13 +86,7 @@ def _inverted(before: int, *groups: tuple[int, int, int, int]) -> list[nn.Module
     return blocks
 
 
-def _mobilenet_landmark_networks() -> list[nn.Module]:
-    shared = _inverted(128, (6, 256, 4, 2), (6, 512, 3, 2))
-    return [nn.Sequential(*shared, *tail(512)) for _ in range(LANDMARKS)]
-
-
 def _mobilenet() -> Trunk:
-
     stages = [
         _inverted(3, (1, 64, 1, 1), (6, 64, 2, 2)),
         _inverted(64, (6, 128, 3, 2)),
@@ -116,12 +104,7 @@ def _plain(*widths: int, bias: bool = True) -> list[nn.Module]:
     return layers
 
 
-def _vgg_landmark_networks() -> list[nn.Module]:
-    return [nn.Sequential(*_plain(128, 256, 256, 512, 512), *tail(512)) for _ in range(LANDMARKS)]
-
-
 def _vgg() -> Trunk:
-
     widths = (3, 64, 64), (64, 128, 128), (128, 256, 256, 256), (256, *[512] * 6)
     return Trunk(_layers([[*_plain(*w), nn.MaxPool2d(2)] for w in widths]), [512])
 
@@ -163,5 +146,12 @@ def own_landmark_networks(arch: str) -> list[nn.Module]:
     """For one of TRUNKS. They take patches of layer2's output."""
     if arch == "small":
         return light_landmark_networks(32, 32)
-    builders = {"mobilenet": _mobilenet_landmark_networks, "vgg": _vgg_landmark_networks}
-    return builders.get(arch, _ir_landmark_networks)()
+    if arch == "vgg":
+        return [
+            nn.Sequential(*_plain(128, 256, 256, 512, 512), *tail(512)) for _ in range(LANDMARKS)
+        ]
+    if arch == "mobilenet":
+        shared = _inverted(128, (6, 256, 4, 2), (6, 512, 3, 2))
+        return [nn.Sequential(*shared, *tail(512)) for _ in range(LANDMARKS)]
+    first = nn.Sequential(*_ir_units(128, 256, 2), *_ir_units(256, 512, 2), *tail(512))
+    return [copy.deepcopy(first) for _ in range(LANDMARKS)]

@@ -51,16 +51,12 @@ class Probe:
         return -1 if len(shape) == 3 or self.declares_channels_last else 1
 
 
-def _swap_batch_norms(trunk: nn.Module) -> None:
+def _swap_batch_norms(trunk: Any) -> None:
     """Ours have `group_size`. Stored runs hold the keys of a `BatchNormAct2d` under `bn`."""
     for name, old in list(trunk.named_modules()):
         if type(old) in (nn.BatchNorm2d, BatchNormAct2d):
-            old_norm: Any = old
             new: nn.Module = FusedBatchNorm2d(
-                old_norm.num_features,
-                eps=old_norm.eps,
-                momentum=old_norm.momentum,
-                affine=old_norm.affine,
+                old.num_features, eps=old.eps, momentum=old.momentum, affine=old.affine
             )
             new.load_state_dict(old.state_dict(), strict=False)  # an activation may add keys
             if isinstance(old, BatchNormAct2d):
@@ -73,10 +69,9 @@ def _build(name: str, size: tuple[int, int], weights: Weights, fit_size: bool) -
         raise InputError(
             f"`arch`: timm has no model {name!r}" + suggestion(name, timm.list_models())
         )
-    configuration = timm.models.get_pretrained_cfg(name)
-    is_fixed = configuration is not None and configuration.fixed_input_size
+    configuration = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     options: dict[str, Any] = {"num_classes": 0}
-    if fit_size and is_fixed and configuration is not None and configuration.input_size[1:] != size:
+    if fit_size and configuration.fixed_input_size and configuration.input_size[1:] != size:
         options["img_size"] = size
     trunk: Any = timm.create_model(name, **options)
     if weights is None:

@@ -13,11 +13,6 @@ Weights = dict[str, Tensor]
 _LAYERS = ("layer1", "layer2", "layer3", "layer4")
 
 
-def _numbered_parts(weights: Weights) -> list[str]:
-    """The children of a trunk that is an `nn.Sequential` named base."""
-    return sorted({found[0] for key in weights if (found := re.match(r"base\.\d\.", key))})
-
-
 def _renamed(weights: Weights, prefixes: dict[str, str]) -> Weights:
     def renamed(key: str) -> str:
         old = next((prefix for prefix in prefixes if key.startswith(prefix)), None)
@@ -28,8 +23,8 @@ def _renamed(weights: Weights, prefixes: dict[str, str]) -> Weights:
 
 def with_named_stages(weights: Weights) -> Weights:
     """A whole network's keys as IDM has them. One that numbers its layers from 3 lacks the first ReLU."""
-    parts = _numbered_parts(weights)
-    if parts != [f"base.{index}." for index in (0, 1, 4, 5, 6, 7)]:
+    parts = [f"base.{index}." for index in (0, 1, 4, 5, 6, 7)]  # of an nn.Sequential named base
+    if {found[0] for key in weights if (found := re.match(r"base\.\d\.", key))} != set(parts):
         return weights
     names = ("conv.conv1", "conv.bn1", *_LAYERS)
     return _renamed(weights, {part: f"{name}." for part, name in zip(parts, names, strict=True)})
