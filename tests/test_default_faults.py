@@ -20,8 +20,7 @@ import cdkernels
 from cdkernels.cli import main
 from cdkernels.models.dgd import DgdNetwork
 from cdkernels.models.trunks.timm_models import probed_trunk
-from cdkernels.models.weights.pretrained import levels_of_weights
-from cdkernels.trainers.first_weights import first_network
+from cdkernels.trainers.first_weights import first_levels, first_network
 
 BRIEF = {"epochs": 1, "iters": 2, "tensorboard": False, "workers": 1}
 
@@ -335,7 +334,7 @@ def test_flags_that_hold_a_path_and_levels_up_to_1(tmp_path):
     torch.save(
         {"args": flags, "model": {"pixel_mean": levels, "pixel_std": levels}}, tmp_path / "w.pth"
     )
-    assert levels_of_weights(str(tmp_path / "w.pth"), "resnet18")["std"] == (0.5, 0.25, 0.125)
+    assert first_levels(str(tmp_path / "w.pth"), "resnet18")["std"] == (0.5, 0.25, 0.125)
 
 
 def test_a_position_grid_of_another_shape_and_the_same_length_is_refused():

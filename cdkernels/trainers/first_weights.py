@@ -11,7 +11,7 @@ from cdkernels.inference.checkpoints import load_checkpoint
 from cdkernels.inference.model import open_model
 from cdkernels.models.backbones import Weights, is_backbone
 from cdkernels.models.weights import load_weights
-from cdkernels.models.weights.files import read_weight_file
+from cdkernels.models.weights.files import weights_in
 from cdkernels.models.weights.pretrained import levels_of_weights, trunk_weights
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -25,10 +25,11 @@ def _is_run(weights: str) -> bool:
 
 def first_levels(weights: str, arch: str) -> dict[str, Any]:
     """The settings that give the first weights the input that they were trained on."""
-    is_file = weights not in ("none", "imagenet") and Path(weights).is_file()
-    if not (_is_run(weights) or (is_file and "format_version" in read_weight_file(Path(weights)))):
-        return levels_of_weights(weights, arch)
-    stored = load_checkpoint(Path(weights)).get("settings", {})
+    is_on_disk = weights not in ("none", "imagenet") and Path(weights).exists()
+    contents = load_checkpoint(Path(weights)) if is_on_disk else {}
+    if not (_is_run(weights) or "format_version" in contents):
+        return levels_of_weights(weights, arch, weights_in(contents))
+    stored = contents.get("settings", {})
     return {name: stored[name] for name in ("normalization", "mean", "std") if name in stored}
 
 

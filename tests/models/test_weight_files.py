@@ -24,7 +24,8 @@ from support.made_up import (
 from torch import nn
 
 import cdkernels
-from cdkernels.models.weights.pretrained import levels_of_weights, trunk_weights
+from cdkernels.models.weights.pretrained import trunk_weights
+from cdkernels.trainers.first_weights import first_levels
 
 
 @pytest.fixture(autouse=True)
@@ -180,7 +181,7 @@ def test_each_code_bases_keys_give_the_trunk(contents, tmp_path):
 def test_fast_reids_own_levels_are_used_and_its_non_local_blocks_refused(tmp_path):
     levels = {"pixel_mean": torch.full((1, 3, 1, 1), 127.5), "pixel_std": torch.full((3,), 63.75)}
     torch.save({"model": levels | {"backbone.NL_2.0.g.weight": 0}}, file := tmp_path / "model.pth")
-    assert levels_of_weights(str(file), "resnet50") == {"mean": (0.5,) * 3, "std": (0.25,) * 3}
+    assert first_levels(str(file), "resnet50") == {"mean": (0.5,) * 3, "std": (0.25,) * 3}
     with pytest.raises(cdkernels.InputError, match="non-local"):
         trunk_weights(str(file), "resnet50")
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cdkernels._errors import InputError, suggestion
@@ -54,25 +55,19 @@ def timm_configuration(arch: str) -> Any:
         raise InputError(f"{arch}: {error}") from error
 
 
-def _levels_in(file: Path) -> dict[str, Any]:
-    """Some files store them, for levels up to 255 or up to 1. Otherwise they are ImageNet's."""
-    state = weights_in(read_weight_file(file)) if file.is_file() and str(file) != "imagenet" else {}
-    stored = {name: state.get(f"pixel_{name}") for name in ("mean", "std")}
-    white = 255 if any(v is not None and v.max() > 1 for v in stored.values()) else 1
-    return {
-        k: () if v is None else tuple((v.flatten() / white).tolist()) for k, v in stored.items()
-    }
-
-
-def levels_of_weights(weights: str, arch: str) -> dict[str, Any]:
+def levels_of_weights(weights: str, arch: str, state: dict[str, Tensor]) -> dict[str, Any]:
     """The settings `mean` and `std` of a backbone's weights. Random weights have none.
 
-    A file that does not say how it was trained gets those of its architecture's default weights.
+    `state` is the contents of `weights`, if that is a file. A file that does not say how it was
+    trained gets those of its architecture's default weights.
     """
     arch = arch.removesuffix("_idm")
     if weights == "none" or not is_backbone(arch):
         return {}
-    if not any(name.startswith("timm/") for name in (weights, arch)):
-        return _levels_in(Path(weights))
-    configuration = timm_configuration(_timm_name(weights, arch) or arch)
-    return {"mean": configuration.mean, "std": configuration.std}
+    if any(name.startswith("timm/") for name in (weights, arch)):
+        configuration = timm_configuration(_timm_name(weights, arch) or arch)
+        return {"mean": configuration.mean, "std": configuration.std}
+    # Some ResNets store them, for levels up to 255 or up to 1. An empty tuple means ImageNet's.
+    stored = {name: state.get(f"pixel_{name}", torch.empty(0)) for name in ("mean", "std")}
+    white = 255 if any((values > 1).any() for values in stored.values()) else 1
+    return {name: tuple((values.flatten() / white).tolist()) for name, values in stored.items()}
