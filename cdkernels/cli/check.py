@@ -1,10 +1,8 @@
 import argparse
-import contextlib
 import platform
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
-from typing import Any
 
 import numpy as np
 import torch
@@ -47,14 +45,14 @@ def _check_retrieval(backend: str, device: str) -> list[str]:
     ids = torch.arange(240) % 20
     noise = torch.randn(260, 48, generator=torch.Generator().manual_seed(0))
     x = torch.nn.functional.normalize(noise[240:][ids] + noise[:240])
-    results = []
-    for name, rows in ((backend, x.to(device)), ("reference", x)):
+
+    def results(name: str, rows: torch.Tensor) -> tuple[torch.Tensor, float]:
         with cdkernels.backend(name):
-            labels = cdkernels.pseudo_labels(rows, k1=10).cpu()
-            results.append(
-                (labels, cdkernels.evaluate_retrieval(rows[:40], rows[40:], ids[:40], ids[40:])[1])
-            )
-    (labels, score), (right_labels, right_score) = results
+            _, score = cdkernels.evaluate_retrieval(rows[:40], rows[40:], ids[:40], ids[40:])
+            return cdkernels.pseudo_labels(rows, k1=10), score
+
+    labels, score = results(backend, x.to(device))
+    right_labels, right_score = results("reference", x)
     agree = {
         "pseudo-labels": torch.equal(labels, right_labels),
         "mAP": np.isclose(score, right_score),
@@ -88,36 +86,32 @@ def _checks(backend: str, device: str) -> Iterator[tuple[str, Check]]:
         yield "retrieval", partial(_check_retrieval, backend, device)
 
 
-def _failures(backend: str, device: str) -> tuple[list[str], list[str]]:
-    """The ops that were checked, and what went wrong."""
+def _run_checks(backend: str, device: str, variant: str) -> bool:
+    """Prints the ops that were checked and what went wrong. Returns whether all passed."""
     ops: dict[str, None] = {}
     failures = []
     for name, check in _checks(backend, device):
         ops[name.split("-")[0]] = None
         try:
-            failures += [f"{name}: {problem}" for problem in check()]
+            failures += [f"  {name}: {problem}" for problem in check()]
         except Exception as error:  # a report should list every failure, not end at the first
-            failures.append(f"{name}: {error!r}")
-    return list(ops), failures
+            failures.append(f"  {name}: {error!r}")
+    verdict = f"{backend} ({variant}): {'FAILED' if failures else 'ok'}: {', '.join(ops)}"
+    print(verdict, *failures, sep="\n", flush=True)
+    return not failures
 
 
 def run(arguments: argparse.Namespace) -> int:
     print("\n".join(_describe_machine()), flush=True)
-    failed = False
+    passed = True
     for backend in _backends.BACKENDS:
         if reason := _why_not_run(backend):
             print(f"{backend}: not run: {reason}")
-            continue
-        device = "cuda" if backend in ("triton", "cuda") and torch.cuda.is_available() else "cpu"
-        for isa in _backends.supported_instruction_sets() if backend == "cpu" else [None]:
-            chosen: Any = cdkernels.instruction_set(isa) if isa else contextlib.nullcontext()
-            with chosen:
-                ops, failures = _failures(backend, device)
-            print(
-                f"{backend} ({isa or device}): {'FAILED' if failures else 'ok'}: {', '.join(ops)}",
-                flush=True,
-            )
-            for failure in failures:
-                print(f"  {failure}")
-            failed |= bool(failures)
-    return int(failed)
+        elif backend == "cpu":
+            for isa in _backends.supported_instruction_sets():
+                with cdkernels.instruction_set(isa):
+                    passed &= _run_checks(backend, "cpu", isa)
+        else:
+            device = "cuda" if backend != "reference" and torch.cuda.is_available() else "cpu"
+            passed &= _run_checks(backend, device, device)
+    return 0 if passed else 1
