@@ -6,7 +6,7 @@ A run is identified by its settings and its data. Both are in settings.json and 
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from cdkernels.inference.checkpoints import FORMAT_VERSION, check_version, load_
 from cdkernels.models.weights.files import CHECKPOINT
 from cdkernels.trainers.options import option_of
 from cdkernels.trainers.runs.upgrade import upgraded_settings
-from cdkernels.trainers.settings import Settings
+from cdkernels.trainers.settings import Data, Settings
 
 SETTINGS, LOCK = "settings.json", ".lock"
 START_ANEW = "To go on from its weights, give this folder as `weights` of a run with another `out`"
@@ -79,7 +79,7 @@ def read_description(folder: Path) -> Description | None:
     )
 
 
-def data_record(data: Mapping[str, Sequence[Domain]]) -> DataRecord:
+def data_record(data: Data) -> DataRecord:
     def record(domain: Domain) -> dict[str, Any]:
         digests = {split: part.digest() for split, part in domain.splits.items()}
         return {"name": domain.name, "layout": domain.layout, "splits": digests}
@@ -135,8 +135,10 @@ def _first_change(
     return None
 
 
-def _changed_splits(before: DataRecord, now: DataRecord) -> Iterator[tuple[str, str]]:
+def _changed_splits(before: DataRecord | None, now: DataRecord | None) -> Iterator[tuple[str, str]]:
     """(setting, split) wherever the images, their order or their labels differ."""
+    if not (before and now):  # format 1 has no digests
+        return
     for setting, sets in now.items():
         if len(before.get(setting, ())) != len(sets):
             yield setting, "train"
@@ -150,7 +152,9 @@ def _changed_splits(before: DataRecord, now: DataRecord) -> Iterator[tuple[str, 
 def _free_settings(kind: type[Settings], stored: Description, values: dict[str, Any]) -> set[str]:
     """The settings that may differ from `values`. After a run diverges, so may its learning rates."""
     rates = rates_of(kind, values)
-    return kind.may_change | (set(rates) if rates in stored.diverged_at else set())
+    # The data may move where digests tell it from other data. Format 1 has only the paths to go by.
+    places = kind.data_settings() if stored.data else set()
+    return kind.may_change | places | (set(rates) if rates in stored.diverged_at else set())
 
 
 def _check_checkpoint(path: Path, kind: type[Settings], stored: Description) -> None:
@@ -159,17 +163,14 @@ def _check_checkpoint(path: Path, kind: type[Settings], stored: Description) -> 
         raise InputError(f"{path}: holds bare weights, not a checkpoint that a run can resume from")
     if saved["method"] != stored.method:
         raise InputError(f"{path}: belongs to another run, of {saved['method']}")
-    has_digests = bool(saved.get("data") and stored.data)
-    # After a format-1 run is upgraded, its earlier stages still name the data's first place.
-    may_have_moved = kind.data_settings() if stored.data else set()
     settings = upgraded_settings(stored.method, saved["settings"], saved["format_version"])
-    free = _free_settings(kind, stored, settings) | may_have_moved | {"weights"}
+    free = _free_settings(kind, stored, settings) | {"weights"}
     if change := _first_change(kind, settings, stored.settings, free):
         raise InputError(
             f"{path} was trained with {change} as {SETTINGS} says: it belongs to another run, or "
             f"{SETTINGS} was edited"
         )
-    for setting, split in _changed_splits(saved["data"], stored.data or {}) if has_digests else ():
+    for setting, split in _changed_splits(saved.get("data"), stored.data):
         if split == "train":
             raise InputError(f"{path}: belongs to another run, with other images as `{setting}`")
 
@@ -179,16 +180,13 @@ def _check_resumable(
 ) -> None:
     for path in checkpoints_in(folder):
         _check_checkpoint(path, kind, stored)
-    # Digests tell moved data from other data. Format 1 has only the paths to go by.
-    free = _free_settings(kind, stored, stored.settings) | (
-        kind.data_settings() if stored.data else set()
-    )
+    free = _free_settings(kind, stored, stored.settings)
     weights = str(stored.settings.get("weights"))
     if not re.fullmatch("none|imagenet|timm/.*", weights) and not Path(weights).exists():
         free |= {"weights"}  # the file has moved
     if change := _first_change(kind, stored.settings, now.settings, free):
         raise InputError(f"{folder} was trained with {change}")
-    for setting, split in _changed_splits(stored.data, now.data or {}) if stored.data else ():
+    for setting, split in _changed_splits(stored.data, now.data):
         if split == "train":
             raise InputError(
                 f"{folder} was trained on other data: the training images or labels of `{setting}` "
