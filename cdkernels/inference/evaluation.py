@@ -43,6 +43,10 @@ def _first_output(network: nn.Module, images: Tensor) -> Tensor:
     return outputs[0] if isinstance(outputs := network(images), tuple) else outputs
 
 
+def _at_ranks(name: str, cmc: np.ndarray, *ranks: int) -> dict[str, float]:
+    return {f"{name}{rank}": float(cmc[min(rank, len(cmc)) - 1]) for rank in ranks}
+
+
 class RetrievalTest:
     """A domain's queries and gallery. Without queries, each image is one against all the others."""
 
@@ -81,13 +85,21 @@ class RetrievalTest:
             return query, query
         return query, extract(self.gallery, network, call, **options)
 
-    def score(self, query: Tensor, gallery: Tensor, rerank: bool | str = False) -> dict[str, float]:
+    def score(
+        self, query: Tensor, gallery: Tensor, rerank: bool | str = False, single_shot: bool = False
+    ) -> dict[str, float]:
+        """mAP, CMC and mINP over the whole gallery, and on request DGD's single-shot CMC."""
         ids, is_shown = (self.query.ids, self.gallery.ids), sys.stderr.isatty()
         cmc, mean_ap, mean_inp = retrieval_scores(
             query, gallery, ids, self.cameras, 10, rerank, is_shown, _distributed.group()
         )
-        ranks = {f"rank{k}": float(cmc[min(k, len(cmc)) - 1]) for k in (1, 5, 10)}
-        return {"mAP": mean_ap, **ranks, "mINP": mean_inp}
+        scores = {"mAP": mean_ap, **_at_ranks("rank", cmc, 1, 5, 10), "mINP": mean_inp}
+        if single_shot:
+            matched = np.isin(*ids)
+            probes, probe_ids = query[torch.from_numpy(matched)], self.query.ids[matched]
+            cmc = single_shot_cmc(probes, gallery, probe_ids, self.gallery.ids)
+            scores |= _at_ranks("single_shot_rank", cmc, 1, 5, 10, 20)
+        return scores
 
     def plot(self, path: Path, query_features: Tensor, gallery_features: Tensor) -> None:
         """Eight queries beside their ten nearest gallery images, without those that scoring ignores."""
@@ -105,20 +117,6 @@ class RetrievalTest:
             lines.append([Cell(queries.subject(row), "black"), *nearest])
         title = "Query, then its nearest gallery images (blue: same identity; orange: another)"
         draw_sheet(path, title, lines)
-
-
-def with_single_shot_scores(
-    test: RetrievalTest, query: Tensor, gallery: Tensor, rerank: bool | str = False
-) -> dict[str, float]:
-    """mAP and CMC over the whole gallery, and the paper's single-shot CMC."""
-    matched = np.isin(test.query.ids, test.gallery.ids)
-    scores = test.score(query, gallery, rerank)
-    curve = single_shot_cmc(
-        query[torch.from_numpy(matched)], gallery, test.query.ids[matched], test.gallery.ids
-    )
-    return scores | {
-        f"single_shot_rank{k}": float(curve[min(k, len(curve)) - 1]) for k in (1, 5, 10, 20)
-    }
 
 
 def class_scores(
@@ -154,13 +152,10 @@ def _evaluate_classifier(model: LoadedModel, data: Domain, plot: Path | None) ->
     return class_scores(*outcome)
 
 
-def _has_the_models_classes(data: Domain, classes: list[str] | None) -> bool:
-    """Otherwise its labels are identities, which a classifier's features can retrieve too."""
-    return classes is not None and "query" not in data.splits and has_classes_of(data, classes)
-
-
 def evaluate(model: LoadedModel, data: Domain, rerank: bool | str, plot: Path | None) -> Scores:
-    if model.takes_landmarks or _has_the_models_classes(data, model.classes):
+    # Labels other than a classifier's own are identities, which its features can retrieve too.
+    classes = None if "query" in data.splits else model.classes
+    if model.takes_landmarks or (classes is not None and has_classes_of(data, classes)):
         if rerank:
             raise InputError(
                 "`rerank` is for re-identification models, and this one is a classifier"
@@ -172,6 +167,5 @@ def evaluate(model: LoadedModel, data: Domain, rerank: bool | str, plot: Path | 
     features = test.features(model.frozen(), dtype=model.dtype)
     if plot:
         try_drawing(plot, test.plot, *features)
-    if isinstance(model.network, DgdNetwork) and test.query is not test.gallery:
-        return with_single_shot_scores(test, *features, rerank)
-    return test.score(*features, rerank)
+    single_shot = isinstance(model.network, DgdNetwork) and test.query is not test.gallery
+    return test.score(*features, rerank, single_shot)

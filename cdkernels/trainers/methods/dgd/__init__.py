@@ -32,9 +32,7 @@ def _write_summaries(run: Run, pipelines: Pipelines, results: Results) -> None:
 def train(settings: DgdSettings, data: Data, run: Run) -> Scores:
     # Wrong weights should fail before the images are read.
     new_network(settings, 1, run.first_weights())
-    joint = JointSet(data["domain"], settings)
-
-    pipelines = Pipelines(joint, run, settings)
+    pipelines = Pipelines(JointSet(data["domain"], settings), run)
     run.open(pipelines.planned_steps())
     for pipeline in pipelines.chosen:
         pipelines.train(pipeline)

@@ -9,7 +9,7 @@ from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain, concatenate, renumbered
 from cdkernels.data.loading.loader import ImageLoader
 from cdkernels.inference.evaluation import RetrievalTest
-from cdkernels.trainers.settings import Settings
+from cdkernels.trainers.methods.dgd.settings import DgdSettings
 from cdkernels.trainers.shared.reid import retrieval_test_of
 
 
@@ -36,7 +36,8 @@ def validation_rows(ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 class JointSet:
-    def __init__(self, domains: Sequence[Domain], settings: Settings) -> None:
+    def __init__(self, domains: Sequence[Domain], settings: DgdSettings) -> None:
+        self.settings = settings
         names = [domain.name for domain in domains]
         self.members: list[Member] = []
         parts, first_row, self.classes = [], 0, 0
@@ -50,24 +51,13 @@ class JointSet:
                 )
             train = np.setdiff1d(np.arange(len(images)), held_out)
             name = domain.name if names.count(domain.name) == 1 else f"{domain.name}-{index}"
-            test = retrieval_test_of(
-                domain, settings, needs_queries=True
-            )  # for the single-shot CMC
-            self.members.append(
-                Member(
-                    name,
-                    index,
-                    self.classes,
-                    classes,
-                    first_row + train,
-                    first_row + held_out,
-                    test,
-                )
-            )
+            # The single-shot CMC needs queries that are apart from the gallery.
+            test = retrieval_test_of(domain, settings, needs_queries=True)
+            rows = first_row + train, first_row + held_out
+            self.members.append(Member(name, index, self.classes, classes, *rows, test))
             parts.append(images)
             first_row, self.classes = first_row + len(images), self.classes + classes
         self.loader = ImageLoader(concatenate(parts), settings.loading)
         self.domains = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-        self.labels = (
-            self.loader.ids + np.array([m.first_label for m in self.members])[self.domains]
-        )
+        first_labels = np.array([member.first_label for member in self.members])
+        self.labels = self.loader.ids + first_labels[self.domains]

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +21,14 @@ from cdkernels.trainers.first_weights import first_network
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.methods.dgd.joint import JointSet, Member
 from cdkernels.trainers.methods.dgd.schedule import schedule
-from cdkernels.trainers.methods.dgd.settings import PIPELINES, DgdSettings
+from cdkernels.trainers.methods.dgd.settings import PIPELINES, STARTS_FROM, DgdSettings
 from cdkernels.trainers.methods.dgd.stages import Classification, HeadRefit
 
 
 def network_arguments(settings: DgdSettings, classes: int) -> dict[str, Any]:
     sizes = {"num_classes": classes, "height": settings.height, "width": settings.width}
-    return {
-        "arch": settings.arch,
-        **sizes,
-        "unit_features": settings.unit_features,
-        **settings.trunk_options,
-    }
+    options = {"unit_features": settings.unit_features, **settings.trunk_options}
+    return {"arch": settings.arch, **sizes, **options}
 
 
 def new_network(settings: DgdSettings, classes: int, origin: str) -> DgdNetwork:
@@ -47,9 +43,9 @@ def _stage_of_checkpoint(folder: Path) -> str:
 
 
 class Pipelines:
-    def __init__(self, data: JointSet, run: Run, settings: DgdSettings) -> None:
-        self.data, self.run, self.settings = data, run, settings
-        self.chosen = [name for name in PIPELINES if {name, "all"} & set(settings.pipeline)]
+    def __init__(self, data: JointSet, run: Run) -> None:
+        self.data, self.run, self.settings = data, run, data.settings
+        self.chosen = [name for name in PIPELINES if {name, "all"} & set(self.settings.pipeline)]
         # The run's own checkpoint and pictures are those of its best model for all domains. Once it has
         # such a model it keeps it, since features may have been made with it.
         trained = {name.removeprefix("ft-") for name in self.chosen}
@@ -58,14 +54,13 @@ class Pipelines:
         self.main = kept if kept.startswith("jstl") and kept in trained else best
         self.results: dict[str, dict[str, dict[str, float]]] = {}  # [pipeline][domain][measure]
         self.last_stage: dict[str, Classification] = {}
-        self.joint = functools.cache(self._joint)
+        self.joint = functools.cache(self._fit)  # a pipeline's network for all domains
         self.scores: Callable[[str], Tensor] = functools.cache(self._scores)
 
     def planned_steps(self) -> int:
         """Of the stages that train a whole network. Refitting a classifier takes little time."""
         joint = {name.removeprefix("ft-") for name in self.chosen} - {"individually"}
-        kinds = ["jstl"] * bool(joint) + ["continued"] * len(joint - {"jstl"})
-        stages = [(kind, self.data.classes) for kind in kinds]
+        stages = [(kind, self.data.classes) for kind in {"jstl", *joint}] if joint else []
         for kind in (name for name in self.chosen if not name.startswith("jstl")):
             stages += [(kind, member.classes) for member in self.data.members if member.test]
         return sum(schedule(kind, classes, self.settings).steps for kind, classes in stages)
@@ -74,71 +69,47 @@ class Pipelines:
         if pipeline.startswith("jstl"):
             self.joint(pipeline)
             return
-        start = None if pipeline == "individually" else pipeline.removeprefix("ft-")
         for member in self.data.members:
-            if member.test is None:
-                continue
-            dropout = None
-            if start == "jstl+dgd":
-                dropout = self._guided(
-                    "jstl" if self.settings.reuse_scores else start, "stochastic"
-                )
-            self._fit(f"{pipeline}-{member.name}", pipeline, pipeline, [member], start, dropout)
+            if member.test is not None:
+                self._fit(pipeline, member)
 
-    def _joint(self, pipeline: str) -> DgdNetwork:
-        if pipeline == "jstl":
-            return self._fit(pipeline, pipeline, "jstl", self.data.members, None, None)
-        dropout = self._guided("jstl", "deterministic") if pipeline == "jstl+dgd" else None
-        return self._fit(pipeline, pipeline, "continued", self.data.members, "jstl", dropout)
-
-    def _guided(self, scored: str, mode: str) -> DomainGuidedDropout:
-        s = self.settings
+    def _guided_dropout(self, pipeline: str) -> DomainGuidedDropout:
+        s, is_fine_tuning = self.settings, pipeline == "ft-jstl+dgd"
+        scores = self.scores("jstl+dgd" if is_fine_tuning and not s.reuse_scores else "jstl")
+        mode = "stochastic" if is_fine_tuning else "deterministic"
         return DomainGuidedDropout(
-            self.scores(scored), mode, s.temperature, normalize=True, convention=s.convention
+            scores, mode, s.temperature, normalize=True, convention=s.convention
         )
 
-    def _fit(
-        self,
-        name: str,
-        pipeline: str,
-        kind: str,
-        members: Sequence[Member],
-        start: str | None,
-        guided: DomainGuidedDropout | None,
-    ) -> DgdNetwork:
-        s, classes = self.settings, sum(member.classes for member in members)
-        create = network_arguments(s, classes)
-        earlier = None if start is None else self.joint(start)
+    def _fit(self, pipeline: str, only: Member | None = None) -> DgdNetwork:
+        """Trains a pipeline's last stage, on all domains or on one, and first those that it needs."""
+        s, members = self.settings, [only] if only else self.data.members
+        name = f"{pipeline}-{only.name}" if only else pipeline
+        classes = sum(member.classes for member in members)
+        guided = self._guided_dropout(pipeline) if pipeline.endswith("+dgd") else None
+        earlier = self.joint(STARTS_FROM[pipeline]) if pipeline in STARTS_FROM else None
         origin = "none" if self.run.has_checkpoint(name) else s.weights
         self.run.reseed(f"{name}/network")
         network = new_network(s, classes, origin) if earlier is None else copy.deepcopy(earlier)
-        if kind.startswith("ft-"):
+        if pipeline.startswith("ft-"):
             network.fc8 = new_classifier(classes)
         network.dropout = guided or nn.Dropout(0.5)
         network.set_group_sizes(s.group_rows, s.embedding_group_rows)
 
-        stage = Classification(name, kind, self.run.place(network), members, self.data, self.run, s)
+        stage = Classification(
+            name, pipeline, self.run.place(network), members, self.data, self.run
+        )
         stage.is_shown = pipeline in ("jstl", self.main)
-        stage.architecture = {"create": create, "guided": None}
+        stage.architecture = {"create": network_arguments(s, classes), "guided": None}
         if guided is not None:
-            options = {
-                "domains": len(guided.scores),
-                "mode": guided.mode,
-                "convention": s.convention,
-            }
-            stage.architecture["guided"] = options
-        records = self.run.fit(stage)
-        self._keep_scores(pipeline, records[-1])
+            masks = {"mode": guided.mode, "convention": s.convention}
+            stage.architecture["guided"] = {"domains": len(guided.scores), **masks}
+        for key, value in self.run.fit(stage)[-1].items():
+            if "/" in key:  # a record names a score DOMAIN/MEASURE
+                domain, measure = key.rsplit("/", 1)
+                self.results.setdefault(pipeline, {}).setdefault(domain, {})[measure] = value
         self.last_stage[pipeline] = stage
         return network
-
-    def _keep_scores(self, pipeline: str, record: dict[str, Any]) -> None:
-        """A record names a score DOMAIN/MEASURE."""
-        for key, value in record.items():
-            domain, slash, measure = key.rpartition("/")
-            if slash:
-                by_domain = self.results.setdefault(pipeline, {})
-                by_domain.setdefault(domain, {})[measure] = value
 
     def _scores(self, pipeline: str) -> Tensor:
         """Each domain's impact scores on its validation images, for a joint pipeline's network."""
@@ -149,7 +120,7 @@ class Pipelines:
             if self.settings.score_head == "refit":
                 name = f"head-{pipeline}-{member.name}"
                 self.run.reseed(f"{name}/network")
-                refit = HeadRefit(name, network, member, data, self.run, self.settings)
+                refit = HeadRefit(name, network, member, data, self.run)
                 self.run.fit(refit)
                 classifier, first_label = refit.classifier, member.first_label
             g = extract(data.loader, network, DgdNetwork.embed, member.validation_rows).relu()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cdkernels.trainers.methods.dgd.settings import DgdSettings
+from cdkernels.trainers.methods.dgd.settings import STARTS_FROM, DgdSettings
 from cdkernels.trainers.shared.schedules import rise_and_fall
 
 # The authors' steps per domain, by its number of training identities: (individually, steps between
@@ -26,7 +26,8 @@ _SMALL_STEPS = {
     "individually": 600,
     "jstl": 3000,
     "head": 100,
-    "continued": 800,
+    "jstl+dropout": 800,
+    "jstl+dgd": 800,
     "ft-jstl": 200,
     "ft-jstl+dgd": 200,
 }
@@ -68,7 +69,7 @@ def _paper(kind: str, identities: int) -> tuple[int, Callable[[float], float]]:
     nearest = min(_PAPER_DOMAINS, key=lambda known: abs(math.log(known / identities)))
     alone, drop, head, tuned, tuned_dgd = _PAPER_DOMAINS[nearest]
     if kind not in ("individually", "jstl"):
-        steps = {"head": head, "continued": 20000, "ft-jstl": tuned, "ft-jstl+dgd": tuned_dgd}[kind]
+        steps = {"head": head, "ft-jstl": tuned, "ft-jstl+dgd": tuned_dgd}.get(kind, 20000)
         return steps, lambda progress: 0.1 * math.sqrt(1 - progress)
     steps, every = (55000, 2000) if kind == "jstl" else (alone, drop)
     if every is None:
@@ -77,11 +78,11 @@ def _paper(kind: str, identities: int) -> tuple[int, Callable[[float], float]]:
 
 
 def schedule(kind: str, identities: int, settings: DgdSettings) -> Schedule:
-    """`epochs` and `iters` set JSTL's length. Every other stage keeps its ratio to that."""
+    """`kind` is a pipeline, or "head". `epochs` and `iters` set JSTL's length, and scale the others."""
     jstl = settings.epochs * settings.iters
     if settings.schedule == "steps":
         steps, factor = _paper(kind, identities)
         return Schedule(-(-steps * jstl // 55000), factor)
-    peak = 0.25 if kind in ("continued", "ft-jstl", "ft-jstl+dgd") else 1
+    peak = 0.25 if kind in STARTS_FROM else 1
     steps = -(-_SMALL_STEPS[kind] * jstl // _SMALL_STEPS["jstl"])
     return Schedule(steps, lambda progress: peak * rise_and_fall(progress))

@@ -9,6 +9,13 @@ from cdkernels.trainers.options import option
 from cdkernels.trainers.settings import PHOTOGRAPHS, Data, Settings, auto_length
 
 PIPELINES = ("individually", "jstl", "jstl+dropout", "jstl+dgd", "ft-jstl", "ft-jstl+dgd")
+# The pipelines that go on from another's network. The rest begin with a new one.
+STARTS_FROM = {
+    "jstl+dropout": "jstl",
+    "jstl+dgd": "jstl",
+    "ft-jstl": "jstl",
+    "ft-jstl+dgd": "jstl+dgd",
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,14 +10,12 @@ from torch.nn.functional import cross_entropy
 
 from cdkernels.data.loading.loader import BatchPlan, augmented
 from cdkernels.data.loading.samplers import shuffled_batches
-from cdkernels.inference.evaluation import with_single_shot_scores
 from cdkernels.models.dgd import DgdNetwork, new_classifier
 from cdkernels.nn.gather import GatherRows
 from cdkernels.plots.figures import plot_history
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.methods.dgd.joint import JointSet, Member
 from cdkernels.trainers.methods.dgd.schedule import make_optimizer, schedule
-from cdkernels.trainers.methods.dgd.settings import DgdSettings
 from cdkernels.trainers.runs.log import Record
 from cdkernels.trainers.stage import Batch, CapturedTrunk, Epoch, Stage
 
@@ -35,15 +33,14 @@ class Classification(Stage):
         members: Sequence[Member],
         data: JointSet,
         run: Run,
-        settings: DgdSettings,
     ) -> None:
         self.name, self.network, self.members = name, network, members
-        self.data, self.run, self.settings = data, run, settings
+        self.data, self.run, self.settings = data, run, data.settings
         self.architecture: dict[str, Any] = {}
-        self.schedule = schedule(kind, sum(member.classes for member in members), settings)
-        self.epochs = -(-self.schedule.steps // settings.iters)
+        self.schedule = schedule(kind, sum(member.classes for member in members), self.settings)
+        self.epochs = -(-self.schedule.steps // self.settings.iters)
         self.steps = -(-self.schedule.steps // self.epochs)
-        self.optimizer = make_optimizer(network, settings)
+        self.optimizer = make_optimizer(network, self.settings)
 
     def trunk(self) -> CapturedTrunk | None:
         if not isinstance(self.network, DgdNetwork):
@@ -80,7 +77,7 @@ class Classification(Stage):
             )
             if draw and self.is_shown and not scores:
                 self.run.draw("neighbours.png", test.plot, *features)
-            own = with_single_shot_scores(test, *features)
+            own = test.score(*features, single_shot=True)
             scores |= {f"{member.name}/{measure}": value for measure, value in own.items()}
         return scores
 
@@ -97,17 +94,11 @@ class HeadRefit(Classification):
     batches = 0  # the run's plan leaves it out
 
     def __init__(
-        self,
-        name: str,
-        frozen: DgdNetwork,
-        member: Member,
-        data: JointSet,
-        run: Run,
-        settings: DgdSettings,
+        self, name: str, frozen: DgdNetwork, member: Member, data: JointSet, run: Run
     ) -> None:
         self.frozen, self.classifier = frozen.eval(), new_classifier(member.classes)
         head = run.place(nn.Sequential(GatherRows(), nn.Dropout(0.5), self.classifier))
-        super().__init__(name, "head", head, [member], data, run, settings)
+        super().__init__(name, "head", head, [member], data, run)
 
     def _logits(self, forward: nn.Module, images: Tensor, domains: Tensor) -> Tensor:
         with torch.no_grad():
