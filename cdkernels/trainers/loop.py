@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,14 +19,15 @@ from tqdm import tqdm
 from cdkernels import _distributed
 from cdkernels._console import progress, say, warn
 from cdkernels._errors import InputError, NotFiniteError
-from cdkernels.data.image_set import Domain
 from cdkernels.inference.checkpoints import load_checkpoint, save_checkpoint
 from cdkernels.inference.devices import resolve_device, warn_of_slow_precision
+from cdkernels.models.backbones import Weights
 from cdkernels.models.weights.files import CHECKPOINT
 from cdkernels.nn.fusion import install_all
 from cdkernels.nn.gather import GatherRows
 from cdkernels.plots.figures import try_drawing
 from cdkernels.trainers import graphs
+from cdkernels.trainers.first_weights import Network, first_network
 from cdkernels.trainers.runs.folder import (
     START_ANEW,
     checkpoints_in,
@@ -37,7 +38,7 @@ from cdkernels.trainers.runs.folder import (
 )
 from cdkernels.trainers.runs.log import Log, Record
 from cdkernels.trainers.runs.reports import Clock, summary
-from cdkernels.trainers.settings import Settings
+from cdkernels.trainers.settings import Data, Settings
 from cdkernels.trainers.stage import Batch, CannotGoOn, Epoch, Stage
 
 FIRST_ESTIMATE_AFTER = 4  # batches
@@ -47,18 +48,6 @@ Placed = TypeVar("Placed", bound=Tensor | nn.Module)
 
 def _is_finite(network: nn.Module) -> bool:
     return all(tensor.isfinite().all() for tensor in (*network.parameters(), *network.buffers()))
-
-
-@contextlib.contextmanager
-def _frozen(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in trained:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trained:
-            parameter.requires_grad_(True)
 
 
 class _Losses(nn.Module):
@@ -96,9 +85,7 @@ class Run:
     fixes the samplers and generators too.
     """
 
-    def __init__(
-        self, folder: Path, settings: Settings, data: Mapping[str, Sequence[Domain]], resume: bool
-    ) -> None:
+    def __init__(self, folder: Path, settings: Settings, data: Data, resume: bool) -> None:
         self.folder, self.settings, self._data, self._resume = folder, settings, data, resume
         self.device = resolve_device(settings.device)
         graphs.check_device(settings, self.device)
@@ -140,6 +127,11 @@ class Run:
     def first_weights(self) -> str:
         """A run that has a checkpoint takes every weight from there, and no longer needs these."""
         return "none" if self.stored_architecture() else self.settings.weights
+
+    def new_network(self, build: Callable[[Weights], Network]) -> Network:
+        """The seeded network to start from, on this run's device. `build` takes a trunk's weights."""
+        self.reseed("network")
+        return self.place(first_network(build, self.first_weights(), self.settings.arch))
 
     def has_checkpoint(self, stage_name: str) -> bool:
         return _distributed.on_rank_zero((self.folder / f"stages/{stage_name}.pt").exists)
@@ -205,9 +197,7 @@ class Run:
                     raise self._divergence(stage, epoch, error) from error
                 except CannotGoOn as reason:
                     kept = (
-                        f"the model of epoch {epoch}"
-                        if records
-                        else "the weights that it began with"
+                        f"the model of epoch {epoch}" if epoch else "the weights that it began with"
                     )
                     warn(f"{stage.name} stopped, and keeps {kept}: {reason}")
                     if records:
@@ -267,7 +257,10 @@ class Run:
         # The wrapper waits for the gradients of what is not frozen when it is built. A stage cannot
         # know what a model of timm leaves unused, so there the wrapper finds out in the first step.
         is_foreign = self.settings.arch.startswith("timm/")
-        with _frozen(stage.unused_parameters()), warnings.catch_warnings():
+        with contextlib.ExitStack() as afterwards, warnings.catch_warnings():
+            for parameter in stage.unused_parameters():
+                afterwards.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_(False)
             # torch 2.14 deprecates broadcast_buffers for an argument that 2.11 lacks.
             warnings.filterwarnings("ignore", "`broadcast_buffers`", FutureWarning)
             return DistributedDataParallel(losses, broadcast_buffers=False, static_graph=is_foreign)

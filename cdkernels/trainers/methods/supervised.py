@@ -20,7 +20,6 @@ from cdkernels.models.catalogue import supervised_network
 from cdkernels.nn.bridge import CrossEntropyLabelSmooth
 from cdkernels.nn.triplet import TripletLoss
 from cdkernels.plots.figures import plot_confusion
-from cdkernels.trainers.first_weights import first_network
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.options import option
 from cdkernels.trainers.registry import Method
@@ -57,12 +56,13 @@ class SupervisedSettings(ReidSettings):
 class Supervised(ReidStage):
     name, is_main = "supervised", True
     panels = (("Scores", ("mAP", "rank1", "accuracy")), ("Losses", ("ce", "triplet")))
+    settings: SupervisedSettings
 
     def __init__(
         self, run: Run, settings: SupervisedSettings, domain: Domain, classes: list[str]
     ) -> None:
         """Without `classes`, the labels are identities."""
-        self.settings, self.classes = settings, classes
+        self.classes = classes
         if classes:
             images, count = relabelled(domain, "train", classes), len(classes)
         else:
@@ -73,16 +73,13 @@ class Supervised(ReidStage):
             )
         self.architecture = {"create": settings.network_options | {"num_classes": count}}
         self.architecture |= {"classes": classes} if classes else {}
-        run.reseed("network")
-        build = partial(supervised_network, self.architecture)
-        network = run.place(first_network(build, run.first_weights(), settings.arch))
+        network = run.new_network(partial(supervised_network, self.architecture))
         self.loader, self.class_test = ImageLoader(images, settings.loading), None
         if classes and domain.has_labelled("test"):
             tested = relabelled(domain, "test", classes)
             self.class_test = ImageLoader(tested, settings.loading, augment=False)
-        super().__init__(
-            run, settings, network, None if classes else retrieval_test_of(domain, settings)
-        )
+        test = None if classes else retrieval_test_of(domain, settings)
+        super().__init__(run, settings, network, test)
 
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
         ids, instances = self.loader.ids, 0 if self.classes else self.settings.num_instances
@@ -122,9 +119,9 @@ def train(settings: SupervisedSettings, data: Data, run: Run) -> Scores:
     stage = Supervised(run, settings, domain, class_names(domain, 0) if has_classes else [])
     run.open()
     records = run.fit(stage)
-    return (
-        stage.classify(stage.class_test, draw=False) if stage.class_test else final_scores(records)
-    )
+    if stage.class_test is None:
+        return final_scores(records)
+    return stage.classify(stage.class_test, draw=False)
 
 
 METHOD = Method(SupervisedSettings, train)

@@ -20,6 +20,14 @@ def summary(values: dict[str, float]) -> str:
     )
 
 
+def mention_best_epoch(records: list[Record], score: str) -> None:
+    """The best epoch is never a run's result, because test labels pick it."""
+    if scored := [record for record in records if score in record]:
+        best = max(scored, key=lambda record: record[score])
+        result = f"{best['epoch']}, {score} {best[score]:.1%}"
+        say(f"best epoch, picked with the target's test labels: {result}")
+
+
 def compare_with_start(start: dict[str, float], history: list[Record]) -> None:
     latest = {name: value for record in history for name, value in record.items()}
     names = [n for n in start if n.rpartition("/")[2] in HEADLINE_SCORES and n in latest]

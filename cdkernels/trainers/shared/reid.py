@@ -18,6 +18,7 @@ from cdkernels.plots.figures import plot_history
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.options import option
 from cdkernels.trainers.runs.log import Record
+from cdkernels.trainers.runs.reports import mention_best_epoch
 from cdkernels.trainers.settings import Settings
 from cdkernels.trainers.shared.schedules import rise_hold_and_fall
 from cdkernels.trainers.stage import CapturedTrunk, Stage
@@ -66,13 +67,11 @@ def retrieval_test_of(
 
 
 def final_scores(records: list[Record]) -> Scores:
-    """The last epoch's. The best is only mentioned, since test labels picked it."""
-    if not (scored := [record for record in records if "mAP" in record]):
-        return {}
-    best = max(scored, key=lambda record: record["mAP"])
-    say(f"best epoch, picked with the target's test labels: {best['epoch']}, mAP {best['mAP']:.1%}")
+    """The retrieval scores of the last epoch that has any."""
+    mention_best_epoch(records, "mAP")
+    last = next((record for record in reversed(records) if "mAP" in record), {})
     names = "mAP", "rank1", "rank5", "rank10", "mINP"  # format 2 has no mINP
-    return {key: scored[-1][key] for key in names if key in scored[-1]}
+    return {name: last[name] for name in names if name in last}
 
 
 class ReidStage(Stage):
@@ -84,7 +83,7 @@ class ReidStage(Stage):
     def __init__(
         self, run: Run, settings: ReidSettings, network: ReidNetwork, test: RetrievalTest | None
     ):
-        self.run, self.network, self._test, self._settings = run, network, test, settings
+        self.run, self.network, self._test, self.settings = run, network, test, settings
         self.epochs, self.steps = settings.epochs, settings.iters
         trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.Adam(
@@ -92,14 +91,14 @@ class ReidStage(Stage):
         )
 
     def rate_factor(self, step: int, group: dict[str, Any]) -> float:
-        if self._settings.step_size:
-            return 0.1 ** (step // self.steps // self._settings.step_size)
+        if self.settings.step_size:
+            return 0.1 ** (step // self.steps // self.settings.step_size)
         return rise_hold_and_fall(step / (self.epochs * self.steps))
 
     def trunk(self) -> CapturedTrunk:
         segments = [getattr(self.network, name) for name in self.network.stage_names]
         return CapturedTrunk(
-            segments, self.network.trunk_output, self.batches * self._settings.batch_size
+            segments, self.network.trunk_output, self.batches * self.settings.batch_size
         )
 
     def unused_parameters(self) -> list[nn.Parameter]:

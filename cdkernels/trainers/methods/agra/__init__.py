@@ -22,6 +22,7 @@ from cdkernels.trainers.loop import Run
 from cdkernels.trainers.methods.agra.settings import AgraSettings
 from cdkernels.trainers.methods.agra.stages import SourceTraining, Task, Transfer
 from cdkernels.trainers.registry import Method
+from cdkernels.trainers.runs.reports import mention_best_epoch
 from cdkernels.trainers.settings import Data
 
 
@@ -49,13 +50,10 @@ def _first_network(architecture: dict[str, Any], weights: str) -> AgraNetwork:
     arguments = architecture["create"]
     if weights == "none":
         return AgraNetwork(**arguments)
-    is_own_file = (
-        arguments["arch"] in TRUNKS and weights != "imagenet" and not weights.startswith("timm/")
-    )
+    arch = arguments["arch"]
+    is_own_file = arch in TRUNKS and weights != "imagenet" and not weights.startswith("timm/")
     state = (
-        weights_in(read_weight_file(Path(weights)))
-        if is_own_file
-        else trunk_weights(weights, arguments["arch"])
+        weights_in(read_weight_file(Path(weights))) if is_own_file else trunk_weights(weights, arch)
     )
     assert state is not None
     if "fc.weight" in state and "output_layer.0.weight" in state:
@@ -109,12 +107,7 @@ def train(settings: AgraSettings, data: Data, run: Run) -> Scores:
     records = run.fit(stage := Transfer(task))
     if target_test is None:
         return {}
-    if scored := [record for record in records if "accuracy" in record]:
-        best = max(scored, key=lambda record: record["accuracy"])
-        say(
-            f"best epoch, picked with the target's test labels: {best['epoch']}, "
-            f"accuracy {best['accuracy']:.1%}"
-        )
+    mention_best_epoch(records, "accuracy")
     predicted = task.predict(target_test, "target" if stage.adapts else "source")
     return class_scores(target_test.ids, predicted, classes)
 

@@ -1,6 +1,5 @@
 """IDM's two stages: an optional warm-up on the source, then adaptation to the target."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,41 +8,59 @@ from torch import Tensor, nn
 
 from cdkernels._console import warn
 from cdkernels._errors import InputError
+from cdkernels.data.image_set import renumbered
 from cdkernels.data.loading.loader import BatchPlan, ImageLoader, augmented
 from cdkernels.data.loading.samplers import identity_batches, shuffled_batches
-from cdkernels.inference.evaluation import RetrievalTest
 from cdkernels.inference.extraction import extract
-from cdkernels.models.reid import ReidNetwork
+from cdkernels.models.catalogue import create
 from cdkernels.nn.bridge import CrossEntropyLabelSmooth
 from cdkernels.nn.xbm import XBM
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.methods.idm.objective import step_losses
 from cdkernels.trainers.methods.idm.settings import IdmSettings
 from cdkernels.trainers.runs.log import Record
-from cdkernels.trainers.shared.clustering import cluster, unit_means
-from cdkernels.trainers.shared.reid import ReidStage
+from cdkernels.trainers.settings import Data
+from cdkernels.trainers.shared.clustering import cameras_of, cluster, unit_means
+from cdkernels.trainers.shared.reid import ReidStage, retrieval_test_of
 from cdkernels.trainers.shared.schedules import rise_and_fall
 from cdkernels.trainers.stage import Batch, Epoch
 
 COLLAPSED = 0.02  # a mean mixing weight this near to 0 or 1
 
 
-@dataclass
 class Task:
-    """What both stages work on."""
+    """The network and the data that both stages work on."""
 
-    run: Run
-    settings: IdmSettings
-    network: ReidNetwork
-    create_arguments: dict[str, Any]
-    source: ImageLoader
-    source_classes: int
-    target: ImageLoader
-    target_cameras: np.ndarray | None
-    test: RetrievalTest | None
+    def __init__(self, settings: IdmSettings, data: Data, run: Run) -> None:
+        self.settings, self.run = settings, run
+        (source,), (target,) = data["source"], data["target"]
+        source_images, self.source_classes = renumbered(source.split("train", labelled=True))
+        target_images = target.split("train")
+        self.adapts = settings.arm != "source-only"
+        self.target_cameras = cameras_of(target, settings) if self.adapts else None
+        arguments: dict[str, Any] = settings.network_options | {
+            # Every target image could become its own cluster.
+            "num_classes": self.source_classes + len(target_images),
+            "idm": settings.arm == "idm",
+            "num_features": settings.features,
+            "dropout": settings.dropout,
+            "layer": settings.layer,
+            "channel_dim": settings.channel_dim,
+            # A run from format 1 built its timm model at the model's own input size.
+            "fit_size": run.stored_architecture().get("create", {}).get("fit_size", True),
+        }
+        self.create_arguments = arguments
+        self.network = run.new_network(lambda weights: create(**arguments, weights=weights))
+        # A wrong stage should fail before the images are read.
+        if arguments["idm"] and not settings.layer:
+            self.network.check_stage(settings.stage)
+        self.source = ImageLoader(source_images, settings.loading)
+        self.target = ImageLoader(target_images, settings.loading)
+        self.test = retrieval_test_of(target, settings)
 
 
 class _IdmStage(ReidStage):
+    settings: IdmSettings
     batches = 2
     panels = (
         ("Target retrieval", ("mAP", "rank1")),
@@ -71,7 +88,7 @@ class WarmUp(_IdmStage):
         )
 
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
-        source, size = self.task.source, 2 * self.task.settings.batch_size
+        source, size = self.task.source, 2 * self.settings.batch_size
         rows = shuffled_batches(np.arange(len(source.ids)), self.steps, size, rng)
         return Epoch(augmented(BatchPlan(source, rows, rng, parts=2)), [source.ids[rows]])
 
@@ -95,14 +112,13 @@ class Adaptation(_IdmStage):
     auxiliary: XBM | None
 
     def __init__(self, task: Task) -> None:
-        self.settings = settings = task.settings
-        self.name, self.adapts = settings.arm, settings.arm != "source-only"
-        self.num_classes = task.source_classes
+        settings = task.settings
+        self.name, self.num_classes = settings.arm, task.source_classes
         mix_at = settings.stage if settings.arm == "idm" else None
-        if self.adapts:
+        if task.adapts:
             task.network.split_domains(mix_at)
         super().__init__(task)
-        self.architecture = {"create": task.create_arguments, "dsbn": self.adapts, "mix_at": mix_at}
+        self.architecture = {"create": task.create_arguments, "dsbn": task.adapts, "mix_at": mix_at}
         if settings.use_xbm:
             size = int(settings.ratio * (len(task.source.images) + len(task.target.images)))
             if size < 2 * settings.batch_size:
@@ -142,25 +158,18 @@ class Adaptation(_IdmStage):
     def begin_epoch(self, epoch: int, rng: np.random.Generator) -> Epoch:
         source = second = self.task.source, self.task.source.ids, self.task.source.images.cameras
         facts: dict[str, float] = {}
-        if self.adapts:
+        if self.task.adapts:
             clusters, facts = self._cluster_target(epoch)
             second = self.task.target, clusters, self.task.target_cameras
         shape = self.steps, self.settings.batch_size, self.settings.num_instances
-        draws, labels = [], []
+        plans, labels = [], []
         for loader, ids, cameras in (source, second):
             rows = identity_batches(ids, cameras, *shape, rng)
-            draws.append(BatchPlan(loader, rows, rng))
+            plans.append(BatchPlan(loader, rows, rng))
             labels.append(ids[rows])
-        return Epoch(augmented(*draws), [np.concatenate(labels, axis=1)], facts)
+        return Epoch(augmented(*plans), [np.concatenate(labels, axis=1)], facts)
 
     def losses(self, forward: nn.Module, batch: Batch, step: int) -> dict[str, Tensor]:
-        images, labels = batch
-        s = self.settings
-        return step_losses(
-            forward(images),
-            labels,
-            self.num_classes,
-            s.margin,
-            (s.mu1, s.mu2, s.mu3),
-            self.auxiliary,
-        )
+        (images, labels), s = batch, self.settings
+        mu = s.mu1, s.mu2, s.mu3
+        return step_losses(forward(images), labels, self.num_classes, s.margin, mu, self.auxiliary)
