@@ -18,6 +18,7 @@ from PIL import Image
 
 import cdkernels
 from cdkernels.cli import main
+from cdkernels.models.catalogue import create
 from cdkernels.models.dgd import DgdNetwork
 from cdkernels.models.trunks.timm_models import probed_trunk
 from cdkernels.trainers.first_weights import first_levels, first_network
@@ -353,6 +354,15 @@ def test_a_cache_limit_that_is_no_number_is_named(tmp_path, monkeypatch):
 def test_embed_may_replace_its_own_files_among_the_images(run, tmp_path):
     command = "embed", run, people(tmp_path), "--out", tmp_path / "f.npy"
     assert [call(*command)[0] for _ in range(2)] == [0, 0]
+
+
+def test_a_dgd_run_gives_its_trunk_to_a_network_named_with_the_idm_suffix(tmp_path):
+    options = {"arch": "resnet18", "pipeline": "jstl", **BRIEF}
+    run = cdkernels.train("dgd", domain=people(tmp_path / "people"), out=tmp_path / "a", **options)
+    network = first_network(
+        lambda weights: create("resnet18_idm", 4, weights=weights), str(run.folder), "resnet18_idm"
+    )
+    assert torch.equal(network.conv.conv1.weight, run.load().network.trunk.conv.conv1.weight.cpu())
 
 
 def test_another_methods_run_gives_its_trunk(tmp_path):

@@ -37,9 +37,11 @@ def first_shape(weights: str, arch: str | None) -> dict[str, Any]:
     """The network and the input size of the run that gives the first weights, if one does."""
     folder = str(Path(weights).expanduser())
     stored = load_checkpoint(Path(folder)).get("settings", {}) if _is_run(folder) else {}
-    if not stored or arch not in (None, stored["arch"]):
+    # Only IDM's authors add this suffix. Without it, every method knows the network.
+    plain_arch = stored.get("arch", "").removesuffix("_idm")
+    if not stored or arch not in (None, stored["arch"], plain_arch):
         return {}
-    shape = {name: stored[name] for name in ("arch", "height", "width")}
+    shape = {"arch": plain_arch, "height": stored["height"], "width": stored["width"]}
     return shape | {"last_stride": stored.get("last_stride", 1)}
 
 
@@ -54,7 +56,7 @@ def first_network(build: Callable[[Weights], Network], weights: str, arch: str) 
         key: value for key, value in earlier.items() if key in own and not _OWN_PARTS.match(key)
     }
     is_another_methods = bool(own.keys() - optional.keys() - taken.keys())
-    if is_backbone(arch) and is_another_methods:
+    if is_backbone(arch.removesuffix("_idm")) and is_another_methods:
         return build(trunk_weights(weights, arch))
     load_weights(network, optional | taken, "`weights`")
     return network

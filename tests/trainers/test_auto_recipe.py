@@ -115,6 +115,20 @@ def test_a_run_prints_and_stores_its_choices_and_resumes_with_them(train, tmp_pa
     assert chosen("supervised", blank(9, 256, 128), weights=str(tmp_path / "run")).height == 32
 
 
+def test_a_run_named_with_the_idm_suffix_starts_other_methods(train, tmp_path):
+    """IDM's paper recipe names its network resnet50_idm, which is a plain ResNet to the others."""
+    assert call(*train, "--epochs", 1, "--iters", 1, "--arch", "resnet18_idm")[0] == 0
+    earlier = str(tmp_path / "run")
+    for given in ({}, {"arch": "resnet18"}):
+        settings = chosen("dgd", blank(9, 256, 128), weights=earlier, **given)
+        assert (settings.arch, settings.height) == ("resnet18", 32)
+    options = {"target": tmp_path / "crops", "epochs": 1, "iters": 1, "tensorboard": False}
+    later = cdkernels.train(
+        "cluster-contrast", out=tmp_path / "later", weights=earlier, pooling="gem", **options
+    )
+    assert isinstance(later.load().network.gap, cdkernels.GeneralizedMeanPooling)
+
+
 def test_with_too_few_clusters_a_run_stops_and_keeps_its_model(train, tmp_path):
     status, _, err = call(*train, "--batch-size", 128)
     assert status == 0
