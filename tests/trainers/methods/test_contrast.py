@@ -18,7 +18,7 @@ from support.runs import (
 )
 
 import cdkernels
-from cdkernels.trainers.methods.contrast import ContrastSettings
+from cdkernels.trainers.methods.contrast.settings import ContrastSettings
 from cdkernels.trainers.shared import clustering
 
 
