@@ -39,11 +39,13 @@ def crop_box(box: np.ndarray, size: Any, zoom: Any = (0, 0)) -> np.ndarray:
 
 
 def checked_crop_box(
-    box: np.ndarray, size: tuple[int, int], zoom: Any
+    name: str, box: np.ndarray, size: tuple[int, int], zoom: Any
 ) -> tuple[int, int, int, int]:
     left, top, right, bottom = crop_box(box, size, zoom).tolist()
     if right <= left or bottom <= top:
-        raise InputError(f"the box {box.tolist()} holds no pixel of an image of size {size}")
+        raise InputError(
+            f"{name}: the box {box.tolist()} holds no pixel of an image of size {size}"
+        )
     return left, top, right, bottom
 
 
@@ -61,7 +63,7 @@ def crop_face(
     """
     box = whole_boxes(None if box is None else np.asarray(box), np.array(picture.size))
     zoom = [int(torch.randint(-m, m + 1, ())) if augment else 0 for m in box_margins(box)]
-    left, top, right, bottom = checked_crop_box(box, picture.size, zoom)
+    left, top, right, bottom = checked_crop_box("the face", box, picture.size, zoom)
     face = picture.crop((left, top, right, bottom))
     points = FIXED_POINTS * face.size if landmarks is None else np.trunc(landmarks) - (left, top)
     if augment and torch.rand(()) < 0.5:

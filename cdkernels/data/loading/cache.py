@@ -82,9 +82,8 @@ def _open(path: Path, decoder: Decoder) -> Decoded | None:
     with path.open("rb") as file:
         mark_in_use(file)  # the map keeps the file open, and so the mark
         contents = np.asarray(np.memmap(file, np.uint8, mode="r"))
-    if zlib.crc32(contents[:-CRC_BYTES].data) != int.from_bytes(
-        contents[-CRC_BYTES:].data, "little"
-    ):
+    checksum = int.from_bytes(contents[-CRC_BYTES:].data, "little")
+    if zlib.crc32(contents[:-CRC_BYTES].data) != checksum:
         return None
     sizes = np.frombuffer(contents[pixels_end:-CRC_BYTES].tobytes(), "<i8").reshape(-1, 2)
     return contents[:pixels_end].reshape(_shape(decoder)), sizes

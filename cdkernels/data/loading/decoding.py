@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from cdkernels._errors import InputError
 from cdkernels.data.faces.geometry import box_margins, checked_crop_box, whole_boxes
 from cdkernels.data.image_set import ImageSet
 
@@ -27,11 +26,8 @@ class Framing:
         size = picture.size
         if self.margins:
             box = whole_boxes(None if images.boxes is None else images.boxes[row], np.array(size))
-            try:
-                region = checked_crop_box(box, size, -box_margins(box) * (self.margins - 1))
-            except InputError as error:
-                raise InputError(f"{images.name(row)}: {error}") from None
-            picture = picture.crop(region)
+            zoom = -box_margins(box) * (self.margins - 1)
+            picture = picture.crop(checked_crop_box(images.name(row), box, size, zoom))
         resized = picture.resize((self.width, self.height), Image.Resampling[self.resample.upper()])
         return np.asarray(resized), size
 
@@ -48,8 +44,6 @@ class Decoder:
             for place in places:
                 out[place], self.sizes[rows[place]] = self.framing.decode(self.images, rows[place])
 
-        if len(rows) == 1:  # starting threads would take as long as the picture
-            decode(np.arange(1))
-            return
         with ThreadPoolExecutor(self._threads) as pool:
-            list(pool.map(decode, np.array_split(np.arange(len(rows)), self._threads)))
+            run = pool.map if len(rows) > 1 else map  # starting threads takes as long as a picture
+            list(run(decode, np.array_split(np.arange(len(rows)), self._threads)))

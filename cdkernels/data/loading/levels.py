@@ -1,7 +1,7 @@
 """How pixels in 0..255 become a network's input."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor
 
@@ -14,13 +14,9 @@ NORMALIZATIONS = ("unit", "standard", "per-image", "caffe")
 class Levels:
     """`kind` is one of NORMALIZATIONS. `mean` and `std` belong to "standard"."""
 
-    kind: str = "standard"
-    mean: tuple[float, ...] = IMAGENET_MEAN
-    std: tuple[float, ...] = IMAGENET_STD
-
-    @classmethod
-    def of(cls, kind: str, mean: tuple[float, ...], std: tuple[float, ...]) -> Self:
-        return cls(kind, mean or IMAGENET_MEAN, std or IMAGENET_STD)
+    kind: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
 
     @property
     def per_channel(self) -> dict[str, Any]:
@@ -28,11 +24,8 @@ class Levels:
         if self.kind == "standard":
             return {"mean": self.mean, "std": self.std}
         if self.kind == "caffe":
-            return {
-                "mean": [level / 255 for level in CAFFE_MEAN],
-                "std": [1 / 255] * 3,
-                "bgr": True,
-            }
+            mean = [level / 255 for level in CAFFE_MEAN]
+            return {"mean": mean, "std": [1 / 255] * 3, "bgr": True}
         return {"mean": [0] * 3, "std": [1] * 3}
 
     def finish(self, x: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from cdkernels import _distributed
 from cdkernels.data.image_set import ImageSet
 from cdkernels.data.loading.decoding import Decoder, Framing
 from cdkernels.data.loading.preparation import BatchPart, Preparation, RawBatch
-from cdkernels.data.loading.samplers import augmentation_seeds
 from cdkernels.data.loading.store import Store, gathered
 
 Inputs = tuple[Tensor, ...]  # a network's arguments
@@ -72,9 +71,8 @@ def _prepared(
             BatchPart(store.images, plan[step], store.sizes[plan[step]])
             for store, plan in zip(stores, plans, strict=True)
         ]
-        yield loaders[0].preparation(
-            RawBatch(pixels, None if seeds is None else seeds[step], parts, layout)
-        )
+        batch = RawBatch(pixels, None if seeds is None else seeds[step], parts, layout)
+        yield loaders[0].preparation(batch)
 
 
 class BatchPlan:
@@ -87,7 +85,8 @@ class BatchPlan:
         self, loader: ImageLoader, rows: np.ndarray, rng: np.random.Generator, parts: int = 1
     ) -> None:
         self.loader, self.rows = loader, _distributed.share(rows, parts)
-        self.seeds = _distributed.share(augmentation_seeds(rows, rng), parts)
+        # One seed per drawn image, so its augmentation depends on no worker or process count.
+        self.seeds = _distributed.share(rng.integers(2**64, size=rows.shape, dtype="u8"), parts)
 
 
 def augmented(*parts: BatchPlan) -> Iterator[Inputs]:

@@ -54,8 +54,3 @@ def identity_batches(
         return np.array([draw(identities[i]) for i in rng.permutation(len(identities))]).ravel()
 
     return _fill(one_pass, steps, batch_size)
-
-
-def augmentation_seeds(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """One seed per drawn image, so its augmentation depends on no worker or process count."""
-    return rng.integers(2**64, size=rows.shape, dtype=np.uint64)
