@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain, ImageSet, as_files
-from cdkernels.data.readers.layouts import benchmark_in, check_exists, read_layout, split_layout
+from cdkernels.data.readers.layouts import check_exists, is_benchmark, read_layout, split_layout
 from cdkernels.data.readers.listing import images_below, is_image
 from cdkernels.data.readers.patterns import is_pattern
 from cdkernels.data.readers.reid_sets import cameras_in_names
@@ -26,13 +26,6 @@ def read_domain(given: str | Path, layout: str | None = None) -> Domain:
     return replace(domain, splits=splits)
 
 
-def _is_benchmark(path: Path) -> bool:
-    try:
-        return benchmark_in(path) is not None
-    except InputError:  # several sets, of which every image is wanted
-        return False
-
-
 def read_images(given: str | Path, split: str | None = None) -> dict[str, ImageSet]:
     """The images to run a model on: one file, all below a plain folder, or a data set's splits."""
     layout, path = split_layout(given)
@@ -41,7 +34,7 @@ def read_images(given: str | Path, split: str | None = None) -> dict[str, ImageS
         return {"images": ImageSet(as_files([path]))}
     if split is not None:
         return {split: read_domain(given).split(split)}
-    if layout or is_pattern(path) or _is_benchmark(path):
+    if layout or is_pattern(path) or is_benchmark(path):
         return {name: part for name, part in read_domain(given).splits.items() if len(part)}
     if not (files := images_below(path)):
         raise InputError(f"{path}: holds no images")

@@ -23,8 +23,7 @@ def optdigits() -> Domain:
     digits = load_digits()
     pixels = (digits.images * (255 / 16)).round().astype(np.uint8)
     images = ImageSet(pixels, digits.target.astype(np.int64), np.arange(len(pixels)))
-    train, query, gallery = np.split(
-        np.random.default_rng(0).permutation(len(pixels)), [1200, 1350]
-    )
+    order = np.random.default_rng(0).permutation(len(pixels))
+    train, query, gallery = np.split(order, [1200, 1350])
     splits = {"query": images.take(query), "gallery": images.take(gallery)}
     return Domain(Path("optdigits"), {"train": ImageSet(pixels[train]), **splits})

@@ -2,7 +2,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,7 @@ class ImageSet:
         return len(self.images)
 
     def take(self, rows: np.ndarray) -> "ImageSet":
-        columns = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{k: v[rows] for k, v in columns.items() if v is not None})
+        return replace(self, **{k: v[rows] for k, v in vars(self).items() if v is not None})
 
     @property
     def are_arrays(self) -> bool:
@@ -103,6 +102,12 @@ class Domain:
         own = fixed_part(self.path).resolve().name.removesuffix(".npz").removesuffix(".csv")
         return self.given_name or printable(own)
 
+    @property
+    def ids(self) -> np.ndarray:
+        """Those of all splits that have them."""
+        columns = [part.ids for part in self.splits.values() if part.ids is not None]
+        return np.concatenate([np.empty(0, np.int64), *columns])
+
     def check_labels(self) -> None:
         if self.doubt:
             raise InputError(f"{self.path}: {self.doubt}")
@@ -110,8 +115,7 @@ class Domain:
     def split(self, name: str, *, labelled: bool = False) -> ImageSet:
         if labelled:
             self.check_labels()
-        images = self.splits.get(name)
-        if images is None or not len(images):
+        if not (images := self.splits.get(name)):
             found = ", ".join(k for k, v in self.splits.items() if len(v)) or "none"
             raise InputError(f"{self.path}: has no {name} images (splits found: {found})")
         if labelled and images.ids is None:
@@ -119,19 +123,15 @@ class Domain:
         return images
 
     def has_labelled(self, *names: str) -> bool:
-        parts = [self.splits.get(name) for name in names]
-        return not self.doubt and all(
-            part is not None and len(part) and part.ids is not None for part in parts
-        )
+        labelled = {name for name, part in self.splits.items() if part and part.ids is not None}
+        return not self.doubt and labelled.issuperset(names)
 
 
 def fixed_part(path: Path) -> Path:
     """The path itself, or the folder in which a pattern starts."""
-    return next(
-        place
-        for place in (path, *path.parents)
-        if place.exists() or not re.search(r"[*{]", str(place))
-    )
+    while re.search(r"[*{]", str(path)) and not path.exists():
+        path = path.parent
+    return path
 
 
 def labelled_domain(
@@ -139,18 +139,17 @@ def labelled_domain(
     splits: dict[str, ImageSet],
     ids: Mapping[str, Sequence[str]],
     cameras: Mapping[str, Sequence[str]],
+    doubt: str | None = None,
 ) -> Domain:
     """Numbers the ids and cameras that some splits have as text."""
-    (id_numbers, id_names), (camera_numbers, camera_names) = (
-        numbered(ids, "unknown"),
-        numbered(cameras),
-    )
+    id_numbers, id_names = numbered(ids, "unknown")
+    camera_numbers, camera_names = numbered(cameras)
     parts = {
         split: replace(part, ids=id_numbers.get(split), cameras=camera_numbers.get(split))
         for split, part in splits.items()
     }
     clash = case_clash(id_names) or case_clash(camera_names)
-    return Domain(path, parts, id_names, doubt=clash and f"{clash}; give each one spelling")
+    return Domain(path, parts, id_names, doubt=doubt or clash)
 
 
 def as_files(paths: Iterable[str | Path | np.ndarray]) -> np.ndarray:
@@ -177,9 +176,15 @@ def concatenate(parts: Sequence[ImageSet]) -> ImageSet:
     )
 
 
+def without_junk(images: ImageSet) -> ImageSet:
+    """Images of the id -1 are not trained on with labels, and not ranked."""
+    is_known = np.asarray(images.ids) != -1
+    return images if is_known.all() else images.take(is_known)
+
+
 def renumbered(images: ImageSet) -> tuple[ImageSet, int]:
-    """Numbers the ids from 0 in rising order, and counts them. Junk, of the id -1, is left out."""
-    assert images.ids is not None
-    known = images.ids != -1
-    distinct, ids = np.unique(images.ids[known], return_inverse=True)
-    return replace(images if known.all() else images.take(known), ids=ids), len(distinct)
+    """Numbers the ids from 0 in rising order, and counts them. Junk is left out."""
+    known = without_junk(images)
+    assert known.ids is not None
+    distinct, ids = np.unique(known.ids, return_inverse=True)
+    return replace(known, ids=ids), len(distinct)

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -19,6 +19,16 @@ def plain_word(text: str) -> str:
     return re.sub(r"[\W_]", "", text).lower()
 
 
+def split_named(word: str) -> str | None:
+    return SPLIT_WORDS.get(plain_word(word))
+
+
+def group_alike(first: Iterable[object], second: Iterable[object]) -> bool:
+    """Whether two labellings of the same images differ in nothing but their names."""
+    pairs = set(zip(first, second, strict=True))
+    return len(pairs) == len({a for a, _ in pairs}) == len({b for _, b in pairs})
+
+
 def printable(name: str) -> str:
     """A name from the file system, with any bytes that are not UTF-8 spelled out as \\xNN."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
@@ -26,15 +36,16 @@ def printable(name: str) -> str:
 
 def _one_form(text: str) -> str:
     """Without what typing leaves unseen: other spaces, full-width letters, marks of no width."""
-    return re.sub(
-        "[\u200b\u200e\u200f\u2060\ufeff]", "", unicodedata.normalize("NFKC", printable(text))
-    )
+    normal = unicodedata.normalize("NFKC", printable(text))
+    return re.sub("[\u200b\u200e\u200f\u2060\ufeff]", "", normal)
 
 
 def case_clash(names: Sequence[str] | None) -> str | None:
     first: dict[str, str] = {}
-    pairs = ((first.setdefault(name.casefold(), name), name) for name in names or ())
-    return next((f"{a!r} and {b!r} differ only by case" for a, b in pairs if a != b), None)
+    for name in names or ():
+        if (other := first.setdefault(name.casefold(), name)) != name:
+            return f"{other!r} and {name!r} differ only by case; give each one spelling"
+    return None
 
 
 def numbered(
@@ -53,7 +64,5 @@ def numbered(
     names = [name for name in names if name != "-1"]
     codes = whole if are_numbers else {"-1": -1} | {name: i for i, name in enumerate(names)}
     code_of = {text: codes[form] for text, form in forms.items()}
-    ids = {
-        split: np.array([code_of[t] for t in column], np.int64) for split, column in texts.items()
-    }
+    ids = {split: np.array([code_of[t] for t in own], np.int64) for split, own in texts.items()}
     return ids, None if are_numbers else tuple(names)

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,12 +58,8 @@ def _from_path(given: Path, split: str | None) -> NamedImages:
 
 def _as_pixels(given: np.ndarray | Tensor, name: str) -> np.ndarray:
     """Only uint8 RGB says what its numbers mean."""
-    if (
-        str(given.dtype).removeprefix("torch.") != "uint8"
-        or given.ndim not in (3, 4)
-        or given.shape[-1] != 3
-        or 0 in given.shape
-    ):
+    has_rgb_shape = given.ndim in (3, 4) and given.shape[-1] == 3 and 0 not in given.shape
+    if not (has_rgb_shape and str(given.dtype).removeprefix("torch.") == "uint8"):
         raise InputError(
             f"{name}: expected uint8 RGB pixels as [H, W, 3] or [N, H, W, 3], got {given.dtype} "
             f"{list(given.shape)}"
@@ -72,26 +67,15 @@ def _as_pixels(given: np.ndarray | Tensor, name: str) -> np.ndarray:
     return given.cpu().numpy() if isinstance(given, Tensor) else given
 
 
-def _from_list(items: Sequence[Any]) -> NamedImages:
-    names: list[str] = []
-    stored: list[np.ndarray | str] = []
-    for index, item in enumerate(items):
-        if isinstance(item, Image.Image):
-            names.append(f"image {index}")
-            stored.append(np.asarray(upright_rgb(item, names[-1])))
-        elif isinstance(item, np.ndarray | Tensor) and item.ndim != 4:
-            names.append(f"image {index}")
-            stored.append(_as_pixels(item, names[-1]))
-        elif isinstance(item, str | os.PathLike):
-            names.append(os.fspath(item))
-            stored.append(names[-1])
-        else:
-            raise InputError(
-                f"image {index}: expected a path, a PIL image or its pixels, got a {type(item).__name__}"
-            )
-    if not names:
-        raise InputError("expected at least one image, got an empty list")
-    return NamedImages("the list", names, [ImageSet(as_files(stored))])
+def _stored(item: Any, name: str) -> np.ndarray | str:
+    if isinstance(item, Image.Image):
+        return np.asarray(upright_rgb(item, name))
+    if isinstance(item, np.ndarray | Tensor) and item.ndim != 4:
+        return _as_pixels(item, name)
+    if isinstance(item, str | os.PathLike):
+        return os.fspath(item)
+    kind = type(item).__name__
+    raise InputError(f"{name}: expected a path, a PIL image or its pixels, got a {kind}")
 
 
 def named_images(images: Any, split: str | None = None) -> NamedImages:
@@ -103,5 +87,7 @@ def named_images(images: Any, split: str | None = None) -> NamedImages:
     if isinstance(images, np.ndarray | Tensor):
         pixels = _as_pixels(images, "images")
         images = list(pixels.reshape(-1, *pixels.shape[-3:]))
-    is_list = isinstance(images, list | tuple)
-    return _from_list(images if is_list else [images])
+    if not (items := images if isinstance(images, list | tuple) else [images]):
+        raise InputError("expected at least one image, got an empty list")
+    part = ImageSet(as_files([_stored(item, f"image {row}") for row, item in enumerate(items)]))
+    return NamedImages("the list", list(map(part.name, range(len(part)))), [part])

@@ -10,6 +10,7 @@ from PIL import ExifTags, Image
 from cdkernels._errors import InputError
 
 FOURTEEN_BITS = 2**14
+_HEIC_CURE = "it is in the HEIC format; convert it to JPEG, as heif-convert does"
 # What each value of the EXIF orientation asks for.
 _TURNS = dict(zip((2, 4, 8, 3, 6, 5, 7), Image.Transpose, strict=True))
 
@@ -70,10 +71,5 @@ def open_picture(file: str) -> Image.Image:
     except InputError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
-        is_heic = re.match(rb"(?s)....ftyp(hei|hev|mif1|msf1)", start)
-        cause = (
-            "it is in the HEIC format; convert it to JPEG, as heif-convert does"
-            if is_heic
-            else error
-        )
+        cause = _HEIC_CURE if re.match(rb"(?s)....ftyp(hei|hev|mif1|msf1)", start) else error
         raise InputError(f"{file}: cannot read the image ({cause})") from error

@@ -1,39 +1,31 @@
 """Says how a data set was read, and what about it would spoil a run."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from cdkernels._console import say, warn
-from cdkernels.data.image_set import Domain, ImageSet
-
-
-def _distinct(values: np.ndarray | None) -> int:
-    return 0 if values is None else len(np.unique(values))
+from cdkernels.data.image_set import Domain, ImageSet, without_junk
 
 
 def counts(domain: Domain) -> dict[str, Any]:
     """0 stands for no ids or no cameras. Junk is no identity."""
-    splits = {
-        name: {
-            "images": len(part),
-            "identities": _distinct(None if part.ids is None else part.ids[part.ids != -1]),
-            "cameras": _distinct(part.cameras),
-        }
-        for name, part in domain.splits.items()
-    }
-    left_out = (
-        {"left_out": domain.left_out} if domain.layout == "pattern" or domain.left_out else {}
-    )
+    splits = {}
+    for name, part in domain.splits.items():
+        identities = 0 if part.ids is None else len(set(part.ids.tolist()) - {-1})
+        cameras = 0 if part.cameras is None else len(np.unique(part.cameras))
+        splits[name] = {"images": len(part), "identities": identities, "cameras": cameras}
+    is_pattern = domain.layout == "pattern" or domain.left_out
+    left_out = {"left_out": domain.left_out} if is_pattern else {}
     return {"layout": domain.layout, "splits": splits, **left_out}
 
 
 def table(domain: Domain) -> str:
     lines = [f"{domain.path}, read as {domain.layout}", "  split       images  identities  cameras"]
     for name, row in counts(domain)["splits"].items():
-        lines.append(
-            f"  {name:8}{row['images']:10}{row['identities'] or '-':>12}{row['cameras'] or '-':>9}"
-        )
+        images, identities, cameras = row.values()
+        lines.append(f"  {name:8}{images:10}{identities or '-':>12}{cameras or '-':>9}")
     if domain.left_out:
         lines.append(f"  {domain.left_out} images do not match the pattern, and are left out")
     if domain.id_names and len(domain.id_names) <= 10:
@@ -41,24 +33,15 @@ def table(domain: Domain) -> str:
     return "\n".join(lines)
 
 
-def without_junk(images: ImageSet) -> ImageSet:
-    """Images of the id -1 are not ranked."""
-    is_known = np.asarray(images.ids) != -1
-    return images if is_known.all() else images.take(is_known)
-
-
 def has_match(query: ImageSet, gallery: ImageSet) -> np.ndarray:
     """For each query, whether the gallery has its id from another camera."""
     ids, gallery_ids = np.asarray(query.ids), np.asarray(gallery.ids)
     if query.cameras is None or gallery.cameras is None:
         return np.isin(ids, gallery_ids)
-    seen_by: dict[int, set[int]] = {}
-    for identity, camera in zip(gallery_ids.tolist(), gallery.cameras.tolist(), strict=True):
-        seen_by.setdefault(identity, set()).add(camera)
-    pairs = zip(ids.tolist(), query.cameras.tolist(), strict=True)
-    return np.array(
-        [bool(seen_by.get(identity, set()) - {camera}) for identity, camera in pairs], bool
-    )
+    of_id = Counter(gallery_ids.tolist())
+    of_view = Counter(zip(gallery_ids.tolist(), gallery.cameras.tolist(), strict=True))
+    views = zip(ids.tolist(), query.cameras.tolist(), strict=True)
+    return np.array([of_id[identity] > of_view[identity, cam] for identity, cam in views], bool)
 
 
 def _test_parts(domain: Domain) -> list[ImageSet]:

@@ -82,9 +82,8 @@ def guessed_cameras(images: ImageSet, count: int, threads: int = 4) -> np.ndarra
     decoder, backgrounds = Decoder(images, Framing(64, 32), threads), []
     for rows in np.array_split(np.arange(len(images)), len(images) // 1024 + 1):
         decoder.fill(rows, pixels := np.empty((len(rows), 64, 32, 3), np.uint8))
-        bands = np.concatenate([pixels[:, :, :4], pixels[:, :, -4:]], 2).reshape(
-            len(rows), 4, -1, 3
-        )
+        edges = np.concatenate([pixels[:, :, :4], pixels[:, :, -4:]], 2)
+        bands = edges.reshape(len(rows), 4, -1, 3)
         backgrounds.append(np.concatenate([bands.mean(2), bands.std(2)], 2).reshape(len(rows), -1))
     standardised = StandardScaler().fit_transform(np.concatenate(backgrounds))
     count = min(count, len(np.unique(standardised, axis=0)))

@@ -1,5 +1,7 @@
 """Trees and tables that could be read in two ways."""
 
+import itertools
+import json
 import re
 
 import numpy as np
@@ -73,6 +75,134 @@ def test_a_list_with_other_labels_is_noticed(name, header, line, tmp_path):
     assert "gives its images other labels" in read_domain(tmp_path).doubt
 
 
+@pytest.mark.parametrize(
+    ("places", "numbers"),
+    [
+        ("entrance lobby", "0001 0002 0003"),
+        ("entrance lobby roof", "1 2 3 4 5"),
+        ("entrance lobby roof yard", "0001 0002 0003 0004 0005"),
+    ],
+)
+def test_places_over_numbered_folders_are_not_identities(places, numbers, tmp_path):
+    doubt = read_domain(tree(tmp_path, places, numbers)).doubt
+    assert sizes(re.search("such as '(.*?)'", doubt)[1])["train"][1] == len(numbers.split())
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        ("north south", "cam1 cam2", "0001 0002 0003"),
+        ("north south", "may june", "person1 person2 person3"),
+        ("2024-05-01 2024-05-02 2024-05-03 2024-05-04", "ann bob cy"),
+    ],
+)
+def test_sites_and_days_above_the_identities_are_noticed(levels, tmp_path):
+    doubt = read_domain(tree(tmp_path, *levels)).doubt
+    assert sizes(re.search("such as '(.*?)'", doubt)[1])["train"][1] == 3
+
+
+def test_places_that_share_no_number_are_not_identities(tmp_path):
+    tree(tmp_path, "entrance", "0001 0002")
+    assert "within its folders" in read_domain(tree(tmp_path, "lobby", "0003 0004")).doubt
+
+
+@pytest.mark.parametrize(("people", "below"), [("ann bob", "1 2"), ("a b c d", "1 2 3 4 5")])
+def test_a_persons_photographs_may_lie_in_numbered_subfolders(people, below, tmp_path):
+    assert read_domain(tree(tmp_path, people, below)).doubt is None
+
+
+def as_coco(labels):
+    images = [{"id": k, "file_name": name} for k, name in enumerate(labels)]
+    notes = [{"id": k, "image_id": k, "category_id": c} for k, c in enumerate(labels.values())]
+    return {"images": images, "annotations": notes}
+
+
+JSON_FORMS = {
+    "by image": lambda labels: labels,
+    "by stem": lambda labels: {name[6:-4]: label for name, label in labels.items()},
+    "objects by image": lambda labels: {name: {"pid": c, "cam": 1} for name, c in labels.items()},
+    "by label": lambda labels: {c: [n for n in labels if labels[n] == c] for c in labels.values()},
+    "rows": lambda labels: {"name": "set", "train": [[n, c, 0] for n, c in labels.items()]},
+    "numbered objects": lambda labels: [
+        {"id": k, "file": name, "label": labels[name]} for k, name in enumerate(labels)
+    ],
+    "objects by label": lambda labels: [
+        {"id": c, "images": [n for n in labels if labels[n] == c]} for c in set(labels.values())
+    ],
+    "coco": as_coco,
+}
+
+
+@pytest.mark.parametrize("form", JSON_FORMS)
+def test_json_with_other_labels_is_noticed_and_with_the_same_ones_is_not(form, tmp_path):
+    files = sorted(tree(tmp_path, "part0 part1").rglob("*.jpg"))
+    names = [file.relative_to(tmp_path).as_posix() for file in files]
+    other = {name: k % 3 for k, name in enumerate(names)}
+    same = {name: k // 4 for k, name in enumerate(names)}
+    (tmp_path / "labels.json").write_text(json.dumps(JSON_FORMS[form](other)))
+    assert (
+        "labels.json gives its images other labels (such as part0/" in read_domain(tmp_path).doubt
+    )
+    (tmp_path / "labels.json").write_text(json.dumps(JSON_FORMS[form](same)))
+    assert read_domain(tmp_path).doubt is None
+
+
+def test_json_lines_with_other_labels_are_noticed(tmp_path):
+    files = sorted(tree(tmp_path, "part0 part1").rglob("*.jpg"))
+    lines = (json.dumps({"file_name": f.name, "label": k % 3}) for k, f in enumerate(files))
+    (tmp_path / "metadata.jsonl").write_text("\n".join(lines))
+    assert "gives its images other labels" in read_domain(tmp_path).doubt
+
+
+def test_json_without_labels_does_not_count(tmp_path):
+    names = [file.name for file in sorted(tree(tmp_path, "ann bob").rglob("*.jpg"))]
+    others = [
+        {"files": names},
+        {"train": names[::2], "test": names[1::2]},
+        {name: f"checksum {k}" for k, name in enumerate(names)},
+        {name: [0, 0, k % 3, 9] for k, name in enumerate(names)},
+        [{"file": name, "width": k % 3} for k, name in enumerate(names)],
+        {"images": 8, "annotations": None},
+    ]
+    for k, text in enumerate([*map(json.dumps, others), "{broken", "[" * 100_000, ""]):
+        (tmp_path / f"{k}.json").write_text(text)
+    assert read_domain(tmp_path).doubt is None
+
+
+def numbered_names(root, numbers, cameras, shots=1):
+    for number, camera, shot in itertools.product(numbers, cameras, range(shots)):
+        (root / f"{number:06}_c{camera}_{shot}.jpg").touch()
+    return root
+
+
+@pytest.mark.parametrize("cameras", [[1], [1, 2]])
+def test_a_number_that_comes_once_per_camera_is_a_frame(cameras, tmp_path):
+    domain = read_domain(numbered_names(tmp_path, range(6), cameras))
+    assert re.search(r"frame's does \(such as 000000_c1_0.jpg.*market-names:", domain.doubt)
+    assert len(set(domain.split("train").cameras)) == len(cameras)
+    assert read_domain(f"market-names:{tmp_path}").doubt is None
+
+
+def test_a_number_that_a_camera_sees_again_is_an_identity_unless_it_is_the_only_one(tmp_path):
+    assert "the same number" in read_domain(numbered_names(tmp_path, [7], [1, 2], 2)).doubt
+    assert read_domain(numbered_names(tmp_path, [8], [1, 2], 2)).doubt is None
+    lines = (f"{file.name} {k % 3}" for k, file in enumerate(sorted(tmp_path.iterdir())))
+    (tmp_path / "labels.txt").write_text("\n".join(lines))
+    assert "gives its images other labels" in read_domain(tmp_path).doubt
+
+
+@pytest.mark.parametrize("relative", [False, True])
+def test_several_sets_train_without_labels_and_without_their_test_images(
+    relative, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tree(tree(tmp_path, "a b", "train test", "x y"), "loose"))
+    domain = read_domain(root := "." if relative else tmp_path)
+    assert sizes(root) == {"train": (20, 0, 0), "test": (16, 0, 0)}
+    assert not any("/test/" in file for file in domain.split("train").images)
+    with pytest.raises(InputError, match="holds the data sets a, b"):
+        domain.split("train", labelled=True)
+
+
 @pytest.mark.parametrize("name", ["2024010{}_c1_0.jpg", "{}_c1f3a9e.jpg", "-1_c{}s1_0.jpg"])
 def test_a_date_a_hash_and_junk_give_no_identities(name, tmp_path):
     for number in (1, 2, 3):
@@ -123,12 +253,22 @@ def test_boxes_of_an_unknown_form_are_refused(table):
     ("lines", "doubt"),
     [
         (("track_id,class", "1,car", "2,car"), "either trackid or class"),
+        (("track_id,label", "1,person", "2,person"), "either trackid or label (such as person)"),
+        (("object_id,label", "1,0", "2,0"), "either objectid or label"),
         (("id", "a", ""), "is blank"),
+        (("camera", "a", ""), "line 3: camera is blank"),
     ],
 )
 def test_a_table_with_doubtful_ids_still_gives_its_images(lines, doubt, table):
     assert doubt in read_domain(table(*lines)).doubt
     assert len(named_images(table(*lines)).names) == 2
+
+
+def test_a_label_beside_tracks_is_the_identity_if_they_agree_or_it_has_many_values(table):
+    assert read_domain(table("track_id,label", "1,ann", "1,ann", "2,bob")).doubt is None
+    assert (
+        read_domain(table("track_id,label", *(f"{k},{k // 2}" for k in range(200)))).doubt is None
+    )
 
 
 def test_a_moved_box_changes_an_images_digest(table):

@@ -9,8 +9,7 @@ import numpy as np
 from cdkernels._console import say
 from cdkernels._errors import InputError
 from cdkernels.data.faces.numberings import ORDERS, order_in_name
-from cdkernels.data.image_set import EXPRESSIONS, Domain, ImageSet
-from cdkernels.data.summary import without_junk
+from cdkernels.data.image_set import EXPRESSIONS, Domain, ImageSet, without_junk
 
 MOST_CLASSES, HIGHEST_CLASS_NUMBER = 10_000, 1000
 
@@ -32,10 +31,9 @@ def has_classes_of(domain: Domain, classes: Sequence[str]) -> bool:
     """Whether its labels are meant as these classes. Numbers beside names may be, in some order."""
     are_numbers = all(map(str.isdecimal, classes))
     if domain.id_names is None:
-        columns = [part.ids for part in domain.splits.values() if part.ids is not None]
-        if not (are_numbers and columns):
+        if not (are_numbers and len(domain.ids)):
             return True
-        return bool(np.isin(np.concatenate(columns), list(map(int, classes))).any())
+        return bool(np.isin(domain.ids, list(map(int, classes))).any())
     known = {*map(_plain, classes), *(EXPRESSIONS if are_numbers else ())}
     return not known.isdisjoint(map(_plain, domain.id_names))
 
@@ -48,9 +46,8 @@ def class_names(source: Domain, count: int) -> list[str]:
     if source.id_names is None:
         present = np.unique(np.asarray(source.split("train", labelled=True).ids))
         are_names = present[-1] >= max(HIGHEST_CLASS_NUMBER, count)  # such as dates
-        names = list(
-            map(str, present[present != -1] if are_names else range(max(present[-1] + 1, count)))
-        )
+        numbers = present[present != -1] if are_names else range(max(present[-1] + 1, count))
+        names = list(map(str, numbers))
     elif {_plain(name) for name in source.id_names} <= set(EXPRESSIONS):
         names = list(EXPRESSIONS)
     else:
@@ -77,10 +74,8 @@ def _in_the_networks_terms(
     are_numbers = [all(map(str.isdigit, side)) for side in (names, classes)]
     if has_expressions[0] and are_numbers[1]:
         own = None if Path(source).suffix else order_in_name(Path(source))
-        if order := own or (domain.layout if domain.layout in ORDERS else None):
-            return [
-                str(ORDERS[order].index(name)) if name in ORDERS[order] else name for name in names
-            ]
+        if order := ORDERS.get(own or domain.layout):
+            return [str(order.index(name)) if name in order else name for name in names]
     elif not (are_numbers[0] and has_expressions[1]):
         return names
     whose = "its" if are_numbers[0] else "the network's"

@@ -17,9 +17,7 @@ SIDES = (256, 640)
 
 class Face(NamedTuple):
     box: np.ndarray  # left, top, right, bottom
-    landmarks: (
-        np.ndarray
-    )  # [5, 2]: the eyes, the nose and the mouth corners, the image's left first
+    landmarks: np.ndarray  # [5, 2]: the eyes, the nose and the mouth corners, image's left first
 
 
 def _model_file(given: Path | None) -> Path:

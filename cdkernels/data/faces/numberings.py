@@ -4,8 +4,6 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import EXPRESSIONS, Domain
 from cdkernels.data.labels import SPLIT_WORDS, plain_word
@@ -32,12 +30,7 @@ def order_in_name(path: Path) -> str | None:
 
 def _numbers(domain: Domain) -> set[int]:
     """The classes, if they are bare numbers."""
-    columns = [part.ids for part in domain.splits.values() if part.ids is not None]
-    return (
-        set(np.unique(np.concatenate(columns)).tolist()) - {-1}
-        if columns and not domain.id_names
-        else set()
-    )
+    return set() if domain.id_names else set(domain.ids.tolist()) - {-1}
 
 
 def _fits(numbers: set[int], order: str) -> bool:
@@ -48,14 +41,9 @@ def evident_order(domain: Domain) -> str | None:
     """Folders come numbered as their set was issued. Whoever writes a manifest may have renumbered."""
     if domain.layout != "folders" or not (numbers := _numbers(domain)):
         return None
-    order = order_in_name(domain.path.absolute())
     firsts = (Path(part.name(0)).stem for part in domain.splits.values() if len(part))
-    if (
-        order is None
-        and 7 in numbers
-        and all(re.fullmatch(r"(train|test)_\d+_aligned", f) for f in firsts)
-    ):
-        order = "raf-db"
+    is_raf = 7 in numbers and all(re.fullmatch(r"(train|test)_\d+_aligned", f) for f in firsts)
+    order = order_in_name(domain.path.absolute()) or ("raf-db" if is_raf else None)
     return order if order and _fits(numbers, order) else None
 
 

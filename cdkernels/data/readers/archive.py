@@ -12,50 +12,42 @@ from cdkernels.data.image_set import SPLITS, Domain, ImageSet, labelled_domain
 MOST_GIB = 64  # unpacked; an archive is held in memory
 
 
-def _pixels(path: Path, key: str, images: np.ndarray) -> np.ndarray:
+def _unfit(key: str, values: np.ndarray, expected: str) -> InputError:
+    return InputError(f"expected {key} as {expected}, got {values.dtype} {list(values.shape)}")
+
+
+def _pixels(key: str, images: np.ndarray) -> np.ndarray:
     colour = images.ndim == 4 and images.shape[3] in (1, 3, 4)
     if images.dtype != np.uint8 or not (images.ndim == 3 or colour) or 0 in images.shape[1:]:
-        raise InputError(
-            f"{path}: expected {key} as uint8, N x H x W or N x H x W x 3, got {images.dtype} "
-            f"{list(images.shape)}"
-        )
+        raise _unfit(key, images, "uint8, N x H x W or N x H x W x 3")
     return images[..., 0] if colour and images.shape[3] == 1 else images
 
 
-def _column(path: Path, arrays: dict[str, np.ndarray], *suffixes: str) -> dict[str, list[str]]:
+def _column(arrays: dict[str, np.ndarray], *suffixes: str) -> dict[str, list[str]]:
     """One kind of id, as text, for each split that has it."""
     found = {}
     for split in SPLITS:
-        key = next((k for suffix in suffixes if (k := f"{split}_{suffix}") in arrays), None)
-        if key is None:
-            continue
-        if f"{split}_images" not in arrays:
-            raise InputError(f"{path}: has {key} but no array {split}_images")
-        values, rows = arrays[key], len(arrays[f"{split}_images"])
-        whole = values.dtype.kind != "f" or np.array_equal(values, values.round())
-        if values.shape != (rows,) or not whole:
-            raise InputError(
-                f"{path}: expected {key} as {rows} integers or strings, one per image, got "
-                f"{values.dtype} {list(values.shape)}"
-            )
-        found[split] = (
-            (values.astype(np.int64) if values.dtype.kind in "bf" else values).astype(str).tolist()
-        )
+        if key := next((k for suffix in suffixes if (k := f"{split}_{suffix}") in arrays), None):
+            if f"{split}_images" not in arrays:
+                raise InputError(f"has {key} but no array {split}_images")
+            values, rows = arrays[key], len(arrays[f"{split}_images"])
+            whole = values.dtype.kind != "f" or np.array_equal(values, values.round())
+            if values.shape != (rows,) or not whole:
+                raise _unfit(key, values, f"{rows} integers or strings, one per image")
+            labels = values.astype(np.int64) if values.dtype.kind in "bf" else values
+            found[split] = labels.astype(str).tolist()
     return found
 
 
-def _per_face(
-    path: Path, arrays: dict[str, np.ndarray], split: str, kind: str, *shape: int
-) -> np.ndarray | None:
-    values, shape = arrays.get(f"{split}_{kind}"), (len(arrays[f"{split}_images"]), *shape)
-    if values is not None and not (
-        values.shape == shape and values.dtype.kind in "iuf" and np.isfinite(values).all()
-    ):
-        raise InputError(
-            f"{path}: expected {split}_{kind} as finite numbers, {list(shape)}, got {values.dtype} "
-            f"{list(values.shape)}"
-        )
-    return values
+def _image_set(arrays: dict[str, np.ndarray], split: str) -> ImageSet:
+    pixels, geometry = _pixels(f"{split}_images", arrays[f"{split}_images"]), {}
+    for kind, shape in (("boxes", (len(pixels), 4)), ("landmarks", (len(pixels), 5, 2))):
+        if (values := arrays.get(f"{split}_{kind}")) is not None:
+            are_finite = values.dtype.kind in "iuf" and np.isfinite(values).all()
+            if values.shape != shape or not are_finite:
+                raise _unfit(f"{split}_{kind}", values, f"finite numbers, {list(shape)}")
+            geometry[kind] = values
+    return ImageSet(pixels, **geometry)
 
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:
@@ -66,33 +58,20 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
             if size <= MOST_GIB:
                 return dict(archive)
     except MemoryError as error:
-        raise InputError(
-            f"{path}: damaged, or its arrays are too large for memory ({error})"
-        ) from error
+        raise InputError(f"damaged, or its arrays are too large for memory ({error})") from error
     except faults as error:
-        raise InputError(
-            f"{path}: not a readable .npz archive of plain arrays ({error})"
-        ) from error
-    raise InputError(
-        f"{path}: unpacks to {size:.0f} GiB, and the limit is {MOST_GIB}; use image files"
-    )
+        raise InputError(f"not a readable .npz archive of plain arrays ({error})") from error
+    raise InputError(f"unpacks to {size:.0f} GiB, and the limit is {MOST_GIB}; use image files")
 
 
 def read_archive(path: Path) -> Domain:
-    arrays = _arrays(path)
-    keys = {split: key for split in SPLITS if (key := f"{split}_images") in arrays}
-    if not keys:
-        raise InputError(
-            f"{path}: expected an array train_images, query_images, gallery_images or test_images, "
-            f"found {', '.join(arrays) or 'none'}"
-        )
-    splits = {
-        split: ImageSet(
-            _pixels(path, key, arrays[key]),
-            boxes=_per_face(path, arrays, split, "boxes", 4),
-            landmarks=_per_face(path, arrays, split, "landmarks", 5, 2),
-        )
-        for split, key in keys.items()
-    }
-    ids, cameras = _column(path, arrays, "pids", "labels"), _column(path, arrays, "camids")
+    try:
+        arrays = _arrays(path)
+        splits = {name: _image_set(arrays, name) for name in SPLITS if f"{name}_images" in arrays}
+        if not splits:
+            wanted = "train_images, query_images, gallery_images or test_images"
+            raise InputError(f"expected an array {wanted}, found {', '.join(arrays) or 'none'}")
+        ids, cameras = _column(arrays, "pids", "labels"), _column(arrays, "camids")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
     return labelled_domain(path, splits, ids, cameras)

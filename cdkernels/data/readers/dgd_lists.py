@@ -1,5 +1,6 @@
 """Reads the folders of the Domain Guided Dropout authors, with meta.json and split.json."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -39,11 +40,9 @@ def read_formatted(folder: Path) -> Domain:
             views = identities[identity]
             queries = len(views) // 2 if part == "gallery" and identity in probes else 0
             for view, names in enumerate(views):
-                rows["query" if view < queries else part] += [
-                    (folder / n, identity, view) for n in names
-                ]
-    if absent := next(
-        (row[0] for part in rows.values() for row in part if not row[0].is_file()), None
-    ):
-        raise InputError(f"{absent}: listed in meta.json, but there is no such file")
+                split = "query" if view < queries else part
+                rows[split] += [(folder / name, identity, view) for name in names]
+    for file, _, _ in itertools.chain(*rows.values()):
+        if not file.is_file():
+            raise InputError(f"{file}: listed in meta.json, but there is no such file")
     return Domain(folder, {split: from_files(part) for split, part in rows.items()})

@@ -32,11 +32,7 @@ class Layout:
     members: str | None = None  # where a list is a folder: the files that each make a sample
     split_by_prefix: bool = False
     has_other_labels: bool = False
-    suffixes: tuple[str, str, str] = (
-        "",
-        "",
-        "",
-    )  # in the names of images, boxes and landmark files
+    suffixes: tuple[str, str, str] = ("", "", "")  # in the names of images, boxes and landmarks
     attributes: int = 0  # the fields after the landmarks in their file
 
     @property
@@ -78,22 +74,16 @@ _LAYOUTS = (
 LAYOUTS = {layout.name.lower(): layout for layout in _LAYOUTS}
 
 
-def _lists(root: Path, layout: Layout) -> list[Path]:
-    named = [
-        root / (layout.members or "{list}").format(list=name, label="") for name in layout.lists
-    ]
-    return [path for path in named if path.exists()]
-
-
-def has_lists(root: Path, layout: Layout) -> bool:
-    return bool(_lists(root, layout))
+def lists_in(root: Path, layout: Layout) -> list[Path]:
+    names = ((layout.members or "{list}").format(list=name, label="") for name in layout.lists)
+    return [root / name for name in names if (root / name).exists()]
 
 
 def fitting_layouts(root: Path) -> list[str]:
     """Some sets share their list names. Their rows, folders or name tell them apart."""
 
     def fields_fit(layout: Layout) -> bool:
-        first_row = next(list_lines(_lists(root, layout)[0]), ("", ""))[1]
+        first_row = next(list_lines(lists_in(root, layout)[0]), ("", ""))[1]
         return len(first_row.split()) >= layout.least_fields
 
     def has_folders(layout: Layout) -> bool:
@@ -103,13 +93,11 @@ def fitting_layouts(root: Path) -> list[str]:
     def is_named(layout: Layout) -> bool:
         return layout.name.lower().split("-")[0] in root.resolve().name.lower()
 
-    candidates = [layout for layout in _LAYOUTS if has_lists(root, layout)]
+    candidates = [layout for layout in _LAYOUTS if lists_in(root, layout)]
     for test in (fields_fit, has_folders, is_named):
         if len(candidates) > 1:
             candidates = list(filter(test, candidates)) or candidates
-    if all(
-        layout.lists[0] == _RAF for layout in candidates
-    ):  # editions of one set, the richest first
+    if all(layout.lists[0] == _RAF for layout in candidates):  # its editions, the richest first
         with_images = [layout for layout in candidates if (root / layout.images).is_dir()]
         candidates = (with_images or candidates)[:1]
     return [layout.name.lower() for layout in candidates]
@@ -168,17 +156,15 @@ def _read_split(root: Path, layout: Layout, split: str, listing: str) -> ImageSe
         (stem, extension), (of_image, of_box, of_marks) = name.rsplit(".", 1), layout.suffixes
         files.append(listed_file(place, folder(layout.images), f"{stem}{of_image}.{extension}"))
         ids.append(labels.index(label))
-        boxes.append(
-            [math.nan] * 4 if layout.boxes is None else annotation(layout.boxes, 4, of_box)
-        )
+        if layout.boxes is not None:
+            boxes.append(annotation(layout.boxes, 4, of_box))
         if layout.landmarks is not None:
             landmarks.append(annotation(layout.landmarks, 10, of_marks, layout.attributes))
     if skipped:
         say(f"{root / listing}: leaving out {skipped} images of classes other than AGRA's seven")
     points = None if layout.landmarks is None else np.reshape(landmarks, (-1, 5, 2))
-    return ImageSet(
-        as_files(files), np.array(ids, np.int64), None, np.reshape(boxes, (-1, 4)), points
-    )
+    corners = np.reshape(boxes, (-1, 4)) if boxes else np.full((len(files), 4), np.nan)
+    return ImageSet(as_files(files), np.array(ids, np.int64), None, corners, points)
 
 
 def read_face_set(root: Path, layout: Layout) -> Domain:

@@ -8,8 +8,7 @@ import numpy as np
 from cdkernels._errors import InputError
 from cdkernels.data.faces.numberings import named
 from cdkernels.data.image_set import Domain, ImageSet
-from cdkernels.data.labels import SPLIT_WORDS, plain_word
-from cdkernels.data.readers.table import read_table
+from cdkernels.data.readers.table import by_split, read_table
 
 SIDE = 48
 
@@ -21,33 +20,22 @@ def has_pixels_column(file: Path) -> bool:
 
 
 def _image(place: str, text: str) -> np.ndarray:
-    levels = (
-        np.fromstring(text, np.int64, sep=" ") if re.fullmatch(r"[0-9 ]+", text) else np.empty(0)
-    )
+    levels = np.fromstring(text if re.fullmatch(r"[0-9 ]+", text) else "", np.int64, sep=" ")
     if len(levels) != SIDE**2 or levels.max() > 255:
         raise InputError(f"{place}: expected {SIDE**2} grey levels from 0 to 255, parted by spaces")
     return levels.astype(np.uint8).reshape(SIDE, SIDE)
 
 
+def _emotion(place: str, text: str) -> int:
+    if not re.fullmatch(r"[0-6]", text):
+        raise InputError(f"{place}: expected an emotion from 0 to 6, got {text!r}")
+    return int(text)
+
+
 def read_fer2013(path: Path) -> Domain:
-    header, rows = read_table(path, "pixels")
-    images: dict[str, list[np.ndarray]] = {}
-    classes: dict[str, list[int]] = {}
-    for place, cells in rows:
-        row = dict(zip(header.cells, cells, strict=True))
-        if (split := SPLIT_WORDS.get(plain_word(row.get("usage", "train")))) is None:
-            raise InputError(
-                f"{place}: expected Training, PublicTest or PrivateTest, got {row['usage']!r}"
-            )
-        images.setdefault(split, []).append(_image(place, row["pixels"]))
-        if "emotion" in row:
-            if not re.fullmatch(r"[0-6]", row["emotion"]):
-                raise InputError(
-                    f"{place}: expected an emotion from 0 to 6, got {row['emotion']!r}"
-                )
-            classes.setdefault(split, []).append(int(row["emotion"]))
-    splits = {
-        split: ImageSet(np.stack(own), np.array(classes[split]) if classes else None)
-        for split, own in images.items()
-    }
+    splits = {}
+    for split, rows in by_split(read_table(path, "pixels")[1], "usage").items():
+        images = np.stack([_image(place, cells["pixels"]) for place, cells in rows])
+        classes = [_emotion(place, cells["emotion"]) for place, cells in rows if "emotion" in cells]
+        splits[split] = ImageSet(images, np.array(classes) if classes else None)
     return named(Domain(path, splits), "fer2013")

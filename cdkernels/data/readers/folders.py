@@ -1,6 +1,5 @@
 """Reads a folder per identity or class, or a flat folder, alone or under train/, query/ and so on."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from cdkernels._errors import InputError
@@ -49,16 +48,6 @@ def without_wrappers(root: Path) -> Path:
         root /= names[0]
 
 
-def _files_and_ids(folder: Path) -> tuple[list[str], list[str]]:
-    """The loose images come first. They have no ids."""
-    loose, names = contents(folder)
-    files, ids = [f"{folder}/{name}" for name in loose], []
-    for name in names:
-        files += (own := images_below(f"{folder}/{name}"))
-        ids += [name] * len(own)
-    return files, ids
-
-
 def _why_not_splits(root: Path, parts: dict[str, list[str]]) -> str | None:
     first = next(iter(parts.values()))[0]
     for name in contents(root)[1]:
@@ -74,30 +63,30 @@ def _without_labels(root: Path, doubt: str) -> Domain:
     """Every other folder trains, but none that is named for testing."""
     files: dict[str, list[str]] = {}
     for name in contents(root)[1]:
-        if plain_word(name) not in _EXTRAS:
-            files.setdefault(_SPLITS.get(plain_word(name), "train"), []).extend(
-                images_below(root / name)
-            )
-    return Domain(
-        root, {split: ImageSet(as_files(own)) for split, own in files.items()}, doubt=doubt
-    )
+        if (word := plain_word(name)) not in _EXTRAS:
+            files.setdefault(_SPLITS.get(word, "train"), []).extend(images_below(root / name))
+    splits = {split: ImageSet(as_files(own)) for split, own in files.items()}
+    return Domain(root, splits, doubt=doubt)
 
 
 def read_folders(root: Path) -> Domain:
     if (parts := split_folders(root)) and (reason := _why_not_splits(root, parts)):
         return _without_labels(root, reason)
     splits, texts, doubt = {}, {}, None
-    for split, names in (parts or {"train": [""]}).items():
-        listed = [_files_and_ids(root / name) for name in names]
-        splits[split] = ImageSet(as_files(file for files, _ in listed for file in files))
-        if all(len(ids) == len(files) for files, ids in listed):
-            texts[split] = [text for _, ids in listed for text in ids]
-        elif mixed := next(
-            ((files[0], ids[0]) for files, ids in listed if 0 < len(ids) < len(files)), None
-        ):
-            both = f"{Path(mixed[0]).name} and {mixed[1]}/"
-            doubt = f"expected either images or a folder per identity or class, found both {both}"
+    for split, tops in (parts or {"train": [""]}).items():
+        files, ids = [], []
+        for folder in (root / top for top in tops):
+            loose, names = contents(folder)
+            files += [f"{folder}/{name}" for name in loose]  # they come first, and have no ids
+            for name in names:
+                files += (own := images_below(f"{folder}/{name}"))
+                ids += [name] * len(own)
+                if loose and own and not doubt:
+                    both = f"found both {loose[0]} and {name}/"
+                    doubt = f"expected either images or a folder per identity or class, {both}"
+        splits[split] = ImageSet(as_files(files))
+        if len(ids) == len(files) > 0:
+            texts[split] = ids
     if not any(map(len, splits.values())):
         raise InputError(f"{root}: holds no images")
-    domain = labelled_domain(root, splits, {split: ids for split, ids in texts.items() if ids}, {})
-    return replace(domain, doubt=doubt or domain.doubt)
+    return labelled_domain(root, splits, texts, {}, doubt)

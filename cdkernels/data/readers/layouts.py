@@ -12,18 +12,19 @@ from typing import NamedTuple
 
 from cdkernels._errors import InputError, suggestion
 from cdkernels.data.faces import numberings
-from cdkernels.data.image_set import Domain, fixed_part
+from cdkernels.data.image_set import Domain, ImageSet, as_files, concatenate, fixed_part
 from cdkernels.data.readers import face_sets, folders, reid_sets
 from cdkernels.data.readers.archive import read_archive
 from cdkernels.data.readers.dgd_lists import read_formatted
 from cdkernels.data.readers.fer2013 import has_pixels_column, read_fer2013
-from cdkernels.data.readers.listing import contents, holds_images
+from cdkernels.data.readers.listing import contents, holds_images, images_below
 from cdkernels.data.readers.manifest import read_manifest
 from cdkernels.data.readers.patterns import is_pattern, read_pattern
+from cdkernels.data.readers.reid_sets import read_msmt, read_named_files
 
 
 class Layout(NamedTuple):
-    """`evidence` is None for one that must be named, or that `recognise` finds from what it lists."""
+    """`evidence` is None for one that must be named, or that `_recognised` finds from what it lists."""
 
     read: Callable[[Path], Domain]
     evidence: Callable[[Path], bool] | None = None
@@ -39,19 +40,19 @@ def _face_set(name: str) -> Layout:
     return Layout(read, lambda root: name in face_sets.fitting_layouts(root))
 
 
+_MARKET = {"train": "bounding_box_train", "query": "query", "gallery": "bounding_box_test"}
+_VERI = {"train": "image_train", "query": "image_query", "gallery": "image_test"}
 # The first whose evidence holds is taken. Only expression sets can fit together, which is refused.
 LAYOUTS: dict[str, Layout] = {
     "npz": Layout(read_archive, lambda file: file.suffix.lower() == ".npz", is_file=True),
     "fer2013-csv": Layout(read_fer2013, has_pixels_column, is_file=True),
     "manifest": Layout(read_manifest, lambda file: True, is_file=True),
-    "dgd": Layout(
-        read_formatted, lambda root: _has("meta.json")(root) and _has("split.json")(root)
+    "dgd": Layout(read_formatted, lambda top: _has("meta.json")(top) and _has("split.json")(top)),
+    "market": Layout(
+        partial(read_named_files, folders=_MARKET), _has("bounding_box_train", "bounding_box_test")
     ),
-    "market": Layout(reid_sets.read_market, _has("bounding_box_train", "bounding_box_test")),
-    "veri": Layout(reid_sets.read_veri, _has("image_query")),
-    "msmt17": Layout(
-        reid_sets.read_msmt, _has("list_train.txt", "list_query.txt", "mask_train_v2")
-    ),
+    "veri": Layout(partial(read_named_files, folders=_VERI), _has("image_query")),
+    "msmt17": Layout(read_msmt, _has("list_train.txt", "list_query.txt", "mask_train_v2")),
     "unreal": Layout(reid_sets.read_unreal, _has(reid_sets.UNREAL_LIST)),
     **{name: _face_set(name) for name in face_sets.LAYOUTS},
     "market-names": Layout(lambda root: reid_sets.labelled_by_names(folders.read_folders(root))),
@@ -124,44 +125,61 @@ def _lies_alone(folder: Path, root: Path) -> bool:
     return True
 
 
-def own_folder(path: Path) -> Path:
-    """The data set's own file or folder, where the user gave the one that it was unpacked in."""
+def _own_folder(path: Path) -> tuple[Path, list[Path]]:
+    """The data set's own file or folder, where the user gave the one that it was unpacked in.
+
+    A folder that holds more than one set stays as it is, and comes with the whole sets in it.
+    """
     if not path.is_dir() or _evident(path) or folders.split_folders(path):
-        return path
+        return path, []
     sets = _sets_below(path)
     known = [path / name for name in _UNPACKED if (path / name).is_dir() and _evident(path / name)]
     if len(known) == 1 and sets in ([], known):
-        return known[0]
+        return known[0], []
     if sets and (len(sets) > 1 or not _lies_alone(sets[0], path)):
-        names = ", ".join(str(folder.relative_to(path)) for folder in sets[:8])
-        held = (
-            f"the data sets {names}" if len(sets) > 1 else f"the data set {names} and other images"
-        )
-        raise InputError(
-            f"{path}: holds {held}; give one set's own folder, or write folders:{path} to take each of "
-            "its folders as an identity or class"
-        )
-    return sets[0] if sets else folders.without_wrappers(path)
+        return path, sets
+    return sets[0] if sets else folders.without_wrappers(path), []
 
 
-def benchmark_in(path: Path) -> str | None:
-    """The layout of a file, or of a folder that is more than folders of images."""
-    return _evident(own_folder(path))
+def is_benchmark(path: Path) -> bool:
+    """Whether it is a file, or one set that is more than folders of images."""
+    try:
+        return _evident(_own_folder(path)[0]) is not None
+    except InputError:  # its files fit two sets, and every image is wanted
+        return False
+
+
+def _joined(path: Path, sets: list[Path]) -> Domain:
+    """Several sets as one without labels. Each keeps its splits, and the images beside them train."""
+    names = [folder.relative_to(path).as_posix() for folder in sets]
+    starts = tuple(f"{path}/{name}/" for name in names)
+    others = [file for file in images_below(path) if not file.startswith(starts)]
+    parts = {"train": [ImageSet(as_files(others))]}
+    for folder in sets:
+        for split, part in _recognised(folder).splits.items():
+            parts.setdefault(split, []).append(part)
+    shown = ", ".join(names[:8])
+    held = f"the data sets {shown}" if len(sets) > 1 else f"the data set {shown} and other images"
+    cure = f"write folders:{path} to take each of its folders as an identity or class"
+    doubt = f"it holds {held}; give one set's own folder, or {cure}"
+    splits = {s: replace(concatenate(own), ids=None, cameras=None) for s, own in parts.items()}
+    return Domain(path, splits, layout="several-sets", doubt=doubt)
 
 
 def _read_as(name: str, path: Path) -> Domain:
     if LAYOUTS[name].is_file == path.is_dir():
-        raise InputError(
-            f"{path}: the layout {name} is for a {'file' if path.is_dir() else 'folder'}"
-        )
+        kind = "file" if path.is_dir() else "folder"
+        raise InputError(f"{path}: the layout {name} is for a {kind}")
     return replace(LAYOUTS[name].read(path), layout=name)
 
 
-def _recognised(path: Path) -> Domain:
-    if is_pattern(path):
+def _recognised(path: Path, layout: str | None = None) -> Domain:
+    if is_pattern(path) and not layout:
         return read_pattern(path)
-    root = own_folder(path)
-    if name := _evident(root):
+    root, sets = _own_folder(path)
+    if sets:
+        return _joined(root, sets)
+    if name := layout or _evident(root):
         return _read_as(name, root)
     return reid_sets.by_names_if_evident(_read_as("folders", root))
 
@@ -170,7 +188,7 @@ def read_layout(layout: str | None, path: Path) -> Domain:
     """None takes the layout that the evidence shows."""
     if layout in numberings.ORDERS:
         return numberings.named(_recognised(path), str(layout))
-    if layout in (None, "pattern"):
+    if layout in (None, "pattern", "several-sets"):
         domain = _recognised(path)
         order = numberings.evident_order(domain)
         return numberings.named(domain, order) if order else domain
@@ -180,6 +198,6 @@ def read_layout(layout: str | None, path: Path) -> Domain:
         return _read_as(layout, path)
     if layout in face_sets.LAYOUTS:
         roots = (path, *(path / name for name in _UNPACKED))
-        listed = (root for root in roots if face_sets.has_lists(root, face_sets.LAYOUTS[layout]))
+        listed = (root for root in roots if face_sets.lists_in(root, face_sets.LAYOUTS[layout]))
         return _read_as(layout, next(listed, path))
-    return _read_as(layout, own_folder(path))
+    return _recognised(path, layout)

@@ -1,45 +1,35 @@
 """Reads a CSV manifest: `path`, and optionally `id`, `camera`, `split`, a box and landmarks."""
 
-import math
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from cdkernels._console import say
 from cdkernels._errors import InputError
-from cdkernels.data.image_set import SPLITS, Domain, ImageSet, as_files, labelled_domain
-from cdkernels.data.labels import SPLIT_WORDS, plain_word
-from cdkernels.data.readers import table
+from cdkernels.data.image_set import Domain, ImageSet, as_files, labelled_domain
+from cdkernels.data.labels import group_alike, split_named
 from cdkernels.data.readers.listing import listed_file
+from cdkernels.data.readers.table import Row, by_split, read_table
 
 BOX = ("left", "top", "right", "bottom")
 LANDMARKS = tuple(f"{axis}{point}" for point in range(1, 6) for axis in "xy")
-_SUFFIXES = ("", "id", "name", "label", "index", "idx", "number", "num", "no")
-_SUBJECTS = (
-    "identity",
-    "individual",
-    "person",
-    "subject",
-    "vehicle",
-    "animal",
-    "label",
-    "emotion",
-    "expression",
-)
+
+
+def _spellings(*words: str) -> list[str]:
+    suffixes = "", "id", "name", "label", "index", "idx", "number", "num", "no"
+    return [word + suffix for word in words for suffix in suffixes]
+
+
 # The names of the columns that give each label. `image_id` numbers the rows, and is not among them.
-_CLASS_COLUMNS = [f"class{suffix}" for suffix in _SUFFIXES]
-ID_COLUMNS = [
-    "id",
-    "pid",
-    "vid",
-    "reid",
-    *(a + b for a in _SUBJECTS for b in _SUFFIXES),
-    *_CLASS_COLUMNS,
-]
-_CAMERA_COLUMNS = [a + b for a in ("camera", "cam") for b in _SUFFIXES]
+_SUBJECT_COLUMNS = _spellings("identity", "individual", "person", "subject", "vehicle", "animal")
+_LABEL_COLUMNS, _CLASS_COLUMNS = _spellings("label"), _spellings("class")
+ID_COLUMNS = ["id", "pid", "vid", "reid", *_SUBJECT_COLUMNS, *_LABEL_COLUMNS]
+ID_COLUMNS += _spellings("emotion", "expression") + _CLASS_COLUMNS
+_CAMERA_COLUMNS = _spellings("camera", "cam")
+_TRACK_COLUMN = re.compile(r"track|(t|obj|object|instance|target|global)id$")
+_MOST_KINDS = 80  # of object that a detector tells apart, as in COCO
 # The ways to give a box, and whether each ends with a width and a height.
 _BOX_COLUMNS: dict[tuple[str, ...], bool] = {
     BOX: False,
@@ -56,74 +46,61 @@ _BOX_COLUMNS: dict[tuple[str, ...], bool] = {
 _BOX_CURE = "A box is read from left, top, right and bottom, or from bbox as [x, y, width, height]"
 _SPLIT_COLUMNS = ("subset", "usage", "partition", "set")  # beside `split`, if they hold split words
 
-Row = tuple[str, dict[str, str]]  # its place, for messages, and its cells by column
+
+def _column(rows: list[Row], name: str) -> list[str]:
+    return [cells.get(name, "") for _, cells in rows]
 
 
-class _PartlyBlank(InputError):
-    pass
-
-
-def _label_column(rows: list[Row], names: list[str]) -> tuple[str, str | None]:
+def _label_column(rows: list[Row], names: list[str]) -> tuple[str | None, str | None]:
     """The first of these columns that is filled, and a doubt if another groups the rows differently."""
-    columns = {name: [cells[name] for _, cells in rows] for name in names if name in rows[0][1]}
-    columns = {name: values for name, values in columns.items() if any(values)}
-    if identities := {
-        name: values for name, values in columns.items() if name not in _CLASS_COLUMNS
-    }:
-        numbers_rows = len(set(columns.get("id", ()))) == len(rows) > 1
-        if numbers_rows and len(identities) > 1:
-            del identities["id"]
-        if not (numbers_rows and "id" in identities):
-            columns = identities
-    first = next(iter(columns), "")
-    for name, values in columns.items():
-        if (
-            not len(set(zip(columns[first], values, strict=True)))
-            == len(set(values))
-            == len(set(columns[first]))
-        ):
-            return (
-                first,
-                f"the columns {first} and {name} disagree; rename the one that is not meant",
-            )
+    filled = [name for name in names if name in rows[0][1] and any(_column(rows, name))]
+    identities = [name for name in filled if name not in _CLASS_COLUMNS]
+    if "id" in filled and len(set(_column(rows, "id"))) == len(rows) > 1:  # it may number the rows
+        identities.remove("id")
+    if not (candidates := identities or filled):
+        return None, None
+    first, *others = candidates
+    for name in others:
+        if not group_alike(_column(rows, first), _column(rows, name)):
+            cure = "rename the one that is not meant"
+            return first, f"the columns {first} and {name} disagree; {cure}"
     return first, None
 
 
-def _box_columns(header: Collection[str]) -> tuple[str, ...]:
-    return next((names for names in _BOX_COLUMNS if set(names) <= set(header)), ())
+def _tracks_doubt(rows: list[Row], column: str | None) -> str | None:
+    """In a tracker's table, `class` or `label` is the kind of object, and the track is the identity."""
+    track = next(filter(_TRACK_COLUMN.match, rows[0][1]), None)
+    if track is None or column not in _CLASS_COLUMNS + _LABEL_COLUMNS:
+        return None
+    labels = _column(rows, str(column))
+    are_identities = len(set(labels)) > _MOST_KINDS or group_alike(labels, _column(rows, track))
+    if column in _LABEL_COLUMNS and are_identities:
+        return None
+    shown = ", ".join(sorted(set(labels))[:3])
+    return f"either {track} or {column} (such as {shown}) could be meant; rename that one to id"
 
 
 def _split_column(rows: list[Row]) -> str:
-    present = [name for name in _SPLIT_COLUMNS if name in rows[0][1] and "split" not in rows[0][1]]
-    fitting = (n for n in present if all(plain_word(cells[n]) in SPLIT_WORDS for _, cells in rows))
-    return next(fitting, "split")
+    fitting = (name for name in _SPLIT_COLUMNS if all(map(split_named, _column(rows, name))))
+    return "split" if "split" in rows[0][1] else next(fitting, "split")
 
 
-def _rows(path: Path) -> list[Row]:
-    (place, header), rows = table.read_table(path, "path")
-    if twice := next((name for name in header if name and header.count(name) > 1), None):
-        raise InputError(f"{place}: two columns give the {twice}")
-    for group in (LANDMARKS,) if _box_columns(header) else (BOX, LANDMARKS):
-        if 0 < len(absent := [name for name in group if name not in header]) < len(group):
-            raise InputError(
-                f"{place}: expected all of {', '.join(group)}; {absent[0]} is absent. {_BOX_CURE}"
-            )
-    return [(place, dict(zip(header, cells, strict=True))) for place, cells in rows]
-
-
-def _labels(parts: dict[str, list[Row]], column: str) -> dict[str, list[str]]:
-    """For the splits that fill the column. A split fills it in every row or in none."""
-    filled = {
-        split: rows
-        for split, rows in parts.items()
-        if column and any(cells[column] for _, cells in rows)
-    }
-    for place, cells in (row for rows in filled.values() for row in rows):
-        if not cells[column]:
-            raise _PartlyBlank(f"{place}: {column} is blank, but other rows of its split have one")
-        if re.search("[\r\n]", cells[column]):
-            raise InputError(f"{place}: {column} goes on in the next line; is a quote not closed?")
-    return {split: [cells[column] for _, cells in rows] for split, rows in filled.items()}
+def _labels(
+    parts: dict[str, list[Row]], column: str | None
+) -> tuple[dict[str, list[str]], str | None]:
+    """For the splits that fill the column. One that fills only some rows gives a doubt instead."""
+    labels = {}
+    for split, rows in parts.items():
+        if column and any(values := _column(rows, column)):
+            labels[split] = values
+            for place, cells in rows:
+                if not cells[column]:
+                    line = place.rpartition(", ")[2]
+                    return {}, f"{line}: {column} is blank, but other rows of its split have one"
+                if re.search("[\r\n]", cells[column]):
+                    cause = "goes on in the next line; is a quote not closed?"
+                    raise InputError(f"{place}: {column} {cause}")
+    return labels, None
 
 
 def _pixels(row: Row, columns: Sequence[str]) -> list[float]:
@@ -143,47 +120,39 @@ def _pixels(row: Row, columns: Sequence[str]) -> list[float]:
 
 def _boxes(rows: list[Row], columns: tuple[str, ...]) -> np.ndarray:
     boxes = np.array(
-        [_pixels(row, columns) if any(map(row[1].get, columns)) else [math.nan] * 4 for row in rows]
+        [_pixels(row, columns) if any(map(row[1].get, columns)) else [np.nan] * 4 for row in rows]
     )
     boxes[:, 2:] += boxes[:, :2] * _BOX_COLUMNS[columns]
     return boxes
 
 
 def read_manifest(path: Path) -> Domain:
-    every_row = _rows(path)
-    parts: dict[str, list[Row]] = {}
-    split_column = _split_column(every_row)
-    for place, cells in every_row:
-        if (split := SPLIT_WORDS.get(plain_word(word := cells.get(split_column, "train")))) is None:
-            raise InputError(f"{place}: expected a split among {', '.join(SPLITS)}, got {word!r}")
-        parts.setdefault(split, []).append((place, cells))
-    (id_column, id_doubt), (camera_column, camera_doubt) = (
-        _label_column(every_row, names) for names in (ID_COLUMNS, _CAMERA_COLUMNS)
-    )
-    box = _box_columns(every_row[0][1])
+    top, every_row = read_table(path, "path")
+    header = every_row[0][1].keys()
+    box = next((names for names in _BOX_COLUMNS if header >= set(names)), ())
+    for group in (LANDMARKS,) if box else (BOX, LANDMARKS):
+        if 0 < len(absent := [name for name in group if name not in header]) < len(group):
+            expected = f"expected all of {', '.join(group)}"
+            raise InputError(f"{top}: {expected}; {absent[0]} is absent. {_BOX_CURE}")
+    parts = by_split(every_row, split_column := _split_column(every_row))
+    id_column, id_doubt = _label_column(every_row, ID_COLUMNS)
+    camera_column, camera_doubt = _label_column(every_row, _CAMERA_COLUMNS)
     used = "", "path", split_column, id_column, camera_column, *box, *LANDMARKS
-    if unused := [name for name in every_row[0][1] if name not in used]:
+    if unused := [name for name in header if name not in used]:
         say(f"{path}: not using the columns {', '.join(unused)}")
-    paths_repeat = len({cells["path"] for _, cells in every_row}) < len(every_row)
+    paths_repeat = len(set(_column(every_row, "path"))) < len(every_row)
     if paths_repeat and not box and any(re.search("box|^bb|^x", name) for name in unused):
         raise InputError(
             f"{path}: several rows share an image, and seem to have boxes. {_BOX_CURE}"
         )
-    if id_column in _CLASS_COLUMNS and (
-        tracks := [name for name in unused if name.startswith("track")]
-    ):
-        id_doubt = f"either {tracks[0]} or {id_column} could be meant; rename that one to id"
+    ids, blank_id = _labels(parts, id_column)
+    cameras, blank_camera = _labels(parts, camera_column)
     splits, folder = {}, str(path.parent)
-    try:
-        ids = _labels(parts, id_column)
-    except _PartlyBlank as blank:  # work that needs no ids goes on
-        ids, id_doubt = {}, str(blank).removeprefix(f"{path}, ")
-    cameras = _labels(parts, camera_column)
     for split, rows in parts.items():
         files = as_files(listed_file(place, folder, cells["path"]) for place, cells in rows)
         points = None
         if any(cells.get(name) for _, cells in rows for name in LANDMARKS):
             points = np.reshape([_pixels(row, LANDMARKS) for row in rows], (-1, 5, 2))
         splits[split] = ImageSet(files, boxes=_boxes(rows, box) if box else None, landmarks=points)
-    domain = labelled_domain(path, splits, ids, cameras)
-    return replace(domain, doubt=id_doubt or camera_doubt or domain.doubt)
+    id_doubt = blank_id or _tracks_doubt(every_row, id_column) or id_doubt
+    return labelled_domain(path, splits, ids, cameras, id_doubt or blank_camera or camera_doubt)

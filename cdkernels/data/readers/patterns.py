@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain, ImageSet, as_files, fixed_part, labelled_domain
-from cdkernels.data.labels import SPLIT_WORDS, plain_word
+from cdkernels.data.labels import split_named
 from cdkernels.data.readers.listing import examples, images_below
 
 FIELDS = ("{id}", "{camera}", "{split}")
@@ -36,24 +36,15 @@ def read_pattern(pattern: Path) -> Domain:
     matches: dict[str, list[re.Match[str]]] = {}
     for file in files:
         found = expression.fullmatch(file, len(f"{root}/"))
-        if found and (
-            split := SPLIT_WORDS.get(plain_word(found.groupdict().get("split", "train")))
-        ):
+        if found and (split := split_named(found.groupdict().get("split", "train"))):
             matches.setdefault(split, []).append(found)
     if not matches:
         raise InputError(f"{pattern}: matches none of the {len(files)} images{examples(files)}")
-    ids, cameras = (
-        {
-            split: [found[field] for found in own]
-            for split, own in matches.items()
-            if field in expression.groupindex
-        }
-        for field in ("id", "camera")
-    )
-    splits = {
-        split: ImageSet(as_files(found.string for found in own)) for split, own in matches.items()
-    }
-    left_out = len(files) - sum(map(len, matches.values()))
-    return replace(
-        labelled_domain(pattern, splits, ids, cameras), layout="pattern", left_out=left_out
-    )
+
+    def column(field: str) -> dict[str, list[str]]:
+        parts = matches if field in expression.groupindex else {}
+        return {split: [found[field] for found in own] for split, own in parts.items()}
+
+    splits = {split: ImageSet(as_files(m.string for m in own)) for split, own in matches.items()}
+    domain = labelled_domain(pattern, splits, column("id"), column("camera"))
+    return replace(domain, layout="pattern", left_out=len(files) - sum(map(len, splits.values())))

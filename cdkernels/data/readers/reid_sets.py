@@ -10,8 +10,8 @@ import numpy as np
 from cdkernels._console import warn
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain, ImageSet, as_files, from_files
-from cdkernels.data.labels import numbered
-from cdkernels.data.readers.evidence import against_folders, with_cures
+from cdkernels.data.labels import group_alike, numbered
+from cdkernels.data.readers import evidence
 from cdkernels.data.readers.listing import contents, images_below, list_lines, listed_file
 
 MSMT_LISTS = {"train": "train", "val": "train", "query": "query", "gallery": "gallery"}
@@ -24,6 +24,7 @@ _ID_AND_CAMERA = re.compile(
     re.IGNORECASE,
 )
 _MSMT_LINE = re.compile(r"((?:.*[/\\])?(\d+)_\d+_(\d+)_.*?\.[A-Za-z]+)(?:\s+-?\d+)?")
+_MSMT_EXAMPLE = "0000/0000_000_01_0303morning.jpg 0"
 
 
 def _match(file: str) -> re.Match[str] | None:
@@ -31,10 +32,8 @@ def _match(file: str) -> re.Match[str] | None:
 
 
 def _ids_and_cameras(files: Iterable[str]) -> np.ndarray:
-    numbers: list[int] = []
-    for file in files:
-        numbers += map(int, _match(file).groups())  # type: ignore[union-attr]
-    return np.array(numbers, np.int64).reshape(-1, 2).T
+    numbers = (int(text) for found in map(_match, files) if found for text in found.groups())
+    return np.fromiter(numbers, np.int64).reshape(-1, 2).T
 
 
 def cameras_in_names(files: list[str]) -> np.ndarray | None:
@@ -45,10 +44,9 @@ def labelled_by_names(domain: Domain) -> Domain:
     """Junk (id -1) is dropped, distractors (id 0) stay, and cameras are numbered from 0."""
     files = [file for part in domain.splits.values() for file in part.images]
     if odd := next((file for file in files if not _match(file)), None):
-        reason = (
-            f"expected names such as 0002_c1s1_0451.jpg, and {Path(odd).name} is of another kind"
-        )
-        return replace(domain, doubt=with_cures(reason, domain.path, files))
+        name = Path(odd).name
+        reason = f"expected names such as 0002_c1s1_0451.jpg, and {name} is of another kind"
+        return replace(domain, doubt=evidence.with_cures(reason, domain.path, files))
     parts = {}
     for split, part in domain.splits.items():
         ids, cameras = _ids_and_cameras(part.images)
@@ -57,49 +55,35 @@ def labelled_by_names(domain: Domain) -> Domain:
     if files and not parts:
         return replace(domain, doubt="every name has the id -1")
     known = np.unique(np.concatenate([[], *(np.asarray(part.cameras) for part in parts.values())]))
-    splits = {
-        s: replace(p, cameras=known.searchsorted(np.asarray(p.cameras))) for s, p in parts.items()
-    }
-    return Domain(domain.path, splits)
+    for split, part in parts.items():
+        parts[split] = replace(part, cameras=known.searchsorted(np.asarray(part.cameras)))
+    return Domain(domain.path, parts)
 
 
 def by_names_if_evident(domain: Domain) -> Domain:
     """Takes ids and cameras from a benchmark's kind of names, unless the folders contradict them."""
     files = [file for part in domain.splits.values() for file in part.images]
     if 2 * sum(bool(_match(file)) for file in files[:: len(files) // 99 + 1]) < min(len(files), 99):
-        return replace(domain, doubt=domain.doubt or against_folders(domain))
+        return replace(domain, doubt=domain.doubt or evidence.against_folders(domain))
     cure = f"write folders:{domain.path} to read one folder per identity"
     if (named := labelled_by_names(domain)).doubt:
         return replace(domain, doubt=f"{named.doubt}. Or {cure}")
-    pairs = {
-        pair
-        for part in domain.splits.values()
-        if part.ids is not None
-        for pair in zip(part.ids.tolist(), _ids_and_cameras(part.images)[0].tolist(), strict=True)
-    }
-    if len(pairs) == len(dict(pairs)) == len({identity for _, identity in pairs}):
-        return replace(named, layout="market-names")
+    in_folders = evidence.labelled_files(domain)
+    if group_alike(domain.ids.tolist(), _ids_and_cameras(in_folders)[0].tolist()):
+        doubt = None if in_folders else evidence.against_names(named)
+        return replace(named, layout="market-names", doubt=doubt)
     reason = "the files' names give other ids than their folders"
     return replace(domain, doubt=f"{reason}; {cure}, or the layout market-names:{domain.path}")
 
 
-def _read_named_files(root: Path, **folders: str) -> Domain:
+def read_named_files(root: Path, folders: dict[str, str]) -> Domain:
+    """From a folder for each split."""
     splits = {}
     for split, name in folders.items():
         if (folder := root / name).is_dir():
             files = [f"{folder}/{image}" for image in contents(folder)[0]] or images_below(folder)
             splits[split] = ImageSet(as_files(files))
     return labelled_by_names(Domain(root, splits))
-
-
-def read_market(root: Path) -> Domain:
-    return _read_named_files(
-        root, train="bounding_box_train", query="query", gallery="bounding_box_test"
-    )
-
-
-def read_veri(root: Path) -> Domain:
-    return _read_named_files(root, train="image_train", query="image_query", gallery="image_test")
 
 
 def read_msmt(root: Path) -> Domain:
@@ -109,9 +93,8 @@ def read_msmt(root: Path) -> Domain:
             f"{root}: only its training images are read, since it lacks list_query.txt and "
             "list_gallery.txt, which tell the queries from the gallery"
         )
-        return _read_named_files(
-            root, train="mask_train_v2" if (root / "mask_train_v2").is_dir() else "train"
-        )
+        train = "mask_train_v2" if (root / "mask_train_v2").is_dir() else "train"
+        return read_named_files(root, {"train": train})
     rows: dict[str, list[tuple[str, int, int]]] = {}
     for name, split in MSMT_LISTS.items():
         side, file = "train" if split == "train" else "test", root / f"list_{name}.txt"
@@ -121,22 +104,19 @@ def read_msmt(root: Path) -> Domain:
         folder = str(second_edition if second_edition.is_dir() else root / side)
         for place, line in list_lines(file):
             if not (found := _MSMT_LINE.fullmatch(line)):
-                raise InputError(
-                    f"{place}: expected a line such as 0000/0000_000_01_0303morning.jpg 0"
-                )
+                raise InputError(f"{place}: expected a line such as {_MSMT_EXAMPLE}")
             row = listed_file(place, folder, found[1]), int(found[2]), int(found[3])
             rows.setdefault(split, []).append(row)
     return Domain(root, {split: from_files(part) for split, part in rows.items()})
 
 
 def read_unreal(root: Path) -> Domain:
-    files, ids, cameras = [], [], []
+    rows = []
     for place, line in list_lines(root / UNREAL_LIST):
         if len(fields := line.rsplit(None, 2)) != 3:
             raise InputError(f"{place}: expected a path, an id and a camera, got {line!r}")
-        files.append(listed_file(place, root, fields[0]))
-        ids.append(fields[1])
-        cameras.append(fields[2])
+        rows.append([listed_file(place, root, fields[0]), *fields[1:]])
+    files, ids, cameras = ([row[column] for row in rows] for column in range(3))
     names, codes = np.unique(ids, return_inverse=True)  # in string order, even if they are digits
     images = ImageSet(as_files(files), codes, numbered({"train": cameras})[0]["train"])
     return Domain(root, {"train": images}, tuple(names.tolist()))
