@@ -3,6 +3,7 @@
 tests/test_internals.py fails if one stops doing its job, or if another module uses such a name.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_SCRIPTED = torch.jit.ScriptModule, torch.jit.ScriptFunction
 _module_call = nn.Module._wrapped_call_impl
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
@@ -162,8 +164,11 @@ def innermost_pack_hook() -> Any:
 
 
 def version_of(tensor: Tensor) -> int:
-    """How often the tensor, or a view of it, has been changed in place."""
-    return tensor._version
+    """How often the tensor, or a view of it, has been changed in place. Inference mode keeps no count."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
 
 
 def is_activation(tensor: Tensor) -> bool:
@@ -189,7 +194,7 @@ def state_stamp(model: nn.Module) -> tuple[Any, ...]:
         stamp += id(module), *module._forward_hooks, *module._forward_pre_hooks
         for tensor in (*module._parameters.values(), *module._buffers.values()):
             if tensor is not None:
-                stamp += tensor.data_ptr(), tensor.is_inference() or tensor._version
+                stamp += tensor.data_ptr(), version_of(tensor)
     return tuple(stamp)
 
 
@@ -206,15 +211,22 @@ def convolve_as_torch(conv: nn.Conv2d, x: Tensor) -> Tensor:
     return conv._conv_forward(x, parameter_of(conv, "weight"), parameter_of(conv, "bias"))
 
 
+@functools.cache
+def _calls_torchscript(forward: Any) -> bool:
+    names = getattr(getattr(forward, "__code__", None), "co_names", ())
+    return any(isinstance(forward.__globals__.get(name), _SCRIPTED) for name in names)
+
+
 def is_compiled(function: Any) -> bool:
-    """Whether it is TorchScript, or came from `torch.compile`."""
-    own = getattr(function, "__dict__", ())
-    is_scripted = isinstance(function, torch.jit.ScriptModule | torch.jit.ScriptFunction)
+    """Whether it is TorchScript, a layer that calls TorchScript, or the work of `torch.compile`."""
+    own = getattr(function, "__dict__", {})
     return (
-        is_scripted
+        isinstance(function, _SCRIPTED)
         or "_torchdynamo_orig_callable" in own
         or "_compiled_call_impl" in own
         or "dynamo_ctx" in own
+        or function is torch.cond
+        or (own.get("_modules") == {} and _calls_torchscript(type(function).forward))
     )
 
 
@@ -261,6 +273,7 @@ class SetAside:
             torch._C._push_on_torch_dispatch_stack(self._dispatch)
 
 
+has_storage = torch._C._has_storage  # a tensor within `vmap` has none
 function_modes = torch._C._len_torch_function_stack
 without_function_modes = torch._C.DisableTorchFunction
 without_autocast = torch._C._DisableAutocast
@@ -274,9 +287,12 @@ def alias_with_version(tensor: Tensor) -> Tensor:
 
 
 def written_arguments(op: Any) -> list[tuple[int, str]]:
-    """The places and names of the arguments that an op changes."""
-    arguments = enumerate(op._schema.arguments)
-    return [(place, a.name) for place, a in arguments if a.alias_info and a.alias_info.is_write]
+    """The places and names of the arguments that an op changes. A collective declares none."""
+    return [
+        (place, argument.name)
+        for place, argument in enumerate(op._schema.arguments)
+        if op.namespace == "c10d" or (argument.alias_info and argument.alias_info.is_write)
+    ]
 
 
 # Triton promises neither the arguments of a compiled kernel's `run`, nor the list of a profiler's hooks,

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
 from cdkernels import _internals
 from cdkernels._internals import innermost_pack_hook, version_of
@@ -29,8 +30,8 @@ _CHEAP = {
 }
 
 
-def _check_version(tensor: Tensor, version: int) -> None:
-    if version_of(tensor) != version:
+def _check_version(tensor: Tensor, version: int | None) -> None:
+    if version is not None and version_of(tensor) != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an "
             f"inplace operation: it is at version {version_of(tensor)}; expected version {version} instead"
@@ -41,7 +42,8 @@ class _Contents:
     """What one storage holds between two writes: a tensor on it, or the call that fills it."""
 
     tensor: Any = None
-    version: int | None = None  # that tensor's after forward, if others can reach it
+    version: int | None = None  # of the user's tensor, while that is on the storage
+    strides: tuple[int, ...] = ()  # of the call's output
     call: Callable[..., Tensor] | None = None
     arguments: Any = ()
     parents: Any = ()
@@ -54,8 +56,9 @@ class _Contents:
     def __init__(self, storage: UntypedStorage) -> None:
         self.size = storage.nbytes()
 
-    def hold(self, tensor: Tensor) -> None:
+    def hold(self, tensor: Tensor, version: int | None = None) -> None:
         self.tensor, self.call, self.arguments, self.parents, self.depth = tensor, None, (), (), 0
+        self.version = version
 
     def filled(self) -> Tensor:
         if self.call is not None:
@@ -63,10 +66,12 @@ class _Contents:
             target = self.parents[0]
             if self.is_in_place and (target.readers > 1 or not target.is_computed):
                 arguments[0] = self.arguments[0].over(_copy_of_storage(target.filled()))
-            self.hold(self.call(*arguments))
+            out = self.call(*arguments)
+            if out.stride() != self.strides:  # the copy of an expanded argument is dense
+                out = out.new_empty_strided(out.shape, self.strides).copy_(out)
+            self.hold(out)
             self.is_computed = True
-        elif self.version is not None:
-            _check_version(self.tensor, self.version)
+        _check_version(self.tensor, self.version)
         return self.tensor
 
 
@@ -99,14 +104,18 @@ class Saved:
     contents: _Contents | None = None
 
     def __init__(self, tensor: Tensor, recipes: "Recipes | None" = None) -> None:
+        if _internals.function_modes():
+            # Code that no mode follows is saving it, as a checkpoint does. Asking restores its layout.
+            tensor.storage_offset()
         with _internals.without_function_modes():
             self._saved_version = version_of(tensor)
-            if not _is_plain(tensor):
-                self.alias = tensor.detach()
+            if type(tensor) is not Tensor or not _is_plain(tensor):
+                # As in torch, backward reads whatever `.data` a parameter has by then.
+                self.alias = tensor if isinstance(tensor, Parameter) else tensor.detach()
                 return
             with _internals.without_dispatch_modes():
                 self.alias = tensor.detach()
-                if recipes is not None and type(tensor) is Tensor and tensor.ndim > 1:
+                if recipes is not None and tensor.ndim > 1:
                     recipes.choose(self)
 
     def unpack(self) -> Tensor:
@@ -119,7 +128,14 @@ class Saved:
 
 
 def is_strided(value: Any) -> bool:
-    return type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    is_usual = type(value) in (Tensor, Parameter) and value.layout is torch.strided
+    return is_usual and _internals.has_storage(value)
+
+
+def _flattened(value: Any) -> list[Any]:
+    if type(value) not in (list, tuple):
+        return [value]
+    return [leaf for item in value for leaf in _flattened(item)]
 
 
 def _is_plain(value: Any) -> bool:
@@ -149,17 +165,19 @@ class Recipes(_internals.DispatchMode):
         self._held: Any = weakref.WeakValueDictionary()  # by the id of their storage
 
     def _hold(self, contents: _Contents, alias: Tensor) -> _Contents:
-        contents.hold(alias)
+        contents.hold(alias, version_of(alias))
         self._held[id(alias.untyped_storage())] = contents
         return contents
 
     def _contents_of(self, tensor: Tensor) -> _Contents:
-        storage = tensor.untyped_storage()
+        """A write that the mode did not see, such as an extension's, shows in the version."""
+        storage, version = tensor.untyped_storage(), version_of(tensor)
         if (contents := self._calls.get(storage)) is not None:
-            if storage.resizable():
+            if contents.version == version and storage.resizable():  # NumPy's cannot be resized
                 return contents
-            self._before_write(tensor)  # NumPy shares it now, and can write to it unseen
-        if (contents := self._held.get(id(storage))) is None:
+            self._before_write(tensor)
+        contents = self._held.get(id(storage))
+        if contents is None or contents.version != version_of(contents.tensor):
             contents = self._hold(_Contents(storage), _internals.alias_with_version(tensor))
             contents.is_private = _internals.is_activation(tensor)
         return contents
@@ -176,19 +194,11 @@ class Recipes(_internals.DispatchMode):
 
     def _note(self, out: Tensor, call: Callable[..., Tensor], arguments: list[Any]) -> _Contents:
         contents = _Contents(storage := out.untyped_storage())
-        parents, depth = [], 0
-        for argument in arguments:
-            for view in argument if type(argument) is list else (argument,):
-                if type(view) is _View:
-                    parents.append(view.contents)
-                    depth = max(depth, view.contents.depth + 1)
-        contents.call, contents.arguments, contents.parents, contents.depth = (
-            call,
-            arguments,
-            parents,
-            depth,
-        )
-        if 0 < depth <= LONGEST_CHAIN:
+        contents.call, contents.arguments = call, arguments
+        contents.version, contents.strides = version_of(out), out.stride()
+        contents.parents = [view.contents for view in _flattened(arguments) if type(view) is _View]
+        contents.depth = max([parent.depth + 1 for parent in contents.parents], default=0)
+        if 0 < contents.depth <= LONGEST_CHAIN:
             self._calls[storage] = contents
         return contents
 
@@ -196,9 +206,7 @@ class Recipes(_internals.DispatchMode):
         """Notes that `out` is `call(*tensors)`, for an op that the mode does not see."""
         with _internals.without_function_modes(), _internals.without_dispatch_modes():
             if type(out) is Tensor:
-                self._note(
-                    out, call, [t if t is None else _View(self._contents_of(t), t) for t in tensors]
-                )
+                self._note(out, call, list(map(self._referred, tensors)))
 
     def _before_write(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -208,15 +216,14 @@ class Recipes(_internals.DispatchMode):
 
     def release(self, tensor: Tensor) -> None:
         """The tensor may change from now on, so the recipes that read it get a copy."""
-        if (contents := self._held.pop(id(tensor.untyped_storage()), None)) and contents.readers:
-            contents.tensor = _copy_of_storage(contents.tensor)
+        contents = self._held.pop(id(tensor.untyped_storage()), None)
+        if contents and contents.readers and contents.version == version_of(contents.tensor):
+            contents.hold(_copy_of_storage(contents.tensor))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         (is_cheap, written, is_norm), kwargs = _facts(op), kwargs or {}
         if is_cheap := is_cheap and torch.is_grad_enabled() and current_recipes() is self:
-            tensors = [
-                t for a in args for t in (a if type(a) is list else [a]) if isinstance(t, Tensor)
-            ]
+            tensors = [value for value in _flattened(args) if isinstance(value, Tensor)]
             is_cheap = (
                 all(map(_is_plain, tensors))
                 and not any(map(Tensor.is_inference, tensors))
@@ -231,7 +238,7 @@ class Recipes(_internals.DispatchMode):
             ]
         for place, name in written:
             target = args[place] if place < len(args) else kwargs.get(name)
-            for tensor in filter(is_strided, target if type(target) in (list, tuple) else [target]):
+            for tensor in filter(is_strided, _flattened(target)):
                 self._before_write(tensor)
         results = op(*args, **kwargs)
         if is_cheap:
@@ -240,11 +247,10 @@ class Recipes(_internals.DispatchMode):
             for index in indices:
                 out = results if index is None else results[index]
                 contents = self._note(out, functools.partial(_output, op, kwargs, index), arguments)
+                contents.is_in_place = bool(written)
+                contents.version = version_of(out) + contents.is_in_place  # torch counts it next
                 # The parts of a concatenation are usually parts of the next one too.
-                contents.is_in_place, contents.wins_ties = (
-                    bool(written),
-                    op is torch.ops.aten.cat.default,
-                )
+                contents.wins_ties = op is torch.ops.aten.cat.default
         return results
 
     def _is_worth_computing(self, contents: _Contents) -> bool:
@@ -282,14 +288,11 @@ class Recipes(_internals.DispatchMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """The mode sees every write within the block. Later ones are found by their versions."""
         try:
             with torch.autograd.graph.saved_tensors_hooks(self.pack, Saved.unpack), self:
                 yield
         finally:
             self._calls.clear()
-            for contents in list(self._held.values()):
-                contents.version = version_of(contents.tensor)
 
 
 def current_recipes() -> Recipes | None:

@@ -12,7 +12,7 @@ from cdkernels._internals import is_transformed
 def memory_format(x: Tensor) -> torch.memory_format:
     """Channels-last for a 4-d tensor whose channels are adjacent in memory, else contiguous."""
     strides = x.stride()
-    if len(strides) != 4 or strides[1] != 1:
+    if len(strides) != 4 or strides[1] != 1 or not strides[0] >= strides[2] >= strides[3]:
         return torch.contiguous_format
     # 1 x 1 maps and single channels can be dense in both layouts; the last stride tells which.
     ambiguous = strides[3] == 1 and x.is_contiguous()

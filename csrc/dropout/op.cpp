@@ -48,12 +48,13 @@ void guided_dropout(Tensor x, Tensor scores, OptionalTensor domains, int64_t dom
 OptionalTensor drop_if_small(Tensor x, Tensor scores, Tensor domains, int64_t mask,
                              double temperature, bool rescale) {
   constexpr int64_t kMostStored = 1 << 16;
-  const auto is_dense = [](const Tensor& t, int64_t rank, ScalarType type) {
-    return t.is_cpu() && t.dim() == rank && t.scalar_type() == type && t.is_contiguous();
+  const auto is = [](const Tensor& t, int64_t rank, ScalarType type) {
+    return t.is_cpu() && t.dim() == rank && t.scalar_type() == type;
   };
-  if (!is_dense(x, 2, ScalarType::Float) || !is_dense(scores, 2, ScalarType::Float) ||
-      !is_dense(domains, 1, ScalarType::Long) || x.numel() > kMostStored || scores.numel() == 0 ||
-      x.size(0) != domains.size(0) || x.size(1) != scores.size(1)) {
+  if (!is(x, 2, ScalarType::Float) || !is(scores, 2, ScalarType::Float) ||
+      !is(domains, 1, ScalarType::Long) || !scores.is_contiguous() || !domains.is_contiguous() ||
+      x.numel() > kMostStored || scores.numel() == 0 || x.size(0) != domains.size(0) ||
+      x.size(1) != scores.size(1)) {
     return std::nullopt;
   }
   AtenTensorHandle made;
@@ -64,7 +65,8 @@ OptionalTensor drop_if_small(Tensor x, Tensor scores, Tensor domains, int64_t ma
         aoti_torch_cpu_randint(INT64_MAX, nullptr, 0, &dtype, nullptr, nullptr, 0, nullptr, &made));
     seed = Tensor(made);
   }
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(2, x.sizes().data(), x.strides().data(),
+  const int64_t strides[] = {x.size(1), 1};
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(2, x.sizes().data(), strides,
                                                   aoti_torch_dtype_float32(),
                                                   aoti_torch_device_type_cpu(), -1, &made));
   const Tensor multipliers(made);

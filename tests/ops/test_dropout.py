@@ -2,6 +2,7 @@ import pytest
 import torch
 from scipy import stats
 from support import assert_near, golden, saved_bytes, threads
+from torch.utils.checkpoint import checkpoint
 
 import cdkernels
 from cdkernels import DomainGuidedDropout
@@ -205,3 +206,14 @@ def test_a_small_matrix_gets_the_general_kernels_result_in_one_op(shape, options
         general, small = dropped(passes_seed=True), dropped(passes_seed=False)
     assert (general[0].grad_fn.name(), small[0].grad_fn.name()) == ("_DropBackward", "MulBackward0")
     torch.testing.assert_close(small, general, rtol=0, atol=0)
+
+
+def test_a_checkpoint_may_end_in_a_small_dropout():
+    x, layer = (
+        torch.ones(4, 8, requires_grad=True),
+        DomainGuidedDropout(torch.randn(2, 8), "stochastic"),
+    )
+    domains = torch.arange(4) % 2
+    layer(x, domains)
+    out = checkpoint(lambda y: layer(y * y, domains), x, use_reentrant=False)
+    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], 2 * out)

@@ -73,7 +73,7 @@ def normalize_branches(
     eps, momentum = first.eps, first.momentum
     if len(branches) == 1 and first.training and first.track_running_stats and momentum is not None:
         weight, bias, mean, variance, count = norm_state(first)
-        if not (weight is None or bias is None or mean is None):  # most norms of most models
+        if not (weight is None or bias is None or mean is None or count is None):  # most norms
             return normalize_and_track(
                 x, [weight, bias, *slopes], [mean, variance], [count], momentum, residual, activation,
                 group_size, eps, backend, gathered,
@@ -93,7 +93,7 @@ def normalize_branches(
         if weight is None or bias is None or mean is None:
             is_complete = False
         is_tracking = branch.training and branch.track_running_stats and mean is not None
-        if not is_tracking or branch.momentum != momentum:
+        if not is_tracking or count is None or branch.momentum != momentum:
             all_track_alike = False
 
     affine, running, domains = weights + biases, means + variances, len(branches)

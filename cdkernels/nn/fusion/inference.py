@@ -89,7 +89,7 @@ class Workspace:
         x: Tensor, window: convolution.Window,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
         """The filters, scale and shift."""
-        stamp = weight.data_ptr(), weight.is_inference() or version_of(weight)
+        stamp = weight.data_ptr(), version_of(weight)
         if self._model is None:
             known = _Folded(stamp)
         elif (known := _frozen.get(conv)) is None or known.stamp != stamp:

@@ -30,7 +30,8 @@ from cdkernels.ops._recipes import Recipes, Saved, is_strided
 
 _COPYING = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
 _FROZEN = (
-    "a model that was fused with frozen=True is for inference; fuse it again without that to train"
+    "A model that was fused with frozen=True is for inference: call its parts under "
+    "torch.no_grad(), or fuse it again without that to train"
 )
 _warned: set[str] = set()
 
@@ -70,7 +71,7 @@ def _new_pass(module: Any, inputs: Any) -> Iterator[list[Any]]:
             stack.enter_context(SetAside(state.layouts, None))
         if options.frozen:
             if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(inputs)):
-                raise RuntimeError(f"the input requires a gradient, but {_FROZEN}")
+                raise RuntimeError(f"a layer's input requires a gradient. {_FROZEN}")
             stack.enter_context(torch.no_grad())
         has_layouts, recipes = _gains_by_layouts(inputs), state.recipes
         may_hook = torch.is_grad_enabled() and innermost_pack_hook() is None
@@ -132,10 +133,10 @@ class Fused(nn.Module):
             results.append(_run(self, args, kwargs))
         return results[0]
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True, *args: Any, **kwargs: Any) -> Self:
         if mode and self._fuse_options.frozen:
             raise RuntimeError(_FROZEN)
-        return super().train(mode)
+        return super().train(mode, *args, **kwargs)
 
     def __copy__(self) -> Self:
         (twin := blank(type(self))).__setstate__(self.__getstate__())
@@ -148,14 +149,8 @@ class Fused(nn.Module):
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         """Stores the original class, which is rewritten again on loading: its code may have changed."""
-        return (
-            blank,
-            (self._fused_from,),
-            (self.__getstate__(), *self._fuse_options),
-            None,
-            None,
-            restore,
-        )
+        stored = self.__getstate__(), *self._fuse_options
+        return blank, (self._fused_from,), stored, None, None, restore
 
 
 # Pickles refer to `blank` and `restore` by name.

@@ -35,13 +35,11 @@ _KINDS = {
 }
 _FUNCTIONS: dict[Any, int] = {
     **dict.fromkeys((functional.relu, torch.relu, torch.relu_), RELU),
-    **{
-        functional.relu6: RELU6,
-        functional.silu: SILU,
-        functional.hardswish: HARDSWISH,
-        functional.gelu: GELU,
-    },
     **dict.fromkeys((functional.leaky_relu, functional.leaky_relu_), LEAKY_RELU),
+    functional.relu6: RELU6,
+    functional.silu: SILU,
+    functional.hardswish: HARDSWISH,
+    functional.gelu: GELU,
 }
 Activation = tuple[int, Tensor | float | None]  # with its slopes
 
@@ -78,11 +76,8 @@ def activation_of_call(
     activation = _FUNCTIONS.get(function)
     if activation == LEAKY_RELU:
         return activation, float(args[0] if args else kwargs.get("negative_slope", 0.01))
-    return (
-        None
-        if activation is None or kwargs.get("approximate", "none") != "none"
-        else (activation, None)
-    )
+    is_exact = kwargs.get("approximate", "none") == "none"
+    return (activation, None) if activation and is_exact else None
 
 
 def has_domain_branches(module: nn.Module) -> bool:

@@ -17,19 +17,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from cdkernels._internals import SetAside, innermost_pack_hook
+from cdkernels.ops._recipes import is_strided
 
-_ATTRIBUTES = (
-    "shape",
-    "ndim",
-    "dtype",
-    "device",
-    "requires_grad",
-    "is_cpu",
-    "is_cuda",
-    "is_nested",
-    "layout",
-)
-_QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES} | {
+_ATTRIBUTES = "shape ndim dtype device requires_grad is_cpu is_cuda is_nested layout"
+_QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()} | {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
     *(Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones),
 }
@@ -49,12 +40,9 @@ _ALIKE_IN_ANY_LAYOUT = {
 def is_channels_last(x: Tensor) -> bool:
     """As torch's convolution judges a map or a weight, also where it is dense in both layouts."""
     strides = x.stride()
-    return (
-        len(strides) == 4
-        and strides[1] == 1
-        and strides[2] > 1
-        and (strides[3] > 1 or x.shape[2] > 1)
-    )
+    if len(strides) != 4 or strides[1] != 1 or not strides[0] >= strides[2] >= strides[3]:
+        return False
+    return strides[2] > 1 and (strides[3] > 1 or x.shape[2] > 1)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -79,11 +67,7 @@ class Layouts(TorchFunctionMode):
         self._tensors: list[weakref.ref[Tensor]] = []
 
     def is_marked(self, x: Tensor) -> bool:
-        return (
-            type(x) is Tensor
-            and x.layout is torch.strided
-            and getattr(x.untyped_storage(), "cdkernels_mark", None) is self._mark
-        )
+        return is_strided(x) and getattr(x.untyped_storage(), "cdkernels_mark", None) is self._mark
 
     def mark(self, x: Tensor) -> None:
         vars(x.untyped_storage())["cdkernels_mark"] = self._mark

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import batch_norm
+from torch.utils.checkpoint import checkpoint
 
 from cdkernels._backends import select
 from cdkernels._internals import (
@@ -53,6 +54,11 @@ def tested(value: Any) -> Any:
     return settled(value) if isinstance(value, Tensor) else value
 
 
+def class_of(value: Any) -> Any:
+    """The class that it had before `fuse`, so that `type(layer) is Block` stays true."""
+    return vars(type(value)).get("_fused_from", value.__class__)
+
+
 def _settling(steps: Iterable[Any]) -> Iterator[Any]:
     settle()
     for step in steps:
@@ -78,16 +84,12 @@ def _added(pending: Pending, addend: Any, combine: Any) -> Any:
     return pending
 
 
-def _reversed_add(second: Any, first: Any) -> Any:
-    return first + second
-
-
 def add(first: Any, second: Any) -> Any:
     if _takes_addend(first):
         return _added(first, second, operator.add)
     if _takes_addend(second):
         second.residual_leads = type(first := force(first)) is Tensor
-        return _added(second, first, _reversed_add)
+        return _added(second, first, lambda own, addend: addend + own)
     return settled(first) + force(second)
 
 
@@ -236,6 +238,10 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     if result is not None:
         return None if result is _NOTHING else result
     x = settled(x)
+    if function is type and isinstance(x, nn.Module):
+        return class_of(x)
+    if function is checkpoint and state.layouts is not None:
+        state.layouts.restore_all()  # it will run again without the marks
     if state.layouts is None or not is_compiled(function):
         return function(x, *args, **kwargs)
     state.layouts.restore_all(x, args, kwargs)  # no mode can follow compiled code
@@ -255,7 +261,7 @@ def _sequence_forward(self: nn.Sequential, input: Any) -> Any:
     return input
 
 
-_HELPERS = force, settle, settled, tested, stepped, add, add_in_place, call, call_method
+_HELPERS = force, settle, settled, tested, class_of, stepped, add, add_in_place, call, call_method
 
 
 @functools.cache

@@ -81,7 +81,7 @@ class Pending:
         state.waiting.append(self)
 
     def takes_activation(self, activation: int) -> bool:
-        if self.value is not None:
+        if self.value is not None or (self.norm is None and self.backend != "cpu"):
             return False
         has_backward = self.norm is not None and (self.residual is None or activation == RELU)
         return has_backward or not torch.is_grad_enabled()
@@ -128,10 +128,11 @@ class Pending:
         )
 
     def _is_addend(self, shape: Sequence[int], like: Tensor) -> bool:
-        added = self.residual
-        return added is None or (
-            added.shape == shape and added.dtype is like.dtype and added.device == like.device
-        )
+        if (added := self.residual) is None:
+            return True
+        if self.residual_leads and not (added.is_contiguous() or is_channels_last(added)):
+            return False  # the sum takes its strides
+        return added.shape == shape and added.dtype is like.dtype and added.device == like.device
 
     def _convolved(
         self, conv: nn.Conv2d, may_be_channels_last: bool, activation: int, slopes: Any
@@ -141,7 +142,8 @@ class Pending:
         if may_be_channels_last and conv.dilation == (1, 1) and conv.padding_mode == "zeros":
             window = convolution.window_for(x, weight, bias, conv.stride, conv.padding, conv.groups)
         if window is None:
-            x = x.contiguous(memory_format=torch.channels_last) if may_be_channels_last else x
+            if may_be_channels_last and norm is not None and not is_channels_last(x):
+                x = _as_channels_last(x)
             return self._normalized(convolve_as_torch(conv, x), None, activation, slopes)
         if not (isinstance(norm, Training) or torch.is_grad_enabled()):
             shape = convolution.output_shape(x, window, outputs := weight.shape[0])
@@ -149,8 +151,8 @@ class Pending:
                 # A checkpoint runs its code again outside the pass.
                 workspace = state.workspace or Workspace(None)
                 folded = workspace.folded(conv, weight, bias, norm, x, window)
-                slopes = None if slopes is None else _per_channel(slopes, outputs, x)
                 out = workspace.new_map(shape, x)
+                slopes = _per_channel(slopes, out)
                 convolution.convolve_into(
                     out, x, window, *folded, self.residual, activation, slopes
                 )
@@ -165,14 +167,13 @@ class Pending:
         self, x: Tensor, gathered: Tensor | None, activation: int, slopes: Any
     ) -> Tensor:
         norm, residual = self.norm, self.residual
-        slopes = None if slopes is None else _per_channel(slopes, x.shape[1], x)
         if norm is not None:
             added = residual if self._is_addend(x.shape, x) else None
             # torch keeps no input for a norm that learns nothing, and only a ReLU can do without it.
             is_constant = isinstance(norm, Fixed) and torch.is_grad_enabled() and not norm.learns()
             joins_any = residual is None and not is_constant
             joined = activation if joins_any or (activation == RELU and added is residual) else NONE
-            vectors = [slopes] if joined and slopes is not None else []
+            vectors = [_per_channel(slopes, x)] if joined and slopes is not None else []
             if isinstance(norm, Training):
                 x = normalize_branches(
                     norm.branches,
@@ -200,20 +201,26 @@ class Pending:
                     is_constant,
                 )
             self._note(added is not None, joined)
-            residual, activation = (
-                residual if added is None else None,
-                NONE if joined else activation,
-            )
+            residual = residual if added is None else None
+            activation = NONE if joined else activation
         if residual is not None:  # the norm's recipe would not hear of a `+=`
             x = self.combine(x if state.recipes is None else x.clone(), residual)
-        return activated(x, activation, slopes) if activation else x
+        return activated(x, activation, _per_channel(slopes, x)) if activation else x
 
     def _note(self, has_add: bool, activation: int) -> None:
         if self.owner is not None:
             note(self.owner, PATTERNS[has_add][activation])
 
 
-def _per_channel(slopes: Tensor | float, channels: int, x: Tensor) -> Tensor:
+def _as_channels_last(x: Tensor) -> Tensor:
+    """Its gradient goes back contiguous, as torch's convolution would have given it."""
+    converted = x.contiguous(memory_format=torch.channels_last)
+    if converted is not x and converted.requires_grad:
+        converted.register_hook(lambda grad: None if grad is None else grad.contiguous())
+    return converted
+
+
+def _per_channel(slopes: Tensor | float | None, x: Tensor) -> Any:
     if isinstance(slopes, Tensor):
-        return dense_float(slopes if len(slopes) == channels else slopes.expand(channels))
-    return torch.full((channels,), slopes, dtype=torch.float32, device=x.device)
+        return dense_float(slopes.expand(x.shape[1]))
+    return None if slopes is None else x.new_full((x.shape[1],), slopes, dtype=torch.float32)

@@ -55,11 +55,8 @@ def norms_of(
 
 def owners_of(norm: nn.Module) -> list[Any]:
     """What a call may have noted a norm's outcome by."""
-    return [
-        owner
-        for owner in (*norm.modules(), getattr(norm, "running_mean", None))
-        if owner is not None
-    ]
+    mean = getattr(norm, "running_mean", None)
+    return [*norm.modules()] if mean is None else [*norm.modules(), mean]
 
 
 def outcome_of(norm: nn.Module) -> str:
@@ -89,11 +86,8 @@ def _obstacle(norm: nn.Module, caller: nn.Module | None) -> str | None:
         return (
             why_class_must_stay(caller) or "`fuse` has not been called on the module that calls it"
         )
-    return (
-        method
-        if isinstance(method := links.rewritten(original_class(caller).forward), str)
-        else None
-    )
+    method = links.rewritten(original_class(caller).forward)
+    return method if isinstance(method, str) else None
 
 
 def report_on(model: nn.Module) -> FusionReport:

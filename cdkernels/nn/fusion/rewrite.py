@@ -151,7 +151,10 @@ class Rewriter(ast.NodeTransformer):
             and isinstance(node.ctx, ast.Load)
         ):
             return ast.copy_location(_helper("force", node), node)
-        if _is_link(node):
+        if isinstance(node, ast.Attribute) and node.attr == "__class__":
+            if isinstance(node.ctx, ast.Load):
+                return ast.copy_location(_helper("class_of", self.visit(node.value)), node)
+        elif _is_link(node):
             return ast.copy_location(_helper("settled", self._open(node)), node)
         return self.generic_visit(node)
 

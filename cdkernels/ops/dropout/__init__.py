@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cdkernels._backends import known_backend, select
+from cdkernels._internals import innermost_pack_hook
 from cdkernels.ops._fused import Launch, apply, cpu_kernel, fused_op, refuse_double_backward
 from cdkernels.ops._seeds import check_seed, draw_seed
 from cdkernels.ops._tensors import (
@@ -143,8 +144,10 @@ def domain_guided_dropout(
         check_options(mode, temperature, convention)
         temperature = min(max(temperature, 1e-37), 1e37)  # in float32, both limits hold already
     mask, rescale = MASKS[mode, convention, bool(training)]
-    if seed is None and type(x) is type(domains) is Tensor and known_backend(x, True) == "cpu":
-        # See Note [Small dropout], csrc/dropout/op.cpp.
+    # See Note [Small dropout], csrc/dropout/op.cpp. A checkpoint's hook may raise, and C++ would not
+    # pass that on.
+    is_plain = type(x) is type(scores) is type(domains) is Tensor and seed is None
+    if is_plain and known_backend(x, True) == "cpu" and innermost_pack_hook() is None:
         out = cpu_kernel("drop_if_small")(x, scores, domains, mask, temperature, rescale)
         if out is not None:
             return out

@@ -79,14 +79,17 @@ def normalize_domains(
 
 
 def track(
-    running: Sequence[Tensor | None], count: Tensor, statistics: Tensor, momentum: float | None
+    running: Sequence[Tensor | None], count: Any, statistics: Tensor, momentum: float | None
 ) -> None:
     """Counts a batch, and moves one domain's running mean and variance toward its `statistics`.
 
     Without a momentum they become the average over all batches. torch's batch norm saves these
     buffers for backward, so an update that autograd could see would make that backward raise.
     """
-    count.add_(1)
+    if count is not None:
+        count.add_(1)
+    elif momentum is None:
+        return
     for buffer, batch in zip(running, statistics.unbind(), strict=True):
         if buffer is None:
             continue

@@ -54,7 +54,30 @@ class ViewsInBackward(torch.autograd.Function):
         return (flattened(ctx.saved_tensors[0]) * grad.view(4, -1)).view_as(grad)
 
 
+class ViewsItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y):
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return flattened(grad).view_as(grad)
+
+
+def masked(model, y):
+    return model.second(nn.functional.dropout(model.second(y)))
+
+
+def checkpointed(model, y, **options):
+    """`fuse` rewrites no call in here."""
+    return checkpoint(masked, model, y, **options)
+
+
 STEPS = {
+    "a mask in a checkpoint": partial(checkpointed, use_reentrant=False),
+    "a mask in a reentrant checkpoint": partial(checkpointed, use_reentrant=True),
+    "a permuted map": lambda m, y: m.second(y.reshape(4, 5, 6, 8).permute(0, 3, 2, 1)),
+    "vmap": lambda m, y: torch.vmap(lambda rows: rows @ rows.T)(y.flatten(2)),
     "an autograd function": lambda m, y: m.second(ViewsInBackward.apply(y)),
     "TorchScript": "script",
     "torch.compile": "compile",
@@ -100,3 +123,45 @@ def test_nothing_is_converted_between_links(monkeypatch):
     )
     out = model(X)
     assert restored == [out.shape]
+
+
+scripted_mish = torch.jit.CompilationUnit(
+    "def mish(x):\n  return x * x.exp().log1p().tanh()\n"
+).mish
+
+
+class Mish(nn.Module):
+    def forward(self, x):
+        return scripted_mish(x)
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class ChecksPoints(Between):
+    def forward(self, x):
+        return checkpoint(masked, self, self.first(x), use_reentrant=True)
+
+
+MODELS = {
+    "a layer that calls TorchScript": lambda: nn.Sequential(stage(3), Mish(), Calls(flattened)),
+    "a gradient from torch's convolution": lambda: nn.Sequential(
+        stage(3), Calls(ViewsItsGradient.apply), nn.Conv2d(8, 8, 1, groups=2), nn.BatchNorm2d(8)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_code_that_no_mode_follows_gets_contiguous_maps(name):
+    assert_all_near(*(results(model, X) for model in twins(MODELS[name]())), 1e-4)
+
+
+def test_a_checkpoint_under_other_hooks_runs_again_on_the_same_layout():
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
+        assert_all_near(*(results(model, X) for model in twins(ChecksPoints(None))), 1e-4)

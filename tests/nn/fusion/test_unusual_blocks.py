@@ -1,6 +1,7 @@
 """Blocks and uses that are rare, and that a fused model must get right all the same."""
 
 import copy
+import ctypes
 import dataclasses
 import weakref
 
@@ -16,6 +17,7 @@ from torchvision.models import resnet18
 from torchvision.ops import FrozenBatchNorm2d
 
 import cdkernels
+from cdkernels._internals import written_arguments
 from cdkernels.nn.fusion.inference import Workspace
 
 X = torch.randn(4, 8, 6, 5, generator=torch.Generator().manual_seed(0))
@@ -216,3 +218,121 @@ def test_an_example_may_be_a_container_that_the_model_changes(monkeypatch):
     )
     with pytest.raises(RuntimeError, match="in inference, output 0 differs"):
         cdkernels.fuse(model, example=batch)
+
+
+class DoublesUnseen(torch.autograd.Function):
+    """Writes as an extension's kernel does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        doubled = x * 2
+        ctypes.memmove(x.data_ptr(), doubled.data_ptr(), x.nbytes)
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+class CallsAnExtension(Layers):
+    def forward(self, x):
+        return self.second(DoublesUnseen.apply(self.bn(self.first(x))))
+
+
+class ScalesByAnExpandedVector(Layers):
+    def forward(self, x):
+        y = self.first(x.repeat(8, 1, 1, 1)).contiguous(memory_format=torch.channels_last)
+        return self.second(self.bn.running_var.view(8, 1, 1).expand(y.shape[1:]) * y)
+
+
+class SwapsItsWeight(Layers):
+    def forward(self, x):
+        real = self.second.weight.data
+        self.second.weight.data = real.sign()
+        out = self.second(self.bn(self.first(x)))
+        self.second.weight.data = real
+        return out
+
+
+class AsksForAClass(Layers):
+    def __init__(self):
+        super().__init__()
+        self.inner = AddsInPlace()
+
+    def forward(self, x):
+        is_named = [type(self.inner) is AddsInPlace, self.inner.__class__ is AddsInPlace]
+        return self.inner(x) * (1 + sum(is_named))
+
+
+class AddsToTokens(Layers):
+    def __init__(self):
+        super().__init__(nn.BatchNorm1d)
+
+    def forward(self, x):
+        tokens = x.flatten(2).transpose(1, 2).contiguous().transpose(1, 2)
+        return (tokens + self.bn(self.first(x).flatten(2))).transpose(1, 2).view(-1, 8)
+
+
+class BroadcastsBeforeSlopes(Layers):
+    def __init__(self):
+        super().__init__()
+        self.first, self.slopes = nn.Conv2d(8, 1, 1), nn.PReLU(8)
+
+    def forward(self, x):
+        return self.slopes(x + self.first(x))
+
+
+class CountsNoBatches(AddsInPlace):
+    def __init__(self):
+        super().__init__()
+        self.bn.num_batches_tracked = None
+
+
+class AddsAnInferenceTensor(Layers):
+    def forward(self, x):
+        with torch.inference_mode():
+            added = x * 2
+        return self.second(self.bn(self.first(x)) + added)
+
+
+@pytest.mark.parametrize("save_memory", [False, True])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(CallsAnExtension, ScalesByAnExpandedVector, SwapsItsWeight, AsksForAClass),
+        *(AddsToTokens, BroadcastsBeforeSlopes, CountsNoBatches, AddsAnInferenceTensor),
+    ],
+)
+def test_a_rare_block_gives_eagers_results(kind, save_memory):
+    assert_same_function(*twins(kind(), save_memory=save_memory), X)
+
+
+class WritesUnseenWhatARecipeReads(Layers):
+    def forward(self, x):
+        y = self.first(x).contiguous()
+        return (
+            self.second(functional.interpolate(y, scale_factor=2)) + DoublesUnseen.apply(y).mean()
+        )
+
+
+def test_an_unseen_write_to_a_recipes_input_raises():
+    model = twins(WritesUnseenWhatARecipeReads(), save_memory=True)[0]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        results(model, X.to(memory_format=torch.channels_last))
+
+
+def test_a_collective_counts_as_a_write():
+    written = written_arguments(torch.ops.c10d.allreduce_.default)
+    assert (0, "tensors") in written
+
+
+class TrainsWithOptions(AddsInPlace):
+    def train(self, mode=True, freeze_norm=False):
+        super().train(mode).bn.train(mode and not freeze_norm)
+        return self
+
+
+def test_a_models_own_arguments_reach_its_train_method():
+    model = cdkernels.fuse(TrainsWithOptions()).train(True, freeze_norm=True)
+    assert (model.training, model.bn.training) == (True, False)
