@@ -310,7 +310,7 @@ def test_a_rare_block_gives_eagers_results(kind, save_memory):
 
 class WritesUnseenWhatARecipeReads(Layers):
     def forward(self, x):
-        y = self.first(x).contiguous()
+        y = self.first(x)
         return (
             self.second(functional.interpolate(y, scale_factor=2)) + DoublesUnseen.apply(y).mean()
         )

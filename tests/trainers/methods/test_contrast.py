@@ -131,3 +131,8 @@ def test_the_cluster_command_takes_cameras_and_names_from_the_data(train, tmp_pa
     )
     write_digit_files(tmp_path / "others" / "train", ["{row}.png"] * 200)
     assert "row 0 of" in failure(*command, "--data", tmp_path / "others")
+
+
+def test_a_new_run_refuses_a_pooling_that_its_network_would_ignore():
+    with pytest.raises(ValueError, match="give resnet18 for gem"):
+        ContrastSettings.for_data({}, {"recipe": "small", "arch": "resnet18_idm"})

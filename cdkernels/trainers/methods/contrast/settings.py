@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+from cdkernels._errors import InputError
 from cdkernels.data.survey import Survey
 from cdkernels.retrieval.variants import VARIANTS
 from cdkernels.trainers.options import option
@@ -54,6 +55,16 @@ class ContrastSettings(ClusteringSettings):
     @classmethod
     def suited_to(cls, data: Data, survey: Survey, given: dict[str, Any]) -> dict[str, Any]:
         return super().suited_to(data, survey, given) | auto_length(survey.count, 10, epochs=12)
+
+    @classmethod
+    def for_data(cls, data: Data, given: dict[str, Any]) -> Self:
+        settings = super().for_data(data, given)
+        if settings.arch.endswith("_idm") and settings.pooling == "gem":
+            plain = settings.arch.removesuffix("_idm")
+            raise InputError(
+                f"`arch` {settings.arch} keeps its average pooling; give {plain} for gem"
+            )
+        return settings
 
     @classmethod
     def from_recipe(cls, **given: Any) -> Self:
