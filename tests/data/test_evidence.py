@@ -118,6 +118,7 @@ def as_coco(labels):
 
 
 JSON_FORMS = {
+    "columns": lambda labels: {"paths": list(labels), "labels": list(labels.values())},
     "by image": lambda labels: labels,
     "by stem": lambda labels: {name[6:-4]: label for name, label in labels.items()},
     "objects by image": lambda labels: {name: {"pid": c, "cam": 1} for name, c in labels.items()},

@@ -99,10 +99,21 @@ def _images_among(values: Iterable[object]) -> list[str]:
     return [value for value in values if isinstance(value, str) and is_image(value)]
 
 
+def _from_columns(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """For a list of images beside an equally long one of labels."""
+    for files in node.values():
+        if isinstance(files, list) and len(_images_among(files)) == len(node["labels"]):
+            yield from (
+                {"file": f, "label": k} for f, k in zip(files, node["labels"], strict=False)
+            )
+
+
 def _entries(node: Any, key: str = "") -> Iterator[tuple[str, str, object]]:
     """(a column or "", what may name an image, its label), wherever they stand in a parsed list."""
     if isinstance(node, dict) and {"images", "annotations"} <= node.keys():
         node = list(_with_coco_images(node))
+    elif isinstance(node, dict) and isinstance(node.get("labels"), list):
+        node = list(_from_columns(node)) or node
     if isinstance(node, dict):
         named = [k for k in node if plain_word(k) in _LABEL_KEYS and isinstance(node[k], str | int)]
         for name, value in node.items():
