@@ -26,7 +26,7 @@ Comparison = Callable[[str, torch.device, torch.dtype], list[str]]
 DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 PACKAGE = Path(__file__).parent.parent
 
-_passed: set[tuple[str, str, torch.device, torch.dtype]] = set()
+_passed: set[tuple[str, int, str, torch.device, torch.dtype]] = set()
 _one_at_a_time = threading.Lock()
 _this_thread = threading.local()
 
@@ -36,9 +36,12 @@ def needs_check(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def compare_samples(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> list[str]:
-    """Takes the first sample of each function in an op's folder, and a map in both layouts."""
-    samples = importlib.import_module(f"cdkernels.ops.{op}.samples").SAMPLES
+def compare_samples(
+    op: str, variant: int, backend: str, device: torch.device, dtype: torch.dtype
+) -> list[str]:
+    """Takes the variant's first sample of each function in an op's folder, and a map in both layouts."""
+    listed = importlib.import_module(f"cdkernels.ops.{op}.samples").SAMPLES
+    samples = [sample for sample in listed if sample.variant == variant]
     problems = []
     for sample in {sample.op: sample for sample in reversed(samples)}.values():
         for layout in sample.layouts()[:-1]:
@@ -67,11 +70,13 @@ def describe_device(device: torch.device) -> str | None:
     return f"{card.name} {card.uuid} {DRIVER_VERSION.read_text()}"
 
 
-def _record_of(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> Path | None:
+def _record_of(
+    op: str, variant: int, backend: str, device: torch.device, dtype: torch.dtype
+) -> Path | None:
     """The empty file that stands for a pass."""
     if (hardware := describe_device(device)) is None:
         return None
-    key = f"{op} {backend} {dtype} {hardware} {_software_digest()}"
+    key = f"{op} {variant} {backend} {dtype} {hardware} {_software_digest()}"
     return cache_folder() / "checked" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
@@ -112,17 +117,18 @@ def check_on_first_use(
     device: torch.device,
     dtype: torch.dtype,
     compare: Comparison | None = None,
+    variant: int = 0,
 ) -> bool:
     """Raises if the op's kernels are wrong on this device. False means: ask again at the next call."""
     dtype = dtype if dtype in _backends.FUSED_DTYPES else torch.float32
-    if not needs_check(device) or (key := (op, backend, device, dtype)) in _passed:
+    if not needs_check(device) or (key := (op, variant, backend, device, dtype)) in _passed:
         return True
     if _must_wait(device):
         return False
     with _one_at_a_time:
         record = _record_of(*key)
         if key not in _passed and not (record and record.exists()):
-            compare = compare or functools.partial(compare_samples, op)
+            compare = compare or functools.partial(compare_samples, op, variant)
             with ThreadPoolExecutor(1) as thread:
                 problems = thread.submit(_compare_apart, compare, backend, device, dtype).result()
             if problems:

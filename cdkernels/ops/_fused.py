@@ -18,8 +18,8 @@ Launch = Callable[..., None]
 
 _library = torch.library.Library("cdkernels", "FRAGMENT")
 _PLAIN = Tensor, torch.nn.Parameter
-# By pass, back end, device index and dtype. A kernel enters once it has passed its first-use check.
-_launchers: dict[tuple[str, str, int, torch.dtype], Launch] = {}
+# By pass, back end, device index, dtype and variant. A kernel enters once it has been checked.
+_launchers: dict[tuple[str, str, int, torch.dtype, int], Launch] = {}
 
 
 def _launcher(package: str, name: str, backend: str) -> Launch:
@@ -44,34 +44,38 @@ def _on_device(device: torch.device, launch: Launch, *args: Any) -> None:
             launch(*args)
 
 
-def fused_op(prepare: Any = None, *, mutates: Sequence[str] = ()) -> Callable[..., Any]:
+def fused_op(
+    prepare: Any = None, *, mutates: Sequence[str] = (), variant: str | None = None
+) -> Callable[..., Any]:
     """Turns `prepare(launch, *args)` into the op `cdkernels::<name>(backend, *args)`.
 
     `prepare` makes its inputs dense, allocates the outputs and hands both to `launch`, which is
     the C++ op or the function in the package's `_triton.py` that has the same name. With a
     `launch` that does nothing it is the fake rule, so shapes and strides are stated once.
-    `@fused_op(mutates=...)` names the arguments that the kernel changes.
+    `@fused_op(mutates=...)` names the arguments that the kernel changes. `variant` names an integer
+    argument for each value of which a GPU compiles other code, so that each is checked on its first use.
     """
     if prepare is None:
-        return functools.partial(fused_op, mutates=mutates)
-    name = prepare.__name__
+        return functools.partial(fused_op, mutates=mutates, variant=variant)
+    name, signature = prepare.__name__, inspect.signature(prepare)
+    variant_at = None if variant is None else list(signature.parameters)[2:].index(variant)
 
-    def find_launcher(backend: str, first: Tensor) -> Launch:
+    def find_launcher(backend: str, first: Tensor, chosen: int) -> Launch:
         launch, op = _launcher(prepare.__module__, name, backend), prepare.__module__.split(".")[-1]
         if backend == "triton" and first.is_cuda and torch.cuda.device_count() > 1:
             launch = functools.partial(_on_device, first.device, launch)
-        if check_on_first_use(op, backend, first.device, first.dtype):
-            _launchers[name, backend, first.get_device(), first.dtype] = launch
+        if check_on_first_use(op, backend, first.device, first.dtype, variant=chosen):
+            _launchers[name, backend, first.get_device(), first.dtype, chosen] = launch
         return launch
 
     def run(backend: str, first: Tensor, *args: Any) -> Any:
-        launch = _launchers.get((name, backend, first.get_device(), first.dtype))
-        return prepare(launch or find_launcher(backend, first), first, *args)
+        chosen = 0 if variant_at is None else args[variant_at]
+        launch = _launchers.get((name, backend, first.get_device(), first.dtype, chosen))
+        return prepare(launch or find_launcher(backend, first, chosen), first, *args)
 
     def fake(backend: str, *args: Any) -> Any:
         return prepare(lambda *_: None, *args)
 
-    signature = inspect.signature(prepare)
     launch, *rest = signature.parameters.values()
     run.__signature__ = signature.replace(  # type: ignore[attr-defined]
         parameters=[launch.replace(name="backend", annotation=str), *rest]
@@ -86,8 +90,9 @@ def fused_op(prepare: Any = None, *, mutates: Sequence[str] = ()) -> Callable[..
         # The dispatcher's way back into Python costs more than a small kernel. Only tracers need it.
         if is_dynamo_compiling() or type(first) not in _PLAIN or is_observed():
             return registered(backend, first, *args)
-        launch = _launchers.get((name, backend, first.get_device(), first.dtype))
-        return prepare(launch or find_launcher(backend, first), first, *args)
+        chosen = 0 if variant_at is None else args[variant_at]
+        launch = _launchers.get((name, backend, first.get_device(), first.dtype, chosen))
+        return prepare(launch or find_launcher(backend, first, chosen), first, *args)
 
     return call
 

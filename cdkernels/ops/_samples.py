@@ -26,7 +26,8 @@ class Sample:
     `build` makes its keyword arguments, in float32 on the CPU. Those in `activations` take the
     dtype and layout under test. `oracle` stands in for the op in float64 where the reference alone
     cannot give the expected values, as with random draws. `model_sized` marks a shape from a real
-    network: too large for the interpreter, but compiled ahead of time.
+    network: too large for the interpreter, but compiled ahead of time. `variant` is the value of the
+    argument by which the op's GPU kernels are compiled apart; see `fused_op`.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Sample:
     differentiable: tuple[str, ...] = ()
     oracle: Callable[..., Any] | None = None
     model_sized: bool = False
+    variant: int = 0
     cpu_only: bool = False  # on the GPU back ends the op calls torch
 
     def arguments(self, device: str, dtype: torch.dtype, layout: str = "contiguous") -> Arguments:

@@ -43,7 +43,7 @@ _LAYOUTS = {1: "[batch]", 2: "[source; target]", 3: "[source; target; mixed]"}
 MOMENTS = 5
 
 
-@fused_op
+@fused_op(variant="activation")
 def dsbn_forward(
     launch: Launch,
     x: Tensor,
@@ -75,7 +75,7 @@ def dsbn_forward(
     return outputs
 
 
-@fused_op(mutates=("running", "counts"))
+@fused_op(mutates=("running", "counts"), variant="activation")
 def dsbn_forward_and_track(
     launch: Launch,
     x: Tensor,
@@ -105,7 +105,7 @@ def dsbn_forward_and_track(
     return out, moments
 
 
-@fused_op
+@fused_op(variant="activation")
 def dsbn_replay(
     launch: Launch,
     x: Tensor,
@@ -120,7 +120,7 @@ def dsbn_replay(
     return out
 
 
-@fused_op
+@fused_op(variant="activation")
 def dsbn_backward(
     launch: Launch,
     grad_out: Tensor,

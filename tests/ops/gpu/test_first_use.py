@@ -51,7 +51,9 @@ def normalize(dtype=torch.float32):
     return cdkernels.FusedBatchNorm2d(4)(torch.ones(2, 4, 3, 3, dtype=dtype))
 
 
-@pytest.mark.parametrize("kernel", ["dsbn_forward", "dsbn_forward_and_track", "dsbn_backward"])
+@pytest.mark.parametrize(
+    "kernel", ["dsbn_forward", "dsbn_forward_and_track", "dsbn_replay", "dsbn_backward"]
+)
 def test_a_wrong_kernel_raises_at_every_call_from_the_first(gpu, kernel):
     gpu.wrong.add(kernel)
     for _ in range(2):
@@ -59,6 +61,17 @@ def test_a_wrong_kernel_raises_at_every_call_from_the_first(gpu, kernel):
             normalize()
     with cdkernels.backend("reference"):
         assert normalize().shape == (2, 4, 3, 3)
+
+
+@pytest.mark.parametrize(
+    "activation", ["ReLU", "ReLU6", "LeakyReLU", "PReLU", "SiLU", "Hardswish", "GELU"]
+)
+def test_each_activation_is_checked_although_the_bare_norm_has_passed(gpu, activation):
+    normalize()
+    gpu.wrong.add("dsbn_backward")
+    block = torch.nn.Sequential(torch.nn.BatchNorm2d(4), getattr(torch.nn, activation)())
+    with pytest.raises(RuntimeError, match=f"(?i){activation[-4:]}.*gradient of"):
+        cdkernels.fuse(block)(torch.randn(2, 4, 3, 3))
 
 
 def test_a_pass_is_remembered_for_its_dtype_card_and_driver(gpu):

@@ -17,17 +17,9 @@ import cdkernels
 from cdkernels import _backends, functional
 from cdkernels.ops import _fused
 from cdkernels.ops._samples import evaluate
-from cdkernels.ops.dsbn import dsbn_replay
 from cdkernels.retrieval.knn.distances import distance_block
 from support.gpu import recording_driver
 from support.layer_calls import BUILDERS
-
-
-def replays():
-    x = torch.empty(48, 512, 16, 8)
-    for maps in (x, x.to(torch.bfloat16, memory_format=torch.channels_last)):
-        for residual in (None, maps):
-            dsbn_replay("triton", maps, torch.empty(5, 3, 512), residual, 1)
 
 
 def sample_calls(folder, dtypes, layouts):
@@ -37,8 +29,6 @@ def sample_calls(folder, dtypes, layouts):
         for screening in (False, True):
             yield f"screening={screening}", functools.partial(distance_block, x, x, x[0], screening)
         return
-    if folder == "dsbn":
-        yield "replay", replays
     for sample in importlib.import_module(f"cdkernels.ops.{folder}.samples").SAMPLES:
         for dtype in dtypes if sample.model_sized else ():
             for layout in layouts:
