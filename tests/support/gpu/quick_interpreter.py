@@ -2,12 +2,45 @@
 
 import dataclasses
 
+from triton.language import core
 from triton.runtime import interpreter
 
 
 def install():
     _patch_the_language_once()
     _skip_unread_overflow_checks()
+    _describe_each_type_once()
+
+
+def _describe_each_type_once():
+    """Each operation builds its types and shapes anew, although they never change."""
+    numpy_dtypes, block_types, tensors = {}, {}, {}
+    find_dtype, init_block_type, init_tensor = (
+        interpreter._get_np_dtype,
+        core.block_type.__init__,
+        core.tensor.__init__,
+    )
+
+    def numpy_dtype(kind):
+        if kind.name not in numpy_dtypes:
+            numpy_dtypes[kind.name] = find_dtype(kind)
+        return numpy_dtypes[kind.name]
+
+    def block_type(self, element_ty, shape):
+        key = element_ty.name, *(getattr(side, "value", side) for side in shape)
+        if key not in block_types:
+            init_block_type(self, element_ty, shape)
+            block_types[key] = dict(vars(self))
+        vars(self).update(block_types[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            init_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    interpreter._get_np_dtype = numpy_dtype
+    core.block_type.__init__, core.tensor.__init__ = block_type, tensor
 
 
 def _skip_unread_overflow_checks():
