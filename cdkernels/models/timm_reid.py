@@ -7,12 +7,11 @@ from torch import Tensor, nn
 
 from cdkernels._errors import InputError
 from cdkernels.models.reid import ReidNetwork
-from cdkernels.models.trunks.timm_models import Probe
+from cdkernels.models.trunks.timm_models import Probe, run_on_blank_images
 from cdkernels.nn.dsbn.convert import convert_dsbn, convert_dsbn_idm
 from cdkernels.nn.idm import IDM
 
 
-@torch.no_grad()
 def _check_can_mix_after(layer: str, trunk: nn.Module, probe: Probe) -> None:
     """IDM adds rows to the layer's output. A trial with one more row finds a shortcut around it."""
     if not probe.gives_features(layer):
@@ -24,13 +23,12 @@ def _check_can_mix_after(layer: str, trunk: nn.Module, probe: Probe) -> None:
     mixing = trunk.get_submodule(layer)
     with mixing.register_forward_hook(lambda _, __, out: torch.cat([out, out[:1]])):
         try:
-            trunk.eval()(torch.zeros(2, 3, *probe.size))
+            run_on_blank_images(trunk, probe.size)
         except RuntimeError as error:
             raise InputError(
                 f"`layer` {layer}: a shortcut passes around it, so the mixed rows have no partner; "
                 "name a whole block"
             ) from error
-    trunk.train()
 
 
 class TimmNetwork(ReidNetwork):

@@ -13,6 +13,8 @@ from support.runs import checkpoint, failure, result, write_classes, write_digit
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cdkernels
+from cdkernels import _backends
+from cdkernels.models.catalogue import create
 from cdkernels.models.trunks.timm_models import probed_trunk
 
 QUICK = "--epochs 1 --iters 1 --batch-size 4 --device cpu --workers 0 --no-tensorboard"
@@ -50,6 +52,14 @@ def assert_normalised(tmp_path, mean, std):
     with FirstConvolution() as seen:
         cdkernels.load(tmp_path / "run", device="cpu").embed(tmp_path / "flat.png")
     np.testing.assert_allclose(seen.pixel, (np.divide(colour, 255) - mean) / std, atol=1e-3)
+
+
+def test_a_timm_model_is_built_on_the_host_while_a_gpu_back_end_is_forced(monkeypatch):
+    with cdkernels.backend("triton"):
+        monkeypatch.setattr(_backends, "INTERPRETED", False)  # as on a GPU, it refuses CPU tensors
+        monkeypatch.setattr(_backends, "_resolved", {})
+        network = create("timm/test_resnet", 3, layer="layer1")
+    assert all(module.training for module in network.modules())
 
 
 def test_a_timm_model_gets_its_own_mean_and_std(tmp_path):

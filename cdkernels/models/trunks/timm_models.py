@@ -11,6 +11,7 @@ import torch
 from timm.layers import BatchNormAct2d
 from torch import nn
 
+from cdkernels._backends import backend
 from cdkernels._errors import InputError, suggestion
 from cdkernels.models.backbones import Weights
 from cdkernels.models.weights import load_weights, prefixes_of, the_one_trunk, under
@@ -120,7 +121,13 @@ def _output_widths(layer: nn.Module) -> set[int]:
     return {len(m.weight) for m in layer.modules() if isinstance(m, nn.Conv2d | nn.Linear)}
 
 
-@torch.no_grad()
+def run_on_blank_images(trunk: nn.Module, size: tuple[int, int]) -> None:
+    """A trunk is built on the host, where a GPU back end that a run has forced cannot serve."""
+    with torch.no_grad(), backend("reference"):
+        trunk.eval()(torch.zeros(PROBE_ROWS, 3, *size))
+    trunk.train()
+
+
 def _probe(trunk: Any, size: tuple[int, int]) -> Probe:
     shapes: dict[str, tuple[int, ...]] = {}
     names = {module: name for name, module in trunk.named_modules()}
@@ -129,10 +136,9 @@ def _probe(trunk: Any, size: tuple[int, int]) -> Probe:
         shapes[names[module]] = tuple(getattr(output, "shape", ()))
 
     hooks = [module.register_forward_hook(record) for module in names]
-    trunk.eval()(torch.zeros(PROBE_ROWS, 3, *size))
+    run_on_blank_images(trunk, size)
     for hook in hooks:
         hook.remove()
-    trunk.train()
     stages = {info["module"]: info["num_chs"] for info in getattr(trunk, "feature_info", [])}
     widths = {
         name: {stages[name]} if name in stages else _output_widths(module)
