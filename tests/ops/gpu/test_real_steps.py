@@ -13,11 +13,11 @@ TERMS = "loss", "ce", "triplet", "xbm", "bridge_prob", "bridge_feat", "diversity
 
 @pytest.fixture
 def command(tmp_path):
-    """The interpreter is a thousand times slower than a device, so it gets a few of the images."""
-    ward = unpack_ward(tmp_path, every=1 if GPU else 40)
-    flags = "--warmup-iters 0 --epochs 2 --iters 1 --use-xbm --lr 3.5e-4 --no-tensorboard"
+    """Rounding can move a cluster's edge, and with it a batch. Few images and a low rate prevent that."""
+    ward = unpack_ward(tmp_path, every=40)
+    flags = "--recipe small --warmup-iters 0 --epochs 2 --iters 1 --use-xbm --lr 2e-6"
     flags += " --arch resnet18 --height 128 --width 48" if GPU else " --height 32 --width 16"
-    flags += " --batch-size 8 --k1 4 --k2 2 --min-samples 2"
+    flags += " --batch-size 8 --k1 4 --k2 2 --min-samples 2 --no-tensorboard"
     return "train", "idm", "--source", ward, "--target", ward, *flags.split()
 
 
