@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
-from support import assert_all_near, assert_near
+from support import GPU, assert_all_near, assert_near
 from support import pasted_blocks as blocks
 from support.fusing import assert_same_function, count_fused_calls, results, twins
 from torch import nn
@@ -96,11 +96,13 @@ def test_a_copy_is_fused_and_runs_its_own_layers(pair, duplicate):
 
 
 def test_autocast_and_data_parallel(pair):
-    with torch.autocast("cpu", torch.bfloat16):
-        got, want = (nn.DataParallel(model)(X).cpu() for model in pair)
+    x = X.to("cuda" if GPU else "cpu")
+    wrapped = [nn.DataParallel(model.to(x.device), [0]) for model in pair]
+    with torch.autocast(x.device.type, torch.bfloat16):
+        got, want = (model(x) for model in wrapped)
     assert got.dtype == want.dtype
     # Each side is held to the float32 result, from which bfloat16's rounding moves both.
-    exact = copy.deepcopy(pair[1])(X).detach()
+    exact = copy.deepcopy(pair[1])(x).detach()
     assert (got - exact).norm() < 1.5 * (want - exact).norm()
 
 

@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cdkernels
+from cdkernels.inference.cudnn import repeatable_convolutions
 from cdkernels.ops import _recipes
 
 install_module = importlib.import_module("cdkernels.nn.fusion.install")
@@ -55,7 +56,8 @@ def test_gradients_are_the_same_bit_for_bit(dtype, layout, variant, fused):
         cdkernels.convert_dsbn(model)
         model[1].group_size = model[4].bn2.group_size = 3
     x = images(fused.device).to(memory_format=layout)
-    with torch.autocast(fused.device, dtype, enabled=dtype != torch.float32):
+    autocast = torch.autocast(fused.device, dtype, enabled=dtype != torch.float32)
+    with repeatable_convolutions(), autocast:
         assert_identical(*(results(twin, x) for twin in saving_and_not(model)))
 
 

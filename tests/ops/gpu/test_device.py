@@ -8,7 +8,9 @@ import cdkernels
 from cdkernels import _backends
 from cdkernels.ops._samples import evaluate
 
-every_op = pytest.mark.parametrize("sample", FIRST_SAMPLES, ids=lambda sample: sample.name)
+# A GPU's convolutions are cuDNN's, whose gradients need not repeat.
+SAMPLES = [sample for sample in FIRST_SAMPLES if not sample.cpu_only]
+every_op = pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
 
 
 def skip_without(backend):
