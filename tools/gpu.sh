@@ -40,7 +40,7 @@ sanitize() {
 }
 
 step build env TORCH_CUDA_ARCH_LIST="$architecture" "$python" setup.py -q build_ext --inplace || exit
-trainers=(tests/{trainers,inference,test_examples.py,test_release.py,ops/gpu/test_real_steps.py})
+trainers=(tests/{trainers,inference,data/test_store.py,test_examples.py,test_release.py,ops/gpu/test_real_steps.py})
 without_gpu=(tests/{data,ops/test_raw_ops.py,ops/gpu/test_{cuda_sources,triton_compile}.py,models/test_weight_files.py})
 case $part in
 kernels)
