@@ -13,10 +13,15 @@ TERMS = "loss", "ce", "triplet", "xbm", "bridge_prob", "bridge_feat", "diversity
 
 @pytest.fixture
 def command(tmp_path):
-    """Rounding can move a cluster's edge, and with it a batch. Few images and a low rate prevent that."""
+    """Rounding can move a cluster's edge, and with it a batch. So the images are few, and a ResNet,
+    which spreads rounding faster, gets a low rate."""
     ward = unpack_ward(tmp_path, every=40)
-    flags = "--recipe small --warmup-iters 0 --epochs 2 --iters 1 --use-xbm --lr 2e-6"
-    flags += " --arch resnet18 --height 128 --width 48" if GPU else " --height 32 --width 16"
+    flags = "--recipe small --warmup-iters 0 --epochs 2 --iters 1 --use-xbm"
+    flags += (
+        " --arch resnet18 --height 128 --width 48 --lr 2e-6"
+        if GPU
+        else " --height 32 --width 16 --lr 3.5e-4"
+    )
     flags += " --batch-size 8 --k1 4 --k2 2 --min-samples 2 --no-tensorboard"
     return "train", "idm", "--source", ward, "--target", ward, *flags.split()
 
