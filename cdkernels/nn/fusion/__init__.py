@@ -77,8 +77,9 @@ def fuse(
     Args:
         model: Any module. Fusing it again replaces the earlier options.
         save_memory: Keep for backward the outputs of convolutions, matrix products and attention, and
-            compute the rest again from them. Gradients are the same bit for bit. Under
-            `torch.compile` and inside a checkpoint it saves nothing, and warns once.
+            compute the rest again from them. Gradients are the same bit for bit wherever torch's
+            own ops repeat theirs. Under `torch.compile` and inside a checkpoint it saves nothing, and
+            warns once.
         frozen: Your word that the weights will not change. They are then folded and packed once, at
             the first call. The model is put in eval mode, computes no gradients, and refuses to train.
             Without this, every call reads the live weights.
