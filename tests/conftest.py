@@ -21,6 +21,8 @@ elif not torch.cuda.is_available():
 # Layers are compared in true float32. A trainer sets this itself, so that a run in this process and
 # one in a subprocess are alike.
 torch.backends.cudnn.allow_tf32 = False
+# Imports, tracing and Triton's interpreter make millions of objects, and few of them are garbage.
+gc.set_threshold(100_000)
 
 from support import TARGETS  # noqa: E402
 
