@@ -140,5 +140,6 @@ SAMPLES = [
     _sample(
         "block-replayed", 16, 512, 16, 8, domains=1, residual=True, replays=True, model_sized=True
     ),
+    _sample("inner-replayed", 16, 512, 16, 8, domains=1, replays=True, model_sized=True),
     _sample("neck", 192, 2048, activation=NONE, group_size=16, model_sized=True),
 ]
