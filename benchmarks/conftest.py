@@ -11,7 +11,7 @@ import statistics
 import pytest
 import results
 import torch
-from harness import DEVICE, OURS, peak_bytes
+from harness import DEVICE, OURS, busy_seconds, flush_gpu_cache, peak_bytes
 
 from cdkernels._timing import timed_rounds
 
@@ -51,8 +51,10 @@ def device():
 def record(benchmark, request):
     """Adds rows from each contender's seconds, one value for each round."""
 
-    def add(samples, peaks=None, note=""):
+    def add(samples, peaks=None, note="", busy=None):
+        busy = busy or {}
         floor = statistics.median(samples.pop("floor")) if "floor" in samples else None
+        floor = busy.get("floor", floor)
         op, _, shape = request.node.name.removeprefix("test_").removesuffix("]").partition("[")
         for contender, seconds in samples.items():
             # pytest-benchmark times one function in a test. To interleave several, we time them
@@ -63,6 +65,7 @@ def record(benchmark, request):
             row.group = f"{op} {shape}".strip()
             row.extra_info = {"op": op, "shape": shape, "contender": contender, "note": note}
             row.extra_info |= {"floor_seconds": floor, "peak_bytes": (peaks or {}).get(contender)}
+            row.extra_info |= {"busy_seconds": busy[contender]} if busy else {}
             stats = row._make_stats(1)
             for value in seconds:
                 stats.update(value)
@@ -73,11 +76,6 @@ def record(benchmark, request):
 
     benchmark._mode = "rows"  # the fixture itself stays unused, and would warn of that
     return add
-
-
-@functools.cache
-def _larger_than_a_gpus_cache():
-    return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
 
 
 @pytest.fixture
@@ -95,24 +93,22 @@ def compare(benchmark, record):
             if lead_in:
                 contender()
             if device == "cuda":
-                _larger_than_a_gpus_cache().zero_()
+                flush_gpu_cache()
 
         if benchmark.disabled:
             return
+        if device == "cuda" and warm_up:  # such calls are short there, and the host's time varies
+            rounds *= 3
         samples = timed_rounds(
             contenders, rounds, warm_up, before if lead_in or device == "cuda" else None
         )
         baselines = [name for name in samples if results.is_baseline(name)]
         best = sorted(baselines, key=lambda name: statistics.median(samples[name]))[:1]
-        record(
-            samples,
-            {
-                name: peak_bytes(contenders[name], device)
-                for name in (OURS, *best)
-                if measures_memory
-            },
-            note,
-        )
+        measured = (OURS, *best) if measures_memory else ()
+        peaks = {name: peak_bytes(contenders[name], device) for name in measured}
+        is_short_on_gpu = device == "cuda" and min(samples[OURS]) < 0.25
+        busy = {name: busy_seconds(call) for name, call in contenders.items() if is_short_on_gpu}
+        record(samples, peaks, note, busy)
 
     return run
 

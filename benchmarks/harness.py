@@ -1,7 +1,9 @@
 """Builds the contenders of a benchmark and measures their memory."""
 
 import ctypes
+import functools
 import re
+import statistics
 from pathlib import Path
 
 import pytest
@@ -82,17 +84,31 @@ def assert_same_results(contenders, tolerance=1e-4, against="eager"):
             assert error <= tolerance, name
 
 
-def busy_seconds(function, calls=5):
-    """The time per call in which the GPU runs a kernel or a copy. The rest is the host's."""
-    for _ in range(3):
-        function()
+@functools.cache
+def _larger_than_a_gpus_cache():
+    return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+
+
+def flush_gpu_cache():
+    _larger_than_a_gpus_cache().zero_()
     torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(calls):
+
+
+def busy_seconds(function, calls=3):
+    """The time in which the GPU runs a call's kernels and copies. For the rest, it waits for the host."""
+
+    def one_call():
+        flush_gpu_cache()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             function()
-        torch.cuda.synchronize()
-    on_device = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    return sum(event.time_range.elapsed_us() for event in on_device) / calls / 1e6
+            torch.cuda.synchronize()
+        events = (
+            profile.profiler.kineto_results.events()
+        )  # `events()` takes seconds to build a tree
+        on_device = (e for e in events if e.device_type() == torch.autograd.DeviceType.CUDA)
+        return sum(e.duration_ns() for e in on_device if not e.is_user_annotation()) / 1e9
+
+    return statistics.median(one_call() for _ in range(calls))
 
 
 def _status_bytes(field):

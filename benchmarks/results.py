@@ -66,15 +66,18 @@ def _line(op, shape, case):
     others = [info for info in case.values() if info is not ours and info is not best]
     peaks = [info["peak_bytes"] for info in (ours, best) if info and info["peak_bytes"] is not None]
     ratios = [f"{info['contender']} {times(info['seconds'] / ours['seconds'])}" for info in others]
+    # On a GPU, the floor and this column count the kernels alone, without the waits for the host.
+    rivals = [info.get("busy_seconds") for name, info in case.items() if is_baseline(name)]
+    busy = [ours["busy_seconds"], *sorted(rivals)[:1]] if "busy_seconds" in ours else []
+    share = (ours["floor_seconds"] or 0) / ours.get("busy_seconds", ours["seconds"])
     return {
         "Op": op,
         "Shape": shape,
         "Time": duration(ours["seconds"]),
         "Speed-up": times(best["seconds"] / ours["seconds"]) if best else "",
         "Over": best["contender"] if best else "",
-        "Share of floor": f"{ours['floor_seconds'] / ours['seconds']:.0%}"
-        if ours["floor_seconds"]
-        else "",
+        "GPU busy": " vs ".join(map(duration, busy)),
+        "Share of floor": f"{share:.0%}" if share else "",
         "MiB": " vs ".join(f"{peak / 2**20:.0f}" for peak in peaks),
         "Others' times, over ours": "; ".join(filter(None, [*ratios, ours["note"]])),
     }

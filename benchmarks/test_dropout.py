@@ -46,5 +46,5 @@ def test_guided_dropout(compare, device, shape):
         assert torch.equal(out, grad)
         assert abs(out.mean() - layer.scores.sigmoid()[domains].mean()) < 0.02
     empty = forward_backward(lambda: Empty.apply(x), [x], upstream)
-    floor = empty if rows == 64 else copy_of(4 * x.nbytes, device)
+    floor = empty if rows == 64 and device == "cpu" else copy_of(4 * x.nbytes, device)
     compare(contenders | {"floor": floor}, device, rounds=15)

@@ -9,13 +9,14 @@ import pytest
 import timm
 import torch
 import torchvision
-from harness import LAYOUTS, OURS, headline, skip_unless_native
+from harness import DEVICE, LAYOUTS, OURS, headline, skip_unless_native
 from support.live_memory import activation_bytes
 
 import cdkernels
 
 MODELS = ["resnet50", "resnext50_32x4d", "mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0"]
 MODELS += ["densenet121", "convnext_tiny", "swin_t", "timm/vit_small_patch16_224"]
+WARM_UP = 2 if DEVICE == "cuda" else 0  # on a CPU a step takes seconds, and the check has run one
 
 
 def build(name, device):
@@ -63,7 +64,7 @@ def test_fused_step(compare, device, name):
     steps["cdkernels, save_memory"] = stepper(saving, images)
     ours, eagers = (activation_bytes(model, images) for model in (saving, plain))
     note = f"save_memory holds {ours[0] / eagers[0]:.3f}, with a peak of {ours[1] / eagers[1]:.3f}"
-    compare(steps, device, rounds=3, warm_up=0, note=note, measures_memory=False)
+    compare(steps, device, rounds=3, warm_up=WARM_UP, note=note, measures_memory=False)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -76,4 +77,4 @@ def test_fused_step_of_32(compare, device, name, dtype):
         compiled = torch.compile(plain.to(memory_format=torch.channels_last), dynamic=False)
         steps["compiled"] = stepper(compiled, images.to(memory_format=torch.channels_last))
         steps["compiled"]()
-    compare(steps, device, rounds=5, warm_up=0, measures_memory=False)
+    compare(steps, device, rounds=5, warm_up=WARM_UP, measures_memory=False)

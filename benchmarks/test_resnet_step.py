@@ -3,7 +3,7 @@ import copy
 import plain_idm
 import pytest
 import torch
-from harness import OURS, busy_seconds, skip_unless_native
+from harness import OURS, skip_unless_native
 
 import cdkernels
 from cdkernels.models.catalogue import create
@@ -58,8 +58,4 @@ def test_resnet50_step(compare, device, pairs, dtype):
     want, *others = (step() for step in contenders.values())
     for loss in others:
         torch.testing.assert_close(loss, want, rtol=2e-3 if dtype == "float32" else 5e-2, atol=0)
-    if device == "cpu":
-        compare(contenders, device, rounds=3, warm_up=0, lead_in=True)
-        return
-    busy = ", ".join(f"{name} {1e3 * busy_seconds(step):.1f}" for name, step in contenders.items())
-    compare(contenders, device, rounds=9, warm_up=3, note=f"device busy, ms: {busy}")
+    compare(contenders, device, rounds=3, warm_up=3 * (device == "cuda"), lead_in=device == "cpu")
