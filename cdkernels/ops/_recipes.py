@@ -220,6 +220,13 @@ class Recipes(_internals.DispatchMode):
         if contents and contents.readers and contents.version == version_of(contents.tensor):
             contents.hold(_copy_of_storage(contents.tensor))
 
+    def leave_behind(self, tensor: Tensor) -> None:
+        """The tensor is about to move to another storage, so its later writes do not reach this one."""
+        contents = self._held.get(id(tensor.untyped_storage()))
+        if contents and contents.version == version_of(contents.tensor):
+            with _internals.without_dispatch_modes():
+                self._hold(contents, contents.tensor.data)  # `.data` has a version of its own
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         (is_cheap, written, is_norm), kwargs = _facts(op), kwargs or {}
         if is_cheap := is_cheap and torch.is_grad_enabled() and current_recipes() is self:

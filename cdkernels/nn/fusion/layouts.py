@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from cdkernels._internals import SetAside, innermost_pack_hook
-from cdkernels.ops._recipes import is_strided
+from cdkernels.ops._recipes import current_recipes, is_strided
 
 _ATTRIBUTES = "shape ndim dtype device requires_grad is_cpu is_cuda is_nested layout"
 _QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()} | {
@@ -76,7 +76,10 @@ class Layouts(TorchFunctionMode):
     def _restore(self, x: Tensor) -> None:
         if self.is_marked(x):
             with torch.inference_mode(x.is_inference()):
-                x.data = x.detach().clone(memory_format=torch.contiguous_format)
+                restored = x.detach().clone(memory_format=torch.contiguous_format)
+                if (recipes := current_recipes()) is not None:
+                    recipes.leave_behind(x)
+                x.data = restored
 
     def restore_all(self, *others: Any) -> None:
         """Autograd holds aliases, so the tensors that are alive are those that a user may see."""

@@ -310,14 +310,14 @@ def random_lines(rng):
     return [
         *start,
         *(line() for _ in range(rng.randint(3, 8))),
-        rng.choice(["return a", "return a - b"]),
+        rng.choice(["return a", "return a - 0.3 * b"]),  # no line can make these two cancel
     ]
 
 
 @pytest.mark.parametrize("seed", [0, *map(sweep, range(1, 30))])
 def test_random_blocks(seed, tmp_path):
     rng, compared, fused = random.Random(seed), 0, 0
-    for index in range(50):
+    for index in range(100 if seed else 50):
         lines = random_lines(rng)
         model, plain = twins(imported(tmp_path / f"b{index}.py", lines)(), save_memory=index % 2)
         for flag in (True, False):

@@ -187,6 +187,19 @@ def test_an_output_that_changes_before_it_is_saved_is_kept():
     assert_identical(*(results(twin, x) for twin in saving_and_not(nn.Sequential(*layers))))
 
 
+class ChangesWhatAnUnusedBranchSaved(blocks.Block):
+    def forward(self, x):
+        out = self.conv1(x)
+        unused = self.conv2(out)
+        return out.view(len(x), -1).relu_(), unused.sum().detach()
+
+
+def test_a_map_that_is_viewed_and_then_changed_in_place():
+    x = images()
+    twins = saving_and_not(ChangesWhatAnUnusedBranchSaved())
+    assert_identical(*(results(twin, x, lambda x, twin=twin: twin(x)[0]) for twin in twins))
+
+
 def test_a_pool_whose_size_is_a_numpy_integer():
     layers = blocks.conv(), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(np.int64(2)), blocks.conv()
     x = images()
