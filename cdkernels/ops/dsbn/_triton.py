@@ -404,6 +404,7 @@ def _grid(shape: Sequence[int], contiguous: bool, domains: int, parts: int, merg
         "groups": parts // domains,
     }
     numbers |= {"BLOCK_C": block_c, "BLOCK_P": block_p, "num_warps": WARPS}
+    numbers["maxnreg"] = 128  # left to itself, ptxas may stop at 80 registers and spill
     partial_size = 0 if len(phases) == 1 else 2 * parts * spans * c
     return _Grid(columns * spans, numbers, phases, partial_size, block_s)
 

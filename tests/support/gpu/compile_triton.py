@@ -24,7 +24,7 @@ from support.layer_calls import BUILDERS
 
 def sample_calls(folder, dtypes, layouts):
     """(description, function) for each way in which a folder's kernels meet a real model."""
-    if folder == "retrieval":
+    if folder == "knn":
         x = torch.zeros(100, 2048)
         for screening in (False, True):
             yield f"screening={screening}", functools.partial(distance_block, x, x, x[0], screening)
