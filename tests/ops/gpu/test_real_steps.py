@@ -8,7 +8,8 @@ import pytest
 from support import GPU, ROOT, compiling_environment, sweep, unpack_ward
 from support.runs import history, result, write_classes
 
-METHODS = "idm", "cluster-contrast", "dgd", "agra"
+EPOCHS = {"idm": 2, "cluster-contrast": 2, "dgd": 4, "agra": 3}  # of all its stages, by method
+IDM_TERMS = {"ce", "triplet", "xbm", "bridge_prob", "bridge_feat", "diversity", "clusters", "mAP"}
 CLUSTERING = "--k1 4 --k2 2 --min-samples 2"
 
 
@@ -35,18 +36,20 @@ def command_of(method, folder):
 
 @pytest.mark.parametrize(
     ("method", "backend"),
-    [(method, "triton") for method in METHODS]
+    [(method, "triton") for method in EPOCHS]
     if GPU
-    else [sweep("idm", "triton"), *(sweep(method, "cpu") for method in METHODS)],
+    else [sweep("idm", "triton"), *(sweep(method, "cpu") for method in EPOCHS)],
 )
 def test_steps_agree_with_the_reference(method, backend, tmp_path):
     command = command_of(method, tmp_path)
     for name in (backend, "reference"):
         result(*command, "--backend", name, "--out", tmp_path / name)
     fused, reference = history(tmp_path / backend), history(tmp_path / "reference")
-    assert sum("loss" in record for record in fused) >= 2
+    assert len(fused) == EPOCHS[method]
+    required = {"loss", *IDM_TERMS} if method == "idm" else {"loss"}
     for got, want in zip(fused, reference, strict=True):
-        for term in (name for name, value in want.items() if isinstance(value, int | float)):
+        numbers = {name for name, value in want.items() if isinstance(value, int | float)}
+        for term in required | numbers:
             assert got[term] == pytest.approx(want[term], rel=1e-3, abs=1e-5), term
 
 
