@@ -102,9 +102,8 @@ def busy_seconds(function, calls=3):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             function()
             torch.cuda.synchronize()
-        events = (
-            profile.profiler.kineto_results.events()
-        )  # `events()` takes seconds to build a tree
+        # These are the raw events. `profile.events()` would first build a tree of them.
+        events = profile.profiler.kineto_results.events()
         on_device = (e for e in events if e.device_type() == torch.autograd.DeviceType.CUDA)
         return sum(e.duration_ns() for e in on_device if not e.is_user_annotation()) / 1e9
 
