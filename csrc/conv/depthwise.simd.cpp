@@ -107,7 +107,8 @@ CDK_LOOP void sum_line(const Planes& out, const float* line, int64_t pitch, cons
                        float* totals) {
   const int64_t channels = out.channels, width = out.width;
   for_each_vector(channels, [&](int64_t c, auto lanes) {
-    Vec sums[2][kSide] = {};
+    TileSums<2, kSide> tile;
+    auto& sums = tile.values;
     for (int64_t x = 0; x < width; x += kPixels) {
       Vec grads[kPixels];
       for (int pixel = 0; pixel < kPixels; ++pixel) {

@@ -3,7 +3,6 @@
 // in cache.
 #include <numeric>
 
-#include "common/product.h"
 #include "conv/epilogue.h"
 
 namespace cdk {
@@ -13,7 +12,7 @@ constexpr int64_t kBlockPixels = 8 * kTileRows;  // they meet each part of the f
 // About this many terms are summed in registers. Their part of the filters fits the first-level
 // cache.
 constexpr int64_t kChunk = kLanes == 16 ? 128 : 256;
-constexpr int64_t kLine = 16;  // floats
+static_assert(kStrip == kLine);
 
 bool is_pointwise(const Geometry& g) { return g.kernel == 1 && g.stride == 1 && g.padding == 0; }
 
@@ -127,7 +126,7 @@ class Operand {
   // Requests the next few lines of the pixels that follow.
   CDK_INLINE void fetch(int64_t count) {
     for (count = std::min(count, lines_), lines_ -= count; count > 0; --count) {
-      __builtin_prefetch(upcoming_ + column_, 0, 2);
+      request(upcoming_ + column_);
       if ((column_ += kLine) >= width_) column_ = 0, upcoming_ += g_.in.channels;
     }
   }
@@ -142,85 +141,55 @@ class Operand {
   const Floats copy_{kPixels * padded(kMostTerms)};
 };
 
-struct Tile {
-  const float* left;
-  int64_t left_stride, rows;
-  const float* right;
-  int64_t strip_stride, depth;
-  float* out;
-  int64_t out_stride, columns;
-  bool accumulates;
-  const float* upcoming;              // a line of it is requested with each term
-  const Epilogue* epilogue;           // null unless these are the last terms
-  int64_t first_pixel, first_column;  // for the epilogue
+// While the filters' gradient sums some pixels, each tile requests its share of those that follow.
+struct NextPixels : NoExtras {
+  CDK_INLINE void before(const Product& p, const auto& sums) const {
+    left.fetch(of_left), right.fetch(of_right);
+    sums.request_beside(p.out, p.out_stride);
+  }
+
+  Operand &left, &right;
+  int64_t of_left, of_right;
 };
 
-template <int kRows, int kVectors>
-CDK_LOOP void multiply_strips(const Tile& t) {
-  const auto for_each_sum = [](const auto& f) {
-#pragma GCC unroll 6
-    for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) f(r, v);
-    }
-  };
-  const float* left[kRows];  // a short tile repeats its last row
-  for (int r = 0; r < kRows; ++r)
-    left[r] = t.left + std::min<int64_t>(r, t.rows - 1) * t.left_stride;
-  float* const out = t.out;
-  const int64_t stride = t.out_stride, strip = t.strip_stride;
-  const Epilogue* const e = t.epilogue;
-  const float* const residual = e && e->residual ? static_cast<const float*>(e->residual) +
-                                                       t.first_pixel * stride + t.first_column
-                                                 : nullptr;
-  for_each_sum([&](int r, int v) { __builtin_prefetch(out + r * stride + v * kLanes, 1); });
-  if (residual)
-    for_each_sum([&](int r, int v) { __builtin_prefetch(residual + r * stride + v * kLanes); });
-  Vec sums[kRows][kVectors] = {};
-  const float *right = t.right, *upcoming = t.upcoming;
-  for (int64_t k = 0, depth = t.depth; k < depth; ++k, right += kStrip, upcoming += kLine) {
-    __builtin_prefetch(upcoming, 0, 2);
-    for_each_sum([&](int r, int v) {
-      sums[r][v] +=
-          broadcast(left[r][k]) * load(right + v * kLanes / kStrip * strip + v * kLanes % kStrip);
-    });
+// What a block's tiles do beside their sums. They request what comes next, and apply an epilogue
+// whose activation is a clamp while they are in registers.
+struct Finish {
+  CDK_INLINE void before(const Product& p, const auto& sums) const {
+    sums.request_beside(p.out + to_next_panel, p.out_stride);
+    if (residual) sums.request_beside(residual + to_next_panel, p.out_stride);
   }
-  const auto total = [&, accumulates = t.accumulates](int r, int v, auto lanes) {
-    return accumulates ? sums[r][v] + load(out + r * stride + v * kLanes, lanes) : sums[r][v];
-  };
-  const auto write = [&](int r, int v, auto lanes) {
-    store(out + r * stride + v * kLanes, total(r, v, lanes), lanes);
-  };
-  if (t.rows < kRows || t.columns < kVectors * kLanes) {
-    for_each_sum([&](int r, int v) {
-      const int lanes = t.columns - v * kLanes;
-      if (r < t.rows) lanes >= kLanes ? write(r, v, AllLanes{}) : write(r, v, lanes);
-    });
-  } else if (e && e->scale && e->shift &&
-             is_clamp(e->activation)) {  // the usual one stays in registers
-    const float *const scale = e->scale + t.first_column, *const shift = e->shift + t.first_column;
-    return for_each_sum([&, clamp = Clamp(e->activation)](int r, int v) {
-      Vec y = total(r, v, AllLanes{}) * load(scale + v * kLanes) + load(shift + v * kLanes);
-      if (residual) y += load(residual + r * stride + v * kLanes);
-      store(out + r * stride + v * kLanes, clamp(y));
-    });
-  } else {
-    for_each_sum([&](int r, int v) { write(r, v, AllLanes{}); });
-  }
-  if (e)
-    apply(*e, out - t.first_pixel * stride - t.first_column, stride, {t.first_pixel, t.rows},
-          {t.first_column, t.columns});
-}
 
-template <int kVectors = kTileVectors>
-void multiply_narrowest(const Tile& tile) {
-  if constexpr (kVectors > 1) {
-    if (tile.columns <= (kVectors - 1) * kLanes) return multiply_narrowest<kVectors - 1>(tile);
+  CDK_INLINE void with_terms(const Product& p) {
+    for (int strip = 1; strip < kTileColumns / kStrip; ++strip)
+      filters.request_at(strip * p.right_stride);
+    filters.advance(), pixels.advance();
   }
-  tile.rows <= 2 ? multiply_strips<2, kVectors>(tile) : multiply_strips<kTileRows, kVectors>(tile);
-}
 
-// Some columns of the product of up to kBlockPixels rows and a packed matrix.
+  CDK_INLINE void after(const Product& p, auto& sums) const {
+    if (scale)
+      sums.beside(scale, 0, [](Vec& sum, const float* at, auto lanes) { sum *= load(at, lanes); });
+    if (shift) sums.add(shift, 0);
+    if (residual) sums.add(residual, p.out_stride);
+    if (activation != Activation::none)
+      sums.for_each([clamp = Clamp(activation)](Vec& sum, int, int) { sum = clamp(sum); });
+  }
+
+  void take(const Epilogue& e, int64_t column) {
+    const auto at_column = [&](const void* row) {
+      return row ? static_cast<const float*>(row) + column : nullptr;
+    };
+    scale = at_column(e.scale), shift = at_column(e.shift), residual = at_column(e.residual);
+    activation = e.activation;
+  }
+
+  Upcoming pixels, filters;
+  int64_t to_next_panel;
+  const float *scale = nullptr, *shift = nullptr, *residual = nullptr;
+  Activation activation = Activation::none;
+};
+
+// Some columns of the product of a block of rows and a packed matrix.
 struct Block {
   const float* left;
   int64_t left_stride, rows;
@@ -229,43 +198,49 @@ struct Block {
   Range columns;
   float* out;
   int64_t out_stride;
-  const Epilogue* epilogue = nullptr;
-  int64_t first_pixel = 0;
+  Epilogue epilogue = {};  // its residual starts with these rows
 
-  // Calls done(columns) when all rows have them. The first tiles of a chunk fetch the next, and the
-  // others the next block.
+  // Calls done(columns) when all rows have them.
   template <class Done>
   void run(const Done& done) const {
-    constexpr int64_t kStrips = ceil_div(kTileColumns, kStrip);
-    const int64_t chunks = std::max<int64_t>(1, (depth + kChunk / 2) / kChunk);
-    const int64_t strip = depth * kStrip, size = ceil_div(depth, chunks);
-    const auto right_at = [&](int64_t column, int64_t term) {
-      return packed + column / kStrip * strip + term * kStrip + column % kStrip;
-    };
-    const float *ahead = left + rows * left_stride, *const end = ahead + rows * left_stride;
+    const int64_t size = ceil_div(depth, std::max<int64_t>(1, (depth + kChunk / 2) / kChunk));
+    const int64_t panels = ceil_div(columns.count, kTileColumns);
+    const bool ends_in_registers = is_clamp(epilogue.activation);
+    Upcoming next_block(left + rows * left_stride, rows * depth,
+                        panels * turns_in_panel(rows, depth));
     for (int64_t column = columns.first; column < columns.last(); column += kTileColumns) {
       const Range panel{column, std::min<int64_t>(kTileColumns, columns.last() - column)};
+      const int64_t following = panel.last() < columns.last() ? panel.last() : columns.first;
+      Finish finish{
+          next_block, {}, following - column + (following > column ? 0 : rows * out_stride)};
       for (int64_t term = 0; term < depth; term += size) {
         const bool is_last = term + size >= depth;
-        const int64_t terms = std::min(size, depth - term);
-        const int64_t following = panel.last() < columns.last() ? panel.last() : columns.first;
-        const float* const next = is_last ? right_at(following, 0) : right_at(column, term + size);
-        for (int64_t row = 0, index = 0; row < rows; row += kTileRows, ++index) {
-          const Range own{row, std::min<int64_t>(kTileRows, rows - row)};
-          const float* upcoming = right_at(column, term);
-          if (index < kStrips && depth * columns.count > 32768) {
-            upcoming = next + index * strip;
-          } else if (ahead < end) {
-            upcoming = std::exchange(ahead, ahead + terms * kLine);
-          }
-          multiply_narrowest({left + row * left_stride + term, left_stride, own.count,
-                              right_at(column, term), strip, terms, out + row * out_stride + column,
-                              out_stride, panel.count, term > 0, upcoming,
-                              is_last ? epilogue : nullptr, first_pixel + row, column});
-        }
+        finish.filters = {is_last ? filters_at(following, 0) : filters_at(column, term + size),
+                          size * kStrip, turns_in_panel(rows, size)};
+        if (is_last && ends_in_registers) finish.take(epilogue, column);
+        add_terms({term, std::min(size, depth - term)}, panel, finish);
       }
+      next_block = finish.pixels;
+      if (!ends_in_registers) apply(epilogue, out, out_stride, {0, rows}, panel);
       done(panel);
     }
+  }
+
+  const float* filters_at(int64_t column, int64_t term) const {
+    return packed + (column / kStrip * depth + term) * kStrip + column % kStrip;
+  }
+
+  void add_terms(Range terms, Range panel, Finish& finish) const {
+    float* const sums = out + panel.first;
+    const Product p{rows,           panel.count,
+                    terms.count,    left + terms.first,
+                    left_stride,    filters_at(panel.first, terms.first),
+                    depth * kStrip, sums,
+                    out_stride,     terms.first ? sums : nullptr,
+                    out_stride};
+    if (const int ragged = panel.count % kLanes)
+      return multiply_panel<Form::packed>(p, ragged, finish);
+    multiply_panel<Form::packed>(p, AllLanes{}, finish);
   }
 };
 
@@ -349,6 +324,9 @@ void Convolution<Algorithm::direct>::run() const {
     const Floats patches(is_pointwise(g) ? 0 : Grid::kMostPixels * stride);
     grid.for_each_block(job, [&](Range pixels, Range columns) {
       if (!is_pointwise(g)) gather(g, input, pixels, {0, depth}, patches.data(), stride);
+      Epilogue own = epilogue;
+      if (own.residual)
+        own.residual = static_cast<const float*>(own.residual) + pixels.first * outputs;
       const Block block{is_pointwise(g) ? input + pixels.first * depth : patches.data(),
                         stride,
                         pixels.count,
@@ -357,8 +335,7 @@ void Convolution<Algorithm::direct>::run() const {
                         columns,
                         map + pixels.first * outputs,
                         outputs,
-                        is_empty(epilogue) ? nullptr : &epilogue,
-                        pixels.first};
+                        own};
       block.run([&](Range panel) {
         if (moments) gathered[job].add(map, pixels, panel);
       });
@@ -436,17 +413,10 @@ void FilterGradient<Algorithm::direct>::run() const {
         const int64_t tiles = ceil_div(rows, kTileRows) * ceil_div(width, kTileColumns);
         const int64_t of_left = ceil_div(left.lines(), tiles),
                       of_right = ceil_div(right.lines(), tiles);
-        multiply({rows,
-                  width,
-                  pixels.count,
-                  {left.data, 1, left.stride},
-                  right.data,
-                  right.stride,
-                  sums.data(),
-                  stride,
-                  done ? sums.data() : nullptr,
-                  stride},
-                 [&] { left.fetch(of_left), right.fetch(of_right); });
+        multiply<Form::turned>(
+            {rows, width, pixels.count, left.data, left.stride, right.data, right.stride,
+             sums.data(), stride, done ? sums.data() : nullptr, stride},
+            NextPixels{{}, left, right, of_left, of_right});
       }
       for (int64_t o = 0; o < own.count; ++o) {
         float* const row = partials.at(job / squares) + (own.first + o) * depth + terms.first;

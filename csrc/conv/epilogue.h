@@ -5,14 +5,11 @@
 #include <vector>
 
 #include "common/activation.h"
-#include "common/distance.h"
+#include "common/product.h"
 #include "conv/params.h"
 
 namespace cdk {
 inline namespace CDK_ISA {
-
-// One loop with all its lambdas inlined, whose registers the caller does not share.
-#define CDK_LOOP __attribute__((noinline)) CDK_FLATTEN
 
 // A run of channels, pixels or tiles.
 struct Range {

@@ -3,7 +3,6 @@
 // memory.
 #include <numeric>
 
-#include "common/product.h"
 #include "conv/epilogue.h"
 #include "conv/transforms.h"
 
@@ -43,9 +42,36 @@ class Transformed {
     return reinterpret_cast<float*>(words_.data()) + point * stride_ + row * kGroup + channel;
   }
 
+  // The next point's matrix, to be requested during a product for this many tiles.
+  Upcoming after(int point, int64_t tiles) const {
+    return {at((point + 1) % kPoints), stride_,
+            turns_in_panel(tiles, kGroup) * kGroup / kTileColumns};
+  }
+
  private:
   const int64_t stride_;
   Words words_;
+};
+
+// The transforms may outgrow the second-level cache, so each point's product requests the next
+// one's.
+class NextPoint : public NoExtras {
+ public:
+  NextPoint(const Transformed& left, const Transformed& right, const Transformed& sums, int point,
+            int64_t tiles)
+      : left_(left.after(point, tiles)),
+        right_(right.after(point, tiles)),
+        gap_(sums.at(1) - sums.at(0)) {}
+
+  CDK_INLINE void before(const Product& p, const auto& sums) const {
+    sums.request_beside(p.out + gap_, p.out_stride);
+  }
+
+  CDK_INLINE void with_terms(const Product&) { left_.advance(), right_.advance(); }
+
+ private:
+  Upcoming left_, right_;
+  int64_t gap_;
 };
 
 int64_t tile_count(const Planes& p) {
@@ -183,16 +209,9 @@ class Convolver {
         read_tiles<T, 6, from_patch>(p_.planes, p_.x, p_.inputs, inputs, tiles, patches_);
         for (int point = 0; point < kPoints; ++point) {
           float* const sums = sums_.at(point, row);
-          multiply({tiles.count,
-                    outputs.count,
-                    inputs.count,
-                    {patches_.at(point), kGroup, 1},
-                    filters_.at(point),
-                    kGroup,
-                    sums,
-                    kGroup,
-                    group ? sums : nullptr,
-                    kGroup});
+          multiply({tiles.count, outputs.count, inputs.count, patches_.at(point), kGroup,
+                    filters_.at(point), kGroup, sums, kGroup, group ? sums : nullptr, kGroup},
+                   NextPoint(patches_, filters_, sums_, point, tiles.count));
         }
         if (group == groups - 1) write_tiles<T>(p_, outputs, tiles, sums_, row);
       }
@@ -219,36 +238,85 @@ struct FewPatches {
   int64_t tiles;
 };
 
-// Adds the products of some inputs and one vector of outputs, at one row of the points. `filters`
-// is [input][tap][kStrip], and is transformed in registers.
-template <int kRow, int kTiles>
-CDK_LOOP void add_row(const float* filters, int64_t inputs, const float* patches, float* sums,
-                      int64_t point_stride) {
-  const auto for_each_sum = [](const auto& f) {
-#pragma GCC unroll 6
-    for (int column = 0; column < 6; ++column) {
-#pragma GCC unroll 4
-      for (int t = 0; t < kTiles; ++t) f(column, t);
-    }
-  };
-  Vec products[6][kTiles] = {};
-  for (const float* const end = patches + inputs; patches < end; ++patches, filters += 9 * kStrip) {
-    for (int tap = kRow; tap < 9; tap += 6)
-      __builtin_prefetch(filters + (9 * kFewInputs + tap) * kStrip, 0, 2);
-    const auto down = [&](int column) {
-      const auto tap = [&](int line) { return load(filters + (3 * line + column) * kStrip); };
-      return at_points({tap(0), tap(1), tap(2)})[kRow];
-    };
-    const Line<6> points = at_points({down(0), down(1), down(2)});
-    for_each_sum([&](int column, int t) {
-      products[column][t] += broadcast(patches[(t * 6 + column) * kFewInputs]) * points[column];
-    });
+constexpr int kStripVectors = kStrip / kLanes;
+
+// One row of the points, for the filters between a few inputs and one strip of outputs. It stays in
+// the first-level cache while every tile meets it.
+class FilterRow {
+ public:
+  // `filters` is [input][tap][kStrip]. The next as many are requested while these are used.
+  FilterRow(const float* filters, int64_t inputs, int64_t tiles)
+      : filters_(filters), inputs_(inputs) {
+    const int64_t passes =
+        tiles / 4 * 6 / columns_for(4) + tiles % 4 / 2 * 6 / columns_for(2) + tiles % 2;
+    next_ = {filters + inputs * 9 * kStrip, inputs * 9 * kStrip,
+             6 * inputs * (kStripVectors + passes)};
   }
-  for_each_sum([&](int column, int t) {
-    float* const sum = sums + column * point_stride + t * kGroup;
-    store(sum, load(sum) + products[column][t] * (kOver[kRow] * kOver[column]));
-  });
-}
+
+  // Adds the products with every tile, one row of the points after another.
+  template <int kRow = 0>
+  void add_to(const Transformed& sums, const FewPatches& patches) {
+    transform<kRow>();
+    int64_t tile = 0;
+    for (; tile + 4 <= patches.tiles; tile += 4) add_row<4>(kRow, patches, tile, sums);
+    for (; tile + 2 <= patches.tiles; tile += 2) add_row<2>(kRow, patches, tile, sums);
+    if (tile < patches.tiles) add_row<1>(kRow, patches, tile, sums);
+    if constexpr (kRow < 5) add_to<kRow + 1>(sums, patches);
+  }
+
+ private:
+  // The points that fill the registers with this many tiles.
+  static constexpr int columns_for(int tiles) {
+    return std::clamp(kTileRows * kTileVectors / (tiles * kStripVectors), 1, 6);
+  }
+
+  // The denominators are left to `add_row`.
+  template <int kRow>
+  CDK_LOOP void transform() {
+    Upcoming next = next_;
+    const float* taps = filters_;
+    for (int64_t i = 0; i < inputs_; ++i, taps += 9 * kStrip) {
+      for (int v = 0; v < kStripVectors; ++v) {
+        next.advance();
+        const auto down = [&](int x) {
+          const auto tap = [&](int y) { return load(taps + (3 * y + x) * kStrip + v * kLanes); };
+          return at_points({tap(0), tap(1), tap(2)})[kRow];
+        };
+        const Line<6> row = at_points({down(0), down(1), down(2)});
+        for (int column = 0; column < 6; ++column) points_[i][column][v] = row[column];
+      }
+    }
+    next_ = next;
+  }
+
+  template <int kTiles>
+  CDK_LOOP void add_row(int row, const FewPatches& patches, int64_t tile, const Transformed& sums) {
+    Upcoming next = next_;
+    for (int first = 0; first < 6; first += columns_for(kTiles)) {
+      const float* const values = patches.at(6 * row, tile, 0) + first * kFewInputs;
+      TileSums<columns_for(kTiles), kTiles * kStripVectors> products;
+      for (int64_t i = 0; i < inputs_; ++i) {
+        next.advance();
+        products.for_each([&](Vec& sum, int column, int place) {
+          const float value = values[(place / kStripVectors * 6 + column) * kFewInputs + i];
+          sum = plus_product(sum, broadcast(value),
+                             points_[i][first + column][place % kStripVectors]);
+        });
+      }
+      products.for_each([&](Vec sum, int column, int place) {
+        float* const to = sums.at(6 * row + first + column, tile + place / kStripVectors,
+                                  place % kStripVectors * kLanes);
+        store(to, load(to) + sum * (kOver[row] * kOver[first + column]));
+      });
+    }
+    next_ = next;
+  }
+
+  const float* const filters_;
+  const int64_t inputs_;
+  Upcoming next_;
+  Vec points_[kFewInputs][6][kStripVectors];
+};
 
 // With few tiles, the filters' transforms are most of the work, and the patches' all fit in cache.
 void convolve_packed(const Task& p) {
@@ -257,30 +325,25 @@ void convolve_packed(const Task& p) {
       std::min(threads_for(tiles * kPoints * p.inputs * p.outputs), p.outputs / kStrip);
   for_each_job(jobs, [&](int64_t job) {
     const Floats memory(tiles * kPoints * round_up(p.inputs, kFewInputs));
-    const FewPatches patches{memory.data(), tiles};
+    const auto patches_from = [&](int64_t input) {
+      return FewPatches{memory.data() + input * kPoints * tiles, tiles};
+    };
     for (int64_t i = 0; i < p.inputs; i += kGroup) {
       read_tiles<float, 6, from_patch>(p.planes, p.x, p.inputs, part(i / kGroup, kGroup, p.inputs),
-                                       {0, tiles}, FewPatches{patches.at(0, 0, i), tiles});
+                                       {0, tiles}, patches_from(i));
     }
     const Transformed sums(tiles);
     const Range own = share(job, jobs, p.outputs, kStrip);
-    for (int64_t o = own.first; o < own.last(); o += kLanes) {
-      const float* const strip =
-          static_cast<const float*>(p.weight) + o / kStrip * kStrip * 9 * p.inputs + o % kStrip;
+    for (int64_t o = own.first; o < own.last(); o += kStrip) {
       for (int point = 0; point < kPoints; ++point) {
-        for (int64_t t = 0; t < tiles; ++t) store(sums.at(point, t), Vec{});
+        for (int64_t t = 0; t < tiles; ++t) std::fill_n(sums.at(point, t), kStrip, 0.0f);
       }
+      const float* const strip = static_cast<const float*>(p.weight) + o * 9 * p.inputs;
       for (int64_t i = 0; i < p.inputs; i += kFewInputs) {
         const int64_t inputs = std::min<int64_t>(kFewInputs, p.inputs - i);
-        for_each_block_or_pair<kTileVectors>(tiles, [&](int64_t tile, auto size) {
-          [&]<int... kRow>(std::integer_sequence<int, kRow...>) {
-            (add_row<kRow, size>(strip + i * 9 * kStrip, inputs, patches.at(6 * kRow, tile, i),
-                                 sums.at(6 * kRow, tile), sums.at(1) - sums.at(0)),
-             ...);
-          }(std::make_integer_sequence<int, 6>{});
-        });
+        FilterRow(strip + i * 9 * kStrip, inputs, tiles).add_to(sums, patches_from(i));
       }
-      write_tiles<float>(p, {o, kLanes}, {0, tiles}, sums, 0);
+      write_tiles<float>(p, {o, kStrip}, {0, tiles}, sums, 0);
     }
   });
 }
@@ -300,16 +363,10 @@ class GradientSummer {
                                   upstream_);
       for (int point = 0; point < kPoints; ++point) {
         float* const sums = sums_.at(point);
-        multiply({outputs.count,
-                  inputs.count,
-                  tiles.count,
-                  {upstream_.at(point), 1, kGroup},
-                  patches_.at(point),
-                  kGroup,
-                  sums,
-                  kGroup,
-                  done ? sums : nullptr,
-                  kGroup});
+        multiply<Form::turned>(
+            {outputs.count, inputs.count, tiles.count, upstream_.at(point), kGroup,
+             patches_.at(point), kGroup, sums, kGroup, done ? sums : nullptr, kGroup},
+            NextPoint(upstream_, patches_, sums_, point, tiles.count));
       }
     }
     write_filters(inputs, outputs, out);

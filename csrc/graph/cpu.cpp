@@ -44,10 +44,11 @@ void for_each_tile(const GraphChain& c, int64_t part, int64_t parts, const F& f)
     f(face * c.nodes, std::min(faces, end - face) * c.nodes);
 }
 
-void mix(Strided adjacency, int n, const Matrix& in, const Matrix& out, int64_t rows,
+template <Form kForm>
+void mix(const float* adjacency, int n, const Matrix& in, const Matrix& out, int64_t rows,
          int64_t width) {
   for (int64_t r = 0; r < rows; r += n)
-    multiply({n, width, n, adjacency, in[r], in.stride, out[r], out.stride});
+    multiply<kForm>({n, width, n, adjacency, n, in[r], in.stride, out[r], out.stride});
 }
 
 // Calls f(vector, dropout's multipliers) over one row of the first layer's output.
@@ -122,10 +123,9 @@ CDK_FLATTEN void forward_part(const GraphForward& p, const std::deque<Matrix>& w
       const GraphLayer& layer = c.layers[l];
       const int64_t in = layer.input.width, out = layer.output.width;
       const Matrix& w = weights[l];
-      multiply(
-          {rows, out, in, {x[0], x.stride, 1}, w[0], w.stride, support[0], support.stride, w[in]});
+      multiply({rows, out, in, x[0], x.stride, w[0], w.stride, support[0], support.stride, w[in]});
       const int n = c.graphs[layer.graph].nodes;
-      mix({p.used[layer.graph], n, 1}, n, support, x, rows, out);
+      mix<Form::plain>(p.used[layer.graph], n, support, x, rows, out);
       for (int64_t r = 0; l == 0 && r < rows; ++r) activate(c, first + r, x.vectors(r));
       x.write(layer.output, first, rows);
     }
@@ -183,28 +183,20 @@ CDK_FLATTEN void backward_part(const GraphBackward& p, const std::deque<Matrix>&
       const GraphLayer& layer = c.layers[l];
       const int64_t in = layer.input.width, out = layer.output.width;
       const int n = c.graphs[layer.graph].nodes;
-      const Strided transposed{c.graphs[layer.graph].adjacency, 1, n};
+      const float* const adjacency = c.graphs[layer.graph].adjacency;
       const Matrix &w = weights[l], &dw = sums[l].weight;
       x.read(layer.input, first, rows);
-      mix(transposed, n, g, work, rows, out);
-      multiply({out,
-                in,
-                rows,
-                {work[0], 1, work.stride},
-                x[0],
-                x.stride,
-                dw[0],
-                dw.stride,
-                dw[0],
-                dw.stride});
+      mix<Form::turned>(adjacency, n, g, work, rows, out);
+      multiply<Form::turned>({out, in, rows, work[0], work.stride, x[0], x.stride, dw[0], dw.stride,
+                              dw[0], dw.stride});
       for (size_t v = 0; v < sums[l].bias.size(); ++v) {
         Vec column{};
         for (int64_t r = 0; r < rows; ++r) column += work.vectors(r)[v];
         sums[l].bias[v] += column;
       }
-      multiply({rows, in, out, {g[0], g.stride, 1}, w[0], w.stride, work[0], work.stride});
+      multiply({rows, in, out, g[0], g.stride, w[0], w.stride, work[0], work.stride});
       add_adjacency_gradient(layer, n, g, work, x, rows, sums[l].adjacency.data());
-      mix(transposed, n, work, g, rows, in);
+      mix<Form::turned>(adjacency, n, work, g, rows, in);
     }
     g.write(p.grad_x, first, rows);
   });
