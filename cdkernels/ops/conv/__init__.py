@@ -21,7 +21,7 @@ from cdkernels.ops.conv import reference
 
 DIRECT, DEPTHWISE, WINOGRAD = range(3)
 STRIP = 16
-FEW_TILES = 12  # up to this many, Winograd's kernel gains by filters that were packed beforehand
+FEW_TILES = 32  # up to this many, Winograd's kernel gains by filters that were packed beforehand
 
 
 class Window(NamedTuple):
