@@ -1,7 +1,10 @@
 // What a kernel may ask of its host. No torch header is included, so kernels compile in a second.
 #pragma once
 
+#include <algorithm>
+#include <atomic>
 #include <cstdint>
+#include <vector>
 
 namespace cdk {
 
@@ -86,6 +89,27 @@ void parallel_for(int64_t count, int64_t cost, const F& f) {
       count, ceil_div(kElementsPerThread, cost > 0 ? cost : 1),
       [](int64_t begin, int64_t end, void* body) { (*static_cast<const F*>(body))(begin, end); },
       const_cast<F*>(&f));
+}
+
+// Like parallel_for, where it does not matter which thread takes an item. Two threads start at the
+// two ends of one run, so the faster takes more, and they meet in one page at most.
+template <class F>
+void balanced_for(int64_t count, int64_t cost, const F& f) {
+  constexpr int64_t kElementsPerPiece = 1 << 19;
+  const int64_t size = ceil_div(kElementsPerPiece, std::max<int64_t>(cost, 1));
+  const int64_t pieces = ceil_div(count, size), threads = thread_count();
+  if (pieces < 4 * threads) return parallel_for(count, cost, f);
+  std::vector<std::atomic<int64_t>> taken(ceil_div(threads, 2));
+  parallel_for(threads, kElementsPerPiece, [&](int64_t begin, int64_t end) {
+    for (int64_t thread = begin; thread < end; ++thread) {
+      const int64_t leader = thread - thread % 2, first = pieces * leader / threads;
+      const int64_t last = pieces * std::min(leader + 2, threads) / threads;
+      for (int64_t done = 0; taken[thread / 2]++ < last - first; ++done) {
+        const int64_t piece = thread == leader ? first + done : last - 1 - done;
+        f(piece * size, std::min(count, (piece + 1) * size));
+      }
+    }
+  });
 }
 
 // Asks Linux to back a large, still untouched buffer with 2 MiB pages. Faulting it in 4 KiB at a

@@ -119,7 +119,7 @@ void forward(const IdmForward& p) {
   T* out = static_cast<T*>(p.out);
   const bool stream = should_stream(out, p.shape);
   const auto pool = p.shape.channels_last ? copy_and_pool_pixels<T> : copy_and_pool_planes<T>;
-  parallel_for(pairs, 5 * size, [&](int64_t begin, int64_t end) {
+  balanced_for(pairs, 5 * size, [&](int64_t begin, int64_t end) {
     for (int64_t pair = begin; pair < end; ++pair) {
       float logit = offset;
       for (const int64_t row : {pair, pairs + pair}) {
@@ -181,7 +181,7 @@ void backward(const IdmBackward& p) {
   const int64_t chunks = ceil_div(size, kChunk);
   Floats partial(pairs * chunks);
   const auto kernel = p.grad_x ? unmix<T, true> : unmix<T, false>;
-  parallel_for(pairs * chunks, 7 * std::min(size, kChunk), [&](int64_t begin, int64_t end) {
+  balanced_for(pairs * chunks, 7 * std::min(size, kChunk), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const int64_t first = i % chunks * kChunk;
       partial[i] = kernel(p, i / chunks, first, std::min(kChunk, size - first));

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import assert_all_near, assert_near, golden, gradients, saved_bytes, under
+from support import assert_all_near, assert_near, golden, gradients, saved_bytes, threads, under
 
 from cdkernels import IDM
 
@@ -83,3 +83,17 @@ def test_trailing_channels_mix_as_the_same_map_with_leading_ones(shape, each_bac
     assert_near(*(torch.autograd.grad(y.sin().sum(), x)[0] for y in (out, want)))
     with pytest.raises(ValueError, match=r"\[2B, tokens, 8\], got \[4, 8, 3\]"):
         trailing(torch.zeros(4, 8, 3))
+
+
+@pytest.mark.parametrize("count", [2, 3, 5])
+def test_threads_that_share_a_large_batch_give_one_threads_bits(count):
+    module, x = IDM(16), torch.randn(46, 16, 96, 80, requires_grad=True)
+
+    def results():
+        out, lam = module(x)
+        return out, lam, torch.autograd.grad(out, [x, *module.parameters()], out)
+
+    with threads(1):
+        want = results()
+    with threads(count):
+        torch.testing.assert_close(results(), want, rtol=0, atol=0)
