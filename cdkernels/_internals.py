@@ -243,6 +243,11 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+def innermost_function_mode() -> Any:
+    depth = function_modes()
+    return torch._C._get_function_stack_at(depth - 1) if depth else None
+
+
 class SetAside:
     """Within this block, a function mode and a dispatch mode see nothing, if they are the innermost.
 
@@ -254,8 +259,7 @@ class SetAside:
 
     def __enter__(self) -> None:
         if self._function is not None:
-            depth = function_modes()
-            if depth and torch._C._get_function_stack_at(depth - 1) is self._function:
+            if innermost_function_mode() is self._function:
                 torch._C._pop_torch_function_stack()
             else:
                 self._function = None

@@ -127,6 +127,12 @@ class Saved:
             return _rebuilt(self.view) if overwritten is None else self.view.over(overwritten)
 
 
+def outer_pack_hook() -> Any:
+    """The innermost hook, but for `Saved` alone. That only makes aliases, and is never opened within another."""
+    hook = innermost_pack_hook()
+    return None if hook is Saved else hook
+
+
 def is_strided(value: Any) -> bool:
     is_usual = type(value) in (Tensor, Parameter) and value.layout is torch.strided
     return is_usual and _internals.has_storage(value)

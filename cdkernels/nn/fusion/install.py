@@ -17,16 +17,15 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
-from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.utils.parametrize import is_parametrized
 
 from cdkernels import _internals
-from cdkernels._internals import SetAside, innermost_pack_hook
+from cdkernels._internals import SetAside
 from cdkernels.nn.fusion import layers, links
 from cdkernels.nn.fusion.inference import Workspace, forget_frozen
 from cdkernels.nn.fusion.layouts import Layouts, is_channels_last, tensors_in
 from cdkernels.nn.fusion.pending import Options, state
-from cdkernels.ops._recipes import Recipes, Saved, is_strided
+from cdkernels.ops._recipes import Recipes, is_strided, outer_pack_hook
 
 _COPYING = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
 _FROZEN = (
@@ -74,15 +73,14 @@ def _new_pass(module: Any, inputs: Any) -> Iterator[list[Any]]:
                 raise RuntimeError(f"a layer's input requires a gradient. {_FROZEN}")
             stack.enter_context(torch.no_grad())
         has_layouts, recipes = _gains_by_layouts(inputs), state.recipes
-        may_hook = torch.is_grad_enabled() and innermost_pack_hook() is None
-        if options.save_memory and may_hook:
-            stack.enter_context((recipes := Recipes()).recording())
-        elif has_layouts and may_hook:
-            stack.enter_context(saved_tensors_hooks(Saved, Saved.unpack))
-        elif options.save_memory and torch.is_grad_enabled() and recipes is None:
-            _cannot_save("inside a checkpoint or other saved-tensor hooks")
-        layouts = stack.enter_context(Layouts()) if has_layouts else None
-        state.options, state.hook = options, innermost_pack_hook()
+        if options.save_memory and torch.is_grad_enabled():
+            if outer_pack_hook() is None:
+                stack.enter_context((recipes := Recipes()).recording())
+            elif recipes is None:
+                _cannot_save("inside a checkpoint or other saved-tensor hooks")
+        if (layouts := Layouts() if has_layouts else None) is not None:
+            stack.callback(layouts.pause)
+        state.options, state.hook = options, outer_pack_hook()
         state.layouts, state.recipes = layouts, recipes
         state.workspace = workspace = Workspace(module if options.frozen else None)
         try:
@@ -127,7 +125,7 @@ class Fused(nn.Module):
             return self._fused_from.forward(self, *args, **kwargs)
         if _is_traced():
             return self._fused_from.forward(self, *args, **kwargs)
-        if state.options is options and state.hook is innermost_pack_hook():
+        if state.options is options and state.hook is outer_pack_hook():
             return _run(self, args, kwargs)
         with _new_pass(self, (args, kwargs)) as results:
             results.append(_run(self, args, kwargs))

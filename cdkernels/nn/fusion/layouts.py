@@ -3,8 +3,11 @@
 A map is "marked" if it is channels-last where torch's would be contiguous. A function mode sees whatever is
 done with it. Ops that mean the same in any layout pass the mark on. Before any other op, and when the
 forward pass ends, the map is made contiguous in place. So views, strides and random masks are eager's.
+
+The mode slows every op, so it is on only while a marked map exists. A transformer's blocks run without it.
 """
 
+import contextlib
 import dataclasses
 import weakref
 from collections.abc import Iterator
@@ -13,11 +16,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from cdkernels._internals import SetAside, innermost_pack_hook
-from cdkernels.ops._recipes import current_recipes, is_strided
+from cdkernels._internals import SetAside, innermost_function_mode, is_only_reference
+from cdkernels.ops._recipes import Saved, current_recipes, is_strided, outer_pack_hook
 
 _ATTRIBUTES = "shape ndim dtype device requires_grad is_cpu is_cuda is_nested layout"
 _QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()} | {
@@ -62,16 +66,41 @@ class Layouts(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.hook = innermost_pack_hook()
+        self.hook = outer_pack_hook()
+        self._saves_aliases = torch.is_grad_enabled() and self.hook is None
+        self._while_on: contextlib.ExitStack | None = None
         self._mark = object()
         self._tensors: list[weakref.ref[Tensor]] = []
+        self._storages: list[weakref.ref[torch.UntypedStorage]] = []
+
+    def may_mark(self) -> bool:
+        """It cannot come on within another mode, whose block would end before it."""
+        return self._while_on is not None or innermost_function_mode() is None
+
+    def pause_if_idle(self) -> None:
+        storages = self._storages
+        while storages and ((last := storages[-1]()) is None or is_only_reference(last)):
+            storages.pop()
+        if not storages and innermost_function_mode() is self and outer_pack_hook() is self.hook:
+            self.pause()
+
+    def pause(self) -> None:
+        if self._while_on is not None:
+            self._while_on.close()
+            self._while_on = None
 
     def is_marked(self, x: Tensor) -> bool:
         return is_strided(x) and getattr(x.untyped_storage(), "cdkernels_mark", None) is self._mark
 
     def mark(self, x: Tensor) -> None:
-        vars(x.untyped_storage())["cdkernels_mark"] = self._mark
+        vars(storage := x.untyped_storage())["cdkernels_mark"] = self._mark
         self._tensors.append(weakref.ref(x))
+        self._storages.append(weakref.ref(storage))
+        if self._while_on is None:
+            self._while_on = contextlib.ExitStack()
+            if self._saves_aliases:
+                self._while_on.enter_context(saved_tensors_hooks(Saved, Saved.unpack))
+            self._while_on.enter_context(self)
 
     def _restore(self, x: Tensor) -> None:
         if self.is_marked(x):
@@ -103,7 +132,7 @@ class Layouts(TorchFunctionMode):
         is_alike = (
             function in _ALIKE_IN_ANY_LAYOUT
             and "out" not in kwargs
-            and innermost_pack_hook() is self.hook
+            and outer_pack_hook() is self.hook
             and (
                 torch.is_grad_enabled()
                 or not any(t.requires_grad for t in compress(tensors, marked))

@@ -16,7 +16,6 @@ from cdkernels._internals import (
     SetAside,
     child_of,
     convolution_of,
-    innermost_pack_hook,
     is_called_plainly,
     is_compiled,
     without_function_modes,
@@ -28,6 +27,7 @@ from cdkernels.nn.fusion.pending import Pending, Training, note, state
 from cdkernels.nn.fusion.rewrite import PREFIX, Rewriter
 from cdkernels.nn.fusion.source import Refusal, changed_copy
 from cdkernels.ops._activations import RELU
+from cdkernels.ops._recipes import outer_pack_hook
 
 _NOTHING = object()  # stands for a child's own result of None
 _DICT_VIEWS: set[type] = {type({}.values()), type({}.items())}
@@ -185,7 +185,7 @@ def _call_fused(layer: Any, kind: str, x: Any) -> Any:
     forward = layer._fused_from.forward
     if layers.is_authors_dsbn(layer, forward):
         return call_norm(layer, "dsbn", x)
-    is_same_pass = layer._fuse_options is state.options and state.hook is innermost_pack_hook()
+    is_same_pass = layer._fuse_options is state.options and state.hook is outer_pack_hook()
     if is_same_pass and callable(method := rewritten(forward)):
         return _or_nothing(method(layer, force(x)))
     return None
@@ -240,12 +240,15 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     x = settled(x)
     if function is type and isinstance(x, nn.Module):
         return class_of(x)
-    if function is checkpoint and state.layouts is not None:
-        state.layouts.restore_all()  # it will run again without the marks
-    if state.layouts is None or not is_compiled(function):
+    if (layouts := state.layouts) is None:
         return function(x, *args, **kwargs)
-    state.layouts.restore_all(x, args, kwargs)  # no mode can follow compiled code
-    with SetAside(state.layouts, None):
+    if function is checkpoint:
+        layouts.restore_all()  # it will run again without the marks
+    layouts.pause_if_idle()
+    if not is_compiled(function):
+        return function(x, *args, **kwargs)
+    layouts.restore_all(x, args, kwargs)  # no mode can follow compiled code
+    with SetAside(layouts, None):
         return function(x, *args, **kwargs)
 
 

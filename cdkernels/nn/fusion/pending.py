@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cdkernels._internals import SetAside, convolve_as_torch, innermost_pack_hook, parameter_of
+from cdkernels._internals import SetAside, convolve_as_torch, parameter_of
 from cdkernels.nn.dsbn import normalize_branches
 from cdkernels.nn.fusion.inference import Fixed, Workspace
 from cdkernels.nn.fusion.layouts import Layouts, is_channels_last
 from cdkernels.ops import conv as convolution
 from cdkernels.ops._activations import ACTIVATIONS, NONE, RELU, activated
-from cdkernels.ops._recipes import Recipes
+from cdkernels.ops._recipes import Recipes, outer_pack_hook
 from cdkernels.ops._tensors import dense_float
 from cdkernels.ops.dsbn import normalize_domains
 
@@ -58,7 +58,9 @@ def note(owner: Any, outcome: str) -> None:
 
 
 def _active_layouts() -> Layouts | None:
-    if (layouts := state.layouts) is None or layouts.hook is innermost_pack_hook():
+    if (layouts := state.layouts) is None or not layouts.may_mark():
+        return None
+    if layouts.hook is outer_pack_hook():
         return layouts
     layouts.restore_all()  # a checkpoint has begun, and will run again without the marks
     return None

@@ -12,13 +12,12 @@ from cdkernels._backends import select
 from cdkernels._errors import InputError
 from cdkernels._internals import (
     frees_saved_tensors,
-    innermost_pack_hook,
     is_batched,
     mark_without_gradient,
 )
 from cdkernels.ops._activations import PRELU, RELU, RELU6
 from cdkernels.ops._fused import Launch, apply, fused_op, refuse_double_backward
-from cdkernels.ops._recipes import Saved, current_recipes
+from cdkernels.ops._recipes import current_recipes, outer_pack_hook
 from cdkernels.ops._tensors import (
     check_floating,
     check_same_device,
@@ -236,9 +235,7 @@ class _NormalizeAndTrack(torch.autograd.Function):
         )
         # A convolution that gathered the statistics made x for this layer alone. Unless a recipe or a
         # user's hook holds it too, its gradient can take its memory, which is then in cache.
-        owns_x = (
-            gathered is not None and activation <= RELU6 and innermost_pack_hook() in (None, Saved)
-        )
+        owns_x = gathered is not None and activation <= RELU6 and outer_pack_hook() is None
         use = _Input.OVERWRITES if owns_x else _Input.READS
         _save_for_backward(ctx, backend, 0, activation, x, residual, out, moments, affine, use)
         return out

@@ -7,7 +7,10 @@ import torch
 from support import assert_all_near
 from support.fusing import results, twins
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
+
+from cdkernels._internals import innermost_pack_hook
 
 X = torch.randn(4, 3, 6, 5, generator=torch.Generator().manual_seed(0))
 
@@ -165,3 +168,49 @@ def test_code_that_no_mode_follows_gets_contiguous_maps(name):
 def test_a_checkpoint_under_other_hooks_runs_again_on_the_same_layout():
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
         assert_all_near(*(results(model, X) for model in twins(ChecksPoints(None))), 1e-4)
+
+
+def is_watched(x):
+    """Whether a function mode or a saved-tensor hook would slow the next op."""
+    return torch.overrides.has_torch_function([x]) or innermost_pack_hook() is not None
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_ops_are_watched_only_while_a_map_is_marked(has_gradients):
+    seen = []
+
+    def look():
+        return Calls(lambda x: seen.append(is_watched(x)) or x)
+
+    def as_tokens():
+        return Calls(lambda x: x.view(4, 8, -1).softmax(2).view(x.shape))
+
+    layers = [look(), nn.Conv2d(3, 8, 1), look(), as_tokens(), look(), stage(8), look()]
+    fused, plain = twins(nn.Sequential(*layers, Calls(flattened)))
+    with torch.set_grad_enabled(has_gradients):
+        out = fused(X)
+        assert seen == [False, True, False, True]
+        assert not is_watched(X)
+        torch.testing.assert_close(out, plain(X))
+
+
+class WithinAMode(Between):
+    def forward(self, x):
+        with torch.device("cpu"):
+            y = self.first(x)
+        z = self.second(y)
+        with torch.device("cpu"):
+            return flattened(self.second(z)) + flattened(y)
+
+
+def test_the_users_own_mode_may_begin_before_or_after_ours():
+    assert_all_near(*(results(model, X) for model in twins(WithinAMode(None))), 1e-4)
+    assert not is_watched(X)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@torch.no_grad()
+def test_flex_attention_may_follow_a_patch_embedding():
+    attends = Calls(lambda tokens: flex_attention(tokens, tokens, tokens))
+    fused, plain = twins(nn.Sequential(nn.Conv2d(3, 8, 1), Calls(torch.clone), attends))
+    torch.testing.assert_close(fused(X), plain(X))
