@@ -128,7 +128,7 @@ class Saved:
 
 
 def outer_pack_hook() -> Any:
-    """The innermost hook, but for `Saved` alone. That only makes aliases, and is never opened within another."""
+    """The innermost hook, unless that is plain `Saved`, which only makes aliases and hides no other."""
     hook = innermost_pack_hook()
     return None if hook is Saved else hook
 
