@@ -29,11 +29,6 @@ def dense_map(x: Tensor) -> Tensor:
     return x if x.is_contiguous() else x.contiguous(memory_format=memory_format(x))
 
 
-def dense_as(x: Tensor, like: Tensor) -> Tensor:
-    """`x` in the layout of a dense map of its shape."""
-    return x if x.stride() == like.stride() else x.contiguous(memory_format=memory_format(like))
-
-
 def dense_float(x: Tensor) -> Tensor:
     return x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()
 

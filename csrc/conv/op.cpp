@@ -1,5 +1,8 @@
-// Every map is channels-last. A `window` is the algorithm, the
-// filters' side, the stride and the padding.
+// Every map is channels-last. A `window` is the algorithm, the filters' side, the stride and the
+// padding. A `weight` is torch's, dense in either memory format, and is put in the kernel's order
+// here.
+#include <cmath>
+#include <memory>
 #include <vector>
 
 #include "common/checks.h"
@@ -16,11 +19,50 @@ Planes planes_of(const Tensor& t, const char* name) {
   return {t.size(0), t.size(2), t.size(3), t.size(1)};
 }
 
+// Uninitialised floats for one call, aligned to a cache line.
+class Scratch {
+ public:
+  float* take(int64_t count) {
+    float* const data = blocks_.emplace_back(new float[count + kStrip]).get();
+    prefer_huge_pages(data, count * sizeof(float));
+    return reinterpret_cast<float*>(round_up(reinterpret_cast<intptr_t>(data), 64));
+  }
+
+ private:
+  std::vector<std::unique_ptr<float[]>> blocks_;
+};
+
+// A weight, or its gradient, as `count` dense matrices.
+struct Filters {
+  int64_t size() const { return count * rows * columns; }
+  bool is_its_own_transpose() const { return rows == 1 || columns == 1; }
+
+  float* transpose_to(float* out) const {
+    dispatch(Transposition{data, count, rows, columns, rows * columns, columns, out});
+    return out;
+  }
+
+  float* transposed_data(Scratch& scratch) const {
+    return is_its_own_transpose() ? data : transpose_to(scratch.take(size()));
+  }
+
+  float* data;
+  int64_t count, rows, columns;
+};
+
+// [outputs, inputs, taps], or for a channels-last weight [outputs, taps, inputs].
+void* weight_data(const Tensor& weight, int64_t outputs, int64_t inputs, int64_t side,
+                  Dtype dtype) {
+  STD_TORCH_CHECK(size_of(weight, "weight", 4, 2) == side, "weight: expected a side of ", side);
+  return map_data(weight, "weight", {outputs, inputs, side * side, !weight.is_contiguous(), dtype});
+}
+
 struct Layer {
   Algorithm algorithm;
   Geometry g;
+  Scratch scratch;
 
-  Layer(const Window& window, const Tensor& x, const Tensor& y, const Tensor& filters) {
+  Layer(const Window& window, const Tensor& x, const Tensor& y, const Tensor& weight) {
     STD_TORCH_CHECK(window.size() == 4 && 0 <= window[0] && window[0] <= 2 && 0 < window[2] &&
                         window[2] < 256 && 0 <= window[3] && window[3] < window[1] &&
                         window[1] < 256,
@@ -28,7 +70,7 @@ struct Layer {
                     describe(window));
     algorithm = static_cast<Algorithm>(window[0]);
     g = {planes_of(x, "x"), planes_of(y, "y"), window[1], window[2], window[3], dtype_of(x, "x")};
-    g.taps_last = algorithm == Algorithm::winograd && filters.dim() == 4 && filters.size(3) == 3;
+    g.taps_last = weight.dim() == 4 && weight.is_contiguous();
     const auto gives = [&](int64_t from, int64_t to) {
       return from + 2 * g.padding >= g.kernel &&
              to == (from + 2 * g.padding - g.kernel) / g.stride + 1;
@@ -64,17 +106,53 @@ struct Layer {
 
   int64_t depth() const { return g.kernel * g.kernel * g.in.channels; }
 
-  // The filters or their gradient, in the form that the algorithm has before any packing.
-  void* unpacked(const Tensor& t, ScalarType type) const {
-    const int64_t k = g.kernel, inputs = g.in.channels, outputs = g.out.channels;
-    if (algorithm == Algorithm::depthwise) return dense(t, "filters", {k, k, inputs}, type);
-    if (g.taps_last) return dense(t, "filters", {outputs, inputs, k, k}, type);
-    return dense(t, "filters", {outputs, k, k, inputs}, type);
+  // A weight or its gradient, as the matrices whose transposes are in the kernel's order.
+  // Winograd's kernel takes either format as it is.
+  Filters filters(const Tensor& weight, Dtype dtype) const {
+    const int64_t taps = g.kernel * g.kernel, outputs = g.out.channels;
+    const int64_t inputs = algorithm == Algorithm::depthwise ? 1 : g.in.channels;
+    float* const data = static_cast<float*>(weight_data(weight, outputs, inputs, g.kernel, dtype));
+    if (algorithm == Algorithm::depthwise) return {data, 1, outputs, taps};
+    if (algorithm == Algorithm::direct && g.taps_last) return {data, outputs, inputs, taps};
+    return {data, outputs, 1, depth()};
   }
 
-  void* filters(const Tensor& t, int64_t terms, int64_t columns) const {
-    if (algorithm != Algorithm::direct && !g.is_packed) return unpacked(t, scalar_type(g.dtype));
-    return floats(t, "filters", {ceil_div(columns, kStrip), terms, kStrip});
+  // What the kernel reads for forward, or else for the input's gradient.
+  const void* prepared(const Tensor& weight, bool is_forward) {
+    const float* const ordered = filters(weight, g.dtype).transposed_data(scratch);
+    if (algorithm != Algorithm::direct) return ordered;
+    const int64_t terms = is_forward ? depth() : g.out.channels;
+    const int64_t columns = is_forward ? g.out.channels : depth();
+    float* const strips = scratch.take(round_up(columns, kStrip) * terms);
+    dispatch(Packing{ordered, terms, columns, is_forward, strips});
+    return strips;
+  }
+
+  // What `conv_pack` made.
+  const void* packed(const Tensor& strips) {
+    STD_TORCH_CHECK(algorithm != Algorithm::depthwise && g.dtype == Dtype::float32,
+                    "weight: expected 4 dimensions");
+    g.is_packed = true;
+    return floats(strips, "weight", {ceil_div(g.out.channels, kStrip), depth(), kStrip});
+  }
+
+  // Folds a bias and then a norm, which is empty or its mean, variance, weight and bias.
+  Epilogue folded(const OptionalTensor& bias, const std::vector<Tensor>& norm, double eps) {
+    const int64_t outputs = g.out.channels;
+    const float* const before = bias ? floats(*bias, "bias", {outputs}) : nullptr;
+    if (norm.empty()) return {nullptr, before};
+    STD_TORCH_CHECK(norm.size() == 4, "norm: expected 4 vectors, got ", norm.size());
+    const float *mean = floats(norm[0], "norm", {outputs}),
+                *variance = floats(norm[1], "norm", {outputs});
+    const float *gain = floats(norm[2], "norm", {outputs}),
+                *after = floats(norm[3], "norm", {outputs});
+    float *const scale = scratch.take(outputs), *const shift = scratch.take(outputs);
+    for (int64_t c = 0; c < outputs; ++c) {
+      const double factor = gain[c] / std::sqrt(variance[c] + eps);
+      scale[c] = factor;
+      shift[c] = factor * ((before ? before[c] : 0.0) - mean[c]) + after[c];
+    }
+    return {scale, shift};
   }
 
   template <template <Algorithm> class Pass, class... Fields>
@@ -86,59 +164,84 @@ struct Layer {
   }
 };
 
-void conv_pack(Tensor matrix, bool is_transposed, Tensor out) {
-  const int64_t depth = size_of(matrix, "matrix", 2, is_transposed),
-                columns = matrix.size(!is_transposed);
-  dispatch(Packing{floats(matrix, "matrix", {matrix.size(0), matrix.size(1)}), depth, columns,
-                   is_transposed, floats(out, "out", {ceil_div(columns, kStrip), depth, kStrip})});
+// The strips of forward's product. Its terms go tap by tap, or with `taps_last` input by input.
+void conv_pack(Tensor weight, bool taps_last, Tensor out) {
+  const int64_t side = size_of(weight, "weight", 4, 2), taps = side * side;
+  const int64_t outputs = weight.size(0), inputs = weight.size(1);
+  float* const strips = floats(out, "out", {ceil_div(outputs, kStrip), taps * inputs, kStrip});
+  float* data = static_cast<float*>(weight_data(weight, outputs, inputs, side, Dtype::float32));
+  Scratch scratch;
+  if (weight.is_contiguous() != taps_last) {
+    const Filters stored{data, outputs, taps_last ? taps : inputs, taps_last ? inputs : taps};
+    data = stored.transposed_data(scratch);
+  }
+  dispatch(Packing{data, taps * inputs, outputs, true, strips});
 }
 
-void conv_forward(Tensor x, Tensor filters, Window window, OptionalTensor scale,
-                  OptionalTensor shift, OptionalTensor residual, int64_t activation,
+// `weight` may also be what `conv_pack` made.
+void conv_forward(Tensor x, Tensor weight, Window window, OptionalTensor bias,
+                  std::vector<Tensor> norm, double eps, OptionalTensor residual, int64_t activation,
                   OptionalTensor slopes, Tensor out, OptionalTensor moments) {
-  Layer layer(window, x, out, filters);
-  layer.g.is_packed = layer.algorithm == Algorithm::winograd && layer.g.dtype == Dtype::float32 &&
-                      filters.dim() == 3;
+  Layer layer(window, x, out, weight);
   const int64_t outputs = layer.g.out.channels;
-  const auto vector = [&](const OptionalTensor& t, const char* name) {
-    return t ? floats(*t, name, {outputs}) : nullptr;
-  };
   STD_TORCH_CHECK(!moments || layer.algorithm != Algorithm::winograd,
                   "moments: expected none with winograd");
-  const Epilogue epilogue{vector(scale, "scale"), vector(shift, "shift"), vector(slopes, "slopes"),
-                          residual ? layer.map(*residual, "residual", layer.g.out) : nullptr,
-                          activation_of(activation)};
-  layer.run<Convolution>(layer.map(x, "x", layer.g.in),
-                         layer.filters(filters, layer.depth(), outputs), epilogue,
+  Epilogue epilogue = layer.folded(bias, norm, eps);
+  epilogue.slopes = slopes ? floats(*slopes, "slopes", {outputs}) : nullptr;
+  epilogue.residual = residual ? layer.map(*residual, "residual", layer.g.out) : nullptr;
+  epilogue.activation = activation_of(activation);
+  const void* const filters =
+      weight.dim() == 3 ? layer.packed(weight) : layer.prepared(weight, true);
+  layer.run<Convolution>(layer.map(x, "x", layer.g.in), filters, epilogue,
                          layer.output(out, layer.g.out),
                          moments ? floats(*moments, "moments", {2, outputs}) : nullptr);
 }
 
-void conv_input_gradient(Tensor upstream, Tensor filters, Window window, Tensor out) {
-  const Layer layer(window, out, upstream, filters);
+void conv_input_gradient(Tensor upstream, Tensor weight, Window window, Tensor out) {
+  Layer layer(window, out, upstream, weight);
   layer.run<InputGradient>(layer.map(upstream, "upstream", layer.g.out),
-                           layer.filters(filters, layer.g.out.channels, layer.depth()),
-                           layer.output(out, layer.g.in));
+                           layer.prepared(weight, false), layer.output(out, layer.g.in));
 }
 
 void conv_filter_gradient(Tensor x, Tensor upstream, Window window, Tensor out) {
-  const Layer layer(window, x, upstream, out);
-  float* const data = static_cast<float*>(layer.unpacked(out, ScalarType::Float));
-  prefer_huge_pages(data, out.numel() * sizeof(float));
+  Layer layer(window, x, upstream, out);
+  const Filters wanted = layer.filters(out, Dtype::float32);
+  prefer_huge_pages(wanted.data, wanted.size() * sizeof(float));
+  const bool is_ordered = wanted.is_its_own_transpose();
+  float* const sums = is_ordered ? wanted.data : layer.scratch.take(wanted.size());
   layer.run<FilterGradient>(layer.map(x, "x", layer.g.in),
-                            layer.map(upstream, "upstream", layer.g.out), data);
+                            layer.map(upstream, "upstream", layer.g.out), sums);
+  if (!is_ordered)
+    Filters{sums, wanted.count, wanted.columns, wanted.rows}.transpose_to(wanted.data);
+}
+
+// x is in the other memory format. It may have gaps between its images, and between its channels
+// (if contiguous) or pixels (if channels-last).
+void transpose_map(Tensor x, bool to_channels_last, Tensor out) {
+  const Planes p = planes_of(x, "x");
+  const auto strides = x.strides();
+  STD_TORCH_CHECK(strides[to_channels_last ? 3 : 1] == 1 && strides[2] == p.width * strides[3],
+                  "x: expected the other memory format, got strides ", describe(strides));
+  const int64_t area = p.height * p.width;
+  const MapShape shape{p.rows, p.channels, area, to_channels_last, Dtype::float32};
+  STD_TORCH_CHECK(size_of(out, "out", 4, 2) == p.height, "out: expected a height of ", p.height);
+  dispatch(Transposition{static_cast<const float*>(typed_data(x, "x", ScalarType::Float)), p.rows,
+                         to_channels_last ? p.channels : area, to_channels_last ? area : p.channels,
+                         strides[0], strides[to_channels_last ? 1 : 3],
+                         static_cast<float*>(output_map(out, "out", shape))});
 }
 
 }  // namespace
 
 CDK_SCHEMAS(m) {
-  m.def("conv_pack(Tensor matrix, bool is_transposed, Tensor(a!) out) -> ()");
+  m.def("conv_pack(Tensor weight, bool taps_last, Tensor(a!) out) -> ()");
   m.def(
-      "conv_forward(Tensor x, Tensor filters, int[] window, Tensor? scale, Tensor? shift, "
+      "conv_forward(Tensor x, Tensor weight, int[] window, Tensor? bias, Tensor[] norm, float eps, "
       "Tensor? residual, int activation, Tensor? slopes, Tensor(a!) out, Tensor(b!)? moments) -> "
       "()");
-  m.def("conv_input_gradient(Tensor upstream, Tensor filters, int[] window, Tensor(a!) out) -> ()");
+  m.def("conv_input_gradient(Tensor upstream, Tensor weight, int[] window, Tensor(a!) out) -> ()");
   m.def("conv_filter_gradient(Tensor x, Tensor upstream, int[] window, Tensor(a!) out) -> ()");
+  m.def("transpose_map(Tensor x, bool to_channels_last, Tensor(a!) out) -> ()");
 }
 
 CDK_KERNELS(m) {
@@ -146,6 +249,7 @@ CDK_KERNELS(m) {
   m.impl("conv_forward", TORCH_BOX(&conv_forward));
   m.impl("conv_input_gradient", TORCH_BOX(&conv_input_gradient));
   m.impl("conv_filter_gradient", TORCH_BOX(&conv_filter_gradient));
+  m.impl("transpose_map", TORCH_BOX(&transpose_map));
 }
 
 }  // namespace cdk

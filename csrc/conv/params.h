@@ -80,4 +80,14 @@ struct Packing {
   void run() const;
 };
 
+// out[matrix][column][row] = in[matrix * matrix_stride + row * row_stride + column]
+struct Transposition {
+  const float* in;
+  int64_t matrices, rows, columns, matrix_stride, row_stride;
+  float* out;
+
+  template <Isa>
+  void run() const;
+};
+
 }  // namespace cdk

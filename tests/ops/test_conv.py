@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import pytest
 import torch
@@ -15,9 +16,10 @@ from torchvision.models.resnet import BasicBlock
 
 import cdkernels
 from cdkernels import _backends
+from cdkernels.ops import _relayout
 from cdkernels.ops import conv as convolution
 from cdkernels.ops._activations import ACTIVATIONS, activated
-from cdkernels.ops._samples import evaluate, with_layout
+from cdkernels.ops._samples import LAYOUTS, evaluate, with_layout
 from cdkernels.ops.conv import DEPTHWISE, DIRECT, WINOGRAD, Window, reference
 
 pytestmark = pytest.mark.skipif(
@@ -45,6 +47,14 @@ SHAPES = {
     "depthwise, unpadded": (Window(DEPTHWISE, 3, 2, 0), 2, 7, 7, 8, 10),
     "depthwise, tiny map": (Window(DEPTHWISE, 7, 1, 3), 2, 19, 19, 2, 1),
 }
+
+# One tile, then tiles that go in fours, twos and ones.
+PACKED_SHAPES = [
+    SHAPES["one pixel"],
+    (THREE_BY_THREE, 1, 80, 48, 25, 3),
+    (THREE_BY_THREE, 5, 144, 96, 7, 9),
+    *(SHAPES[name] for name in ("stem", "pointwise, narrow", "strided")),
+]
 
 
 def layer_of(window, rows, inputs, outputs, height, width):
@@ -111,16 +121,18 @@ def test_the_gathered_statistics_survive_a_large_mean(build, name):
 @pytest.mark.parametrize("build", BUILDS, ids=str)
 @pytest.mark.parametrize("name", ["ragged tiles", "pointwise, wide", "depthwise"])
 def test_the_epilogue_with_each_activation_keeps_a_nan(build, name):
-    (x, weight, _), window = layer_of(*SHAPES[name]).values(), SHAPES[name][0]
-    sums = reference.convolve(x.double(), weight, None, *window[2:])
-    (scale, shift, slopes), residual = torch.randn(3, len(weight)) / 5, maps(*sums.shape)
+    (x, weight, bias), window = layer_of(*SHAPES[name]).values(), SHAPES[name][0]
+    sums = reference.convolve(x.double(), weight, bias, *window[2:])
+    (mean, gain, shift, slopes), residual = torch.randn(4, len(weight)) / 5, maps(*sums.shape)
+    norm = mean, torch.rand(len(weight)) + 0.5, gain, shift
     residual[0, 1, 2, 2] = torch.nan
-    before = sums * scale[:, None, None] + shift[:, None, None] + residual
-    filters = convolution.filters_of(weight, window.algorithm)
+    before = (
+        nn.functional.batch_norm(sums, *(vector.double() for vector in norm), eps=0.5) + residual
+    )
     for activation in range(len(ACTIVATIONS)):
-        got, epilogue = maps(*sums.shape), (scale, shift, residual, activation, slopes)
+        got, epilogue = maps(*sums.shape), (bias, norm, 0.5, residual, activation, slopes)
         with build.active():
-            convolution.convolve_into(got, x, window, filters, *epilogue)
+            convolution.convolve_into(got, x, window, weight, *epilogue)
         torch.testing.assert_close(
             got.double(),
             activated(before, activation, slopes),
@@ -131,17 +143,33 @@ def test_the_epilogue_with_each_activation_keeps_a_nan(build, name):
 
 
 @pytest.mark.parametrize("build", BUILDS, ids=str)
-@pytest.mark.parametrize(
-    "shape", [(1, 16, 16, 1, 1), (1, 80, 48, 25, 3), (2, 144, 96, 7, 9)], ids=str
-)
-def test_filters_packed_for_few_tiles_match_float64(build, shape):
-    x, weight, bias = layer_of(THREE_BY_THREE, *shape).values()
-    want = reference.convolve(x.double(), weight, bias, 1, 1)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", PACKED_SHAPES, ids=str)
+def test_packed_filters_match_float64(build, layout, shape):
+    (x, weight, bias), window = layer_of(*shape).values(), shape[0]
+    want = reference.convolve(x.double(), weight, bias, *window[2:])
     got = torch.full_like(maps(*want.shape), torch.nan)
+    assert convolution.gains_by_packing(x, window)
     with build.active(), threads(3):
-        filters = convolution.filters_for_few_tiles(weight.to(memory_format=torch.channels_last))
-        convolution.convolve_into(got, x, THREE_BY_THREE, filters, None, bias, None, 0, None)
+        filters = convolution.packed(with_layout(weight, layout), window)
+        convolution.convolve_into(got, x, window, filters, bias, (), 0.0, None, 0, None)
     assert (got - want).norm() <= 2e-6 * want.norm()
+
+
+@pytest.mark.parametrize("build", [target for target in TARGETS if target.isa], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 37, 29), (3, 77, 9, 15), (5, 130, 3, 3)], ids=str)
+def test_a_map_and_its_slices_change_their_format_exactly(build, shape, poisoned_outputs):
+    formats = torch.contiguous_format, torch.channels_last
+    for before, after in itertools.permutations(formats):
+        whole = torch.randn(2 * shape[0], shape[1] + 5, *shape[2:]).to(memory_format=before)
+        for x in (whole, whole[::2, 2:-3], whole[:1].expand_as(whole)):
+            with build.active(), threads(3):
+                assert cdkernels.active_backend(x) == "cpu"
+                assert _relayout._suits_kernel(x, after is torch.channels_last)
+                got = _relayout.in_layout(x, after)
+            assert got.stride() == x.contiguous(memory_format=after).stride()
+            assert torch.equal(got, x)
+        assert torch.equal(_relayout.in_layout(whole[..., 1:], after), whole[..., 1:])
 
 
 def test_a_retained_graph_and_a_users_hook_keep_the_convolutions_output():

@@ -1,6 +1,5 @@
-"""What a convolution needs where there are no gradients: folded weights, and memory for its map."""
+"""What a convolution needs where there are no gradients: packed weights, and memory for its map."""
 
-import operator
 import weakref
 from typing import Any, NamedTuple
 
@@ -9,11 +8,10 @@ from torch import Tensor, UntypedStorage, nn
 
 from cdkernels._internals import is_only_reference, version_of
 from cdkernels.ops import conv as convolution
-from cdkernels.ops._tensors import dense_float
 
 MOST_KEPT = 256 << 20  # bytes of buffers
 
-# By a frozen module: a convolution's folded weights, or the buffers of a model's last call.
+# By a frozen module: a convolution's packed weights, or the buffers of a model's last call.
 _frozen: Any = weakref.WeakKeyDictionary()
 
 
@@ -31,39 +29,11 @@ class Fixed(NamedTuple):
             vector is not None and vector.requires_grad for vector in (self.weight, self.bias)
         )
 
-    def scale_and_shift(self, bias_before: Tensor | None) -> tuple[Tensor, Tensor]:
-        scale = (self.variance.double() + self.eps).rsqrt()
-        scale = scale if self.weight is None else scale * self.weight
-        shift = scale * (-self.mean if bias_before is None else bias_before.double() - self.mean)
-        return scale.float(), (shift if self.bias is None else shift + self.bias).float()
-
-
-class _Folded:
-    """What has been made of one convolution's weights, while they have this stamp."""
-
-    def __init__(self, stamp: tuple[int, int]) -> None:
-        self.stamp = stamp
-        self._filters: dict[tuple[torch.dtype, int, bool], Tensor] = {}
-        self._last_terms: Any = None
-
-    def filters(self, weight: Tensor, dtype: torch.dtype, algorithm: int, packs: bool) -> Tensor:
-        if (form := (dtype, algorithm, packs)) not in self._filters:
-            cast = weight.to(dtype)
-            self._filters[form] = (
-                convolution.filters_for_few_tiles(cast)
-                if packs
-                else convolution.filters_of(cast, algorithm)
-            )
-        return self._filters[form]
-
-    def terms(self, bias: Tensor | None, norm: Fixed | None) -> tuple[Tensor | None, Tensor | None]:
-        """The scale and shift. Each call may bring another norm, such as one camera's."""
-        if norm is None:
-            return None, None if bias is None else dense_float(bias)
-        sources, last = (bias, *norm), self._last_terms
-        if last is None or not all(map(operator.is_, sources, last[0])):
-            last = self._last_terms = sources, norm.scale_and_shift(bias)
-        return last[1]
+    def affine(self) -> tuple[Tensor, Tensor]:
+        return (
+            torch.ones_like(self.mean) if self.weight is None else self.weight,
+            torch.zeros_like(self.mean) if self.bias is None else self.bias,
+        )
 
 
 def forget_frozen(module: nn.Module) -> None:
@@ -84,18 +54,20 @@ class Workspace:
             {} if frozen is None else _frozen.pop(frozen, {})
         )
 
-    def folded(
-        self, conv: nn.Conv2d, weight: Tensor, bias: Tensor | None, norm: Fixed | None,
-        x: Tensor, window: convolution.Window,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
-        """The filters, scale and shift."""
-        stamp = weight.data_ptr(), version_of(weight)
+    def filters(
+        self, conv: nn.Conv2d, weight: Tensor, x: Tensor, window: convolution.Window
+    ) -> Tensor:
+        """The weight itself, or what a frozen model has made of it while it had this version."""
         if self._model is None:
-            known = _Folded(stamp)
-        elif (known := _frozen.get(conv)) is None or known.stamp != stamp:
-            known = _frozen[conv] = _Folded(stamp)
-        packs = self._model is not None and convolution.has_few_tiles(x, window)
-        return known.filters(weight, x.dtype, window.algorithm, packs), *known.terms(bias, norm)
+            return weight
+        stamp = weight.data_ptr(), version_of(weight)
+        if (known := _frozen.get(conv)) is None or known[0] != stamp:
+            known = _frozen[conv] = stamp, {}
+        packs = convolution.gains_by_packing(x, window)
+        if (filters := known[1].get(form := (x.dtype, window.algorithm, packs))) is None:
+            cast = weight.to(x.dtype)
+            filters = known[1][form] = convolution.packed(cast, window) if packs else cast
+        return filters
 
     def new_map(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         """Uninitialised, and channels-last."""

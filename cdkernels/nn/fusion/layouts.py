@@ -20,8 +20,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from cdkernels._internals import SetAside, innermost_function_mode, is_only_reference
+from cdkernels._internals import SetAside, innermost_function_mode
 from cdkernels.ops._recipes import Saved, current_recipes, is_strided, outer_pack_hook
+from cdkernels.ops._relayout import copy_in
 
 _ATTRIBUTES = "shape ndim dtype device requires_grad is_cpu is_cuda is_nested layout"
 _QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()} | {
@@ -71,31 +72,31 @@ class Layouts(TorchFunctionMode):
         self._while_on: contextlib.ExitStack | None = None
         self._mark = object()
         self._tensors: list[weakref.ref[Tensor]] = []
-        self._storages: list[weakref.ref[torch.UntypedStorage]] = []
 
     def may_mark(self) -> bool:
         """It cannot come on within another mode, whose block would end before it."""
         return self._while_on is not None or innermost_function_mode() is None
 
     def pause_if_idle(self) -> None:
-        storages = self._storages
-        while storages and ((last := storages[-1]()) is None or is_only_reference(last)):
-            storages.pop()
-        if not storages and innermost_function_mode() is self and outer_pack_hook() is self.hook:
-            self.pause()
+        if innermost_function_mode() is self and outer_pack_hook() is self.hook:
+            with SetAside(self, None):
+                marked = self._tensors
+                while marked and not self.is_marked(marked[-1]()):
+                    marked.pop()
+            if not marked:
+                self.pause()
 
     def pause(self) -> None:
         if self._while_on is not None:
             self._while_on.close()
             self._while_on = None
 
-    def is_marked(self, x: Tensor) -> bool:
+    def is_marked(self, x: Any) -> bool:
         return is_strided(x) and getattr(x.untyped_storage(), "cdkernels_mark", None) is self._mark
 
     def mark(self, x: Tensor) -> None:
-        vars(storage := x.untyped_storage())["cdkernels_mark"] = self._mark
+        vars(x.untyped_storage())["cdkernels_mark"] = self._mark
         self._tensors.append(weakref.ref(x))
-        self._storages.append(weakref.ref(storage))
         if self._while_on is None:
             self._while_on = contextlib.ExitStack()
             if self._saves_aliases:
@@ -105,7 +106,7 @@ class Layouts(TorchFunctionMode):
     def _restore(self, x: Tensor) -> None:
         if self.is_marked(x):
             with torch.inference_mode(x.is_inference()):
-                restored = x.detach().clone(memory_format=torch.contiguous_format)
+                restored = copy_in(x.detach(), torch.contiguous_format)
                 if (recipes := current_recipes()) is not None:
                     recipes.leave_behind(x)
                 x.data = restored

@@ -15,6 +15,7 @@ from cdkernels.nn.fusion.layouts import Layouts, is_channels_last
 from cdkernels.ops import conv as convolution
 from cdkernels.ops._activations import ACTIVATIONS, NONE, RELU, activated
 from cdkernels.ops._recipes import Recipes, outer_pack_hook
+from cdkernels.ops._relayout import in_layout
 from cdkernels.ops._tensors import dense_float
 from cdkernels.ops.dsbn import normalize_domains
 
@@ -125,9 +126,7 @@ class Pending:
         if layouts is not None and not wanted:
             layouts.mark(out)
             return out
-        return out.contiguous(
-            memory_format=torch.channels_last if wanted else torch.contiguous_format
-        )
+        return in_layout(out, torch.channels_last if wanted else torch.contiguous_format)
 
     def _is_addend(self, shape: Sequence[int], like: Tensor) -> bool:
         if (added := self.residual) is None:
@@ -152,12 +151,15 @@ class Pending:
             if (norm is None or norm.mean.shape == (outputs,)) and self._is_addend(shape, x):
                 # A checkpoint runs its code again outside the pass.
                 workspace = state.workspace or Workspace(None)
-                folded = workspace.folded(conv, weight, bias, norm, x, window)
-                out = workspace.new_map(shape, x)
-                slopes = _per_channel(slopes, out)
-                convolution.convolve_into(
-                    out, x, window, *folded, self.residual, activation, slopes
+                filters, out = (
+                    workspace.filters(conv, weight, x, window),
+                    workspace.new_map(shape, x),
                 )
+                vectors = () if norm is None else (norm.mean, norm.variance, *norm.affine())
+                convolution.convolve_into(
+                    out, x, window, filters, bias, vectors, 0.0 if norm is None else norm.eps,
+                    self.residual, activation, _per_channel(slopes, out),
+                )  # fmt: skip
                 self._note(self.residual is not None, activation)
                 return out
         gathers = isinstance(norm, Training) and len(norm.branches) == 1 and norm.group_size is None
@@ -188,12 +190,10 @@ class Pending:
                     gathered,
                 )
             else:
-                weight = torch.ones_like(norm.mean) if norm.weight is None else norm.weight
-                bias = torch.zeros_like(norm.mean) if norm.bias is None else norm.bias
                 running = [norm.mean, norm.variance]
                 x, _ = normalize_domains(
                     x,
-                    [weight, bias, *vectors],
+                    [*norm.affine(), *vectors],
                     running,
                     [True],
                     added,
@@ -216,7 +216,7 @@ class Pending:
 
 def _as_channels_last(x: Tensor) -> Tensor:
     """Its gradient goes back contiguous, as torch's convolution would have given it."""
-    converted = x.contiguous(memory_format=torch.channels_last)
+    converted = in_layout(x, torch.channels_last)
     if converted is not x and converted.requires_grad:
         converted.register_hook(lambda grad: None if grad is None else grad.contiguous())
     return converted

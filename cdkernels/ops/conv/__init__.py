@@ -16,7 +16,8 @@ from cdkernels._backends import FUSED_DTYPES, has_amx, instruction_set_is_portab
 from cdkernels._internals import is_batched, is_observed, mark_without_gradient
 from cdkernels.ops._activations import NONE
 from cdkernels.ops._fused import Launch, apply, cpu_kernel, fused_op
-from cdkernels.ops._tensors import memory_format
+from cdkernels.ops._relayout import in_layout
+from cdkernels.ops._tensors import dense_float, dense_map, memory_format
 from cdkernels.ops.conv import reference
 
 DIRECT, DEPTHWISE, WINOGRAD = range(3)
@@ -106,7 +107,7 @@ def _best_window(
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
+    return in_layout(x, torch.channels_last)
 
 
 def _new_map(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -115,67 +116,58 @@ def _new_map(like: Tensor, shape: Sequence[int]) -> Tensor:
     )
 
 
-def _in_kernel_order(weight: Tensor, algorithm: int) -> Tensor:
-    """A view of the filters. Winograd's reads them in either memory format."""
-    if algorithm == DEPTHWISE:
-        return weight[:, 0].permute(1, 2, 0)
-    return (
-        weight if algorithm == WINOGRAD and weight.is_contiguous() else weight.permute(0, 2, 3, 1)
-    )
+def _as_filters(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Autocast's cast is made here, so the weight's gradient need not pass through 16 bits."""
+    return dense_map(weight if weight.dtype is dtype else weight.to(dtype))
 
 
-@fused_op
-def conv_pack(launch: Launch, matrix: Tensor, is_transposed: bool) -> Tensor:
-    depth, columns = matrix.shape[::-1] if is_transposed else matrix.shape
-    out = matrix.new_empty(-(-columns // STRIP), depth, STRIP)
-    launch(matrix.contiguous(), is_transposed, out)
-    return out
-
-
-def filters_of(weight: Tensor, algorithm: int, is_forward: bool = True) -> Tensor:
-    filters = _in_kernel_order(weight, algorithm).contiguous()
-    return conv_pack("cpu", filters.flatten(1), is_forward) if algorithm == DIRECT else filters
-
-
-def has_few_tiles(x: Tensor, window: Window) -> bool:
+def gains_by_packing(x: Tensor, window: Window) -> bool:
+    if window.algorithm != WINOGRAD:
+        return window.algorithm == DIRECT
     rows, _, height, width = x.shape
-    is_packable = window.algorithm == WINOGRAD and x.dtype is torch.float32
-    return is_packable and rows * _tiles(height, width) <= FEW_TILES
+    return x.dtype is torch.float32 and rows * _tiles(height, width) <= FEW_TILES
 
 
-def filters_for_few_tiles(weight: Tensor) -> Tensor:
-    return conv_pack("cpu", weight.flatten(1), True)
+def packed(weight: Tensor, window: Window) -> Tensor:
+    """What `convolve_into` takes in the weight's place, for a layer that `gains_by_packing`."""
+    out = weight.new_empty(-(-len(weight) // STRIP), weight[0].numel(), STRIP)
+    cpu_kernel("conv_pack")(dense_map(weight), window.algorithm == WINOGRAD, out)
+    return out
 
 
 @fused_op
 def conv_forward(
-    launch: Launch, x: Tensor, filters: Tensor, window: Sequence[int], outputs: int, gathers: bool,
-    shift: Tensor | None,
+    launch: Launch, x: Tensor, weight: Tensor, window: Sequence[int], gathers: bool, bias: Tensor | None
 ) -> list[Tensor]:  # fmt: skip
-    """conv(x) + shift and, with `gathers`, its mean and variance."""
-    out = _new_map(x, output_shape(x, window, outputs))
-    moments = x.new_empty(2, outputs) if gathers else None
-    launch(_channels_last(x), filters, window, None, shift, None, NONE, None, out, moments)
+    """conv(x) + bias and, with `gathers`, its mean and variance."""
+    out = _new_map(x, output_shape(x, window, weight.shape[0]))
+    moments = x.new_empty(2, weight.shape[0]) if gathers else None
+    filters = _as_filters(weight, x.dtype)
+    launch(_channels_last(x), filters, window, bias, (), 0.0, None, NONE, None, out, moments)
     return [out] if moments is None else [out, moments]
 
 
 def convolve_into(
-    out: Tensor, x: Tensor, window: Window, filters: Tensor, scale: Tensor | None,
-    shift: Tensor | None, residual: Tensor | None, activation: int, slopes: Tensor | None,
+    out: Tensor, x: Tensor, window: Window, weight: Tensor, bias: Tensor | None, norm: Sequence[Tensor],
+    eps: float, residual: Tensor | None, activation: int, slopes: Tensor | None,
 ) -> None:  # fmt: skip
-    """out = activation(conv(x) scale + shift + residual), for inference that no tracer observes."""
-    residual = None if residual is None else _channels_last(residual)
+    """out = activation(norm(conv(x) + bias) + residual), for inference that no tracer observes.
+
+    `norm` is empty, or its mean, variance, weight and bias.
+    """
     cpu_kernel("conv_forward")(
-        _channels_last(x), filters, window, scale, shift, residual, activation, slopes, out, None
-    )
+        _channels_last(x), _as_filters(weight, x.dtype), window,
+        None if bias is None else dense_float(bias), list(map(dense_float, norm)), eps,
+        None if residual is None else _channels_last(residual), activation, slopes, out, None,
+    )  # fmt: skip
 
 
 @fused_op
 def conv_input_gradient(
-    launch: Launch, upstream: Tensor, filters: Tensor, window: Sequence[int], shape: Sequence[int]
+    launch: Launch, upstream: Tensor, weight: Tensor, window: Sequence[int], shape: Sequence[int]
 ) -> Tensor:
     out = _new_map(upstream, shape)
-    launch(_channels_last(upstream), filters, window, out)
+    launch(_channels_last(upstream), _as_filters(weight, upstream.dtype), window, out)
     return out
 
 
@@ -183,13 +175,9 @@ def conv_input_gradient(
 def conv_filter_gradient(
     launch: Launch, x: Tensor, upstream: Tensor, window: Sequence[int], weight: Tensor
 ) -> Tensor:
-    """In the strides of `weight`, as autograd and DistributedDataParallel want it."""
-    out = torch.empty_like(weight, dtype=torch.float32)
-    view = _in_kernel_order(out, window[0])
-    written = view if view.is_contiguous() else view.new_empty(view.shape)
-    launch(_channels_last(x), _channels_last(upstream), window, written)
-    if written is not view:
-        view.copy_(written)
+    """In the strides of a dense `weight`, as autograd and DistributedDataParallel want it."""
+    out = torch.empty_like(dense_map(weight), dtype=torch.float32)
+    launch(_channels_last(x), _channels_last(upstream), window, out)
     return out
 
 
@@ -200,10 +188,8 @@ class _Convolve(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.window = window
         ctx.save_for_backward(x, weight)
-        # Autocast's casts are made here, so the weight's gradient need not pass through 16 bits.
-        filters = filters_of(weight.to(x.dtype), window.algorithm)
-        shift = None if bias is None else bias.to(x.dtype).float().contiguous()
-        out, *moments = conv_forward("cpu", x, filters, window, len(weight), gathers, shift)
+        rounded = None if bias is None else dense_float(bias.to(x.dtype))
+        out, *moments = conv_forward("cpu", x, weight, window, gathers, rounded)
         mark_without_gradient(ctx, *moments)
         return out, *moments
 
@@ -211,15 +197,15 @@ class _Convolve(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
         (x, weight), window = ctx.saved_tensors, ctx.window
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-        of_x, of_weight, cast = None, None, weight.to(x.dtype)
+        of_x, of_weight = None, None
         of_bias = upstream.sum((0, 2, 3)) if for_bias else None
         if torch.is_grad_enabled() or is_batched(upstream):  # torch's gradients serve for both
-            return *reference.gradients(x, cast, upstream, *window[2:]), of_bias, None, None
+            of_both = reference.gradients(x, weight.to(x.dtype), upstream, *window[2:])
+            return *of_both, of_bias, None, None
         upstream = _channels_last(upstream)
         if for_x:
-            filters = filters_of(cast, window.algorithm, is_forward=False)
-            of_x = conv_input_gradient("cpu", upstream, filters, window, x.shape)
-            of_x = of_x.contiguous(memory_format=memory_format(x))
+            of_x = conv_input_gradient("cpu", upstream, weight, window, x.shape)
+            of_x = in_layout(of_x, memory_format(x))
         if for_weight:
             of_weight = conv_filter_gradient("cpu", x, upstream, window, weight)
         return of_x, of_weight, of_bias, None, None

@@ -18,12 +18,12 @@ from cdkernels._internals import (
 from cdkernels.ops._activations import PRELU, RELU, RELU6
 from cdkernels.ops._fused import Launch, apply, fused_op, refuse_double_backward
 from cdkernels.ops._recipes import current_recipes, outer_pack_hook
+from cdkernels.ops._relayout import dense_as
 from cdkernels.ops._tensors import (
     check_floating,
     check_same_device,
     check_shape,
     dense,
-    dense_as,
     dense_float,
     dense_map,
     memory_format,

@@ -41,7 +41,7 @@ def test_frozen_weights_are_packed_once_and_no_norm_kernel_runs(monkeypatch):
     want = plain.eval()(X)
     monkeypatch.setattr("cdkernels.nn.fusion.pending.normalize_domains", None)
     assert_near(model(X), want)
-    monkeypatch.setattr(convolution, "filters_of", None)
+    monkeypatch.setattr(convolution, "packed", None)
     assert_near(model(X), want)
     assert cdkernels.fusion_report(model).fused["bn2"] == "norm + add + ReLU"
 

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from cdkernels._internals import innermost_pack_hook
+from cdkernels.nn.fusion import layouts
 
 X = torch.randn(4, 3, 6, 5, generator=torch.Generator().manual_seed(0))
 
@@ -120,10 +121,7 @@ def test_hooks_and_gradients_see_contiguous_maps():
 
 def test_nothing_is_converted_between_links(monkeypatch):
     model, restored = twins(nn.Sequential(stage(3), nn.MaxPool2d(2), stage(8)))[0], []
-    clone = torch.Tensor.clone
-    monkeypatch.setattr(
-        torch.Tensor, "clone", lambda x, **k: restored.append(x.shape) or clone(x, **k)
-    )
+    monkeypatch.setattr(layouts, "copy_in", lambda x, _: restored.append(x.shape) or x.contiguous())
     out = model(X)
     assert restored == [out.shape]
 

@@ -213,9 +213,7 @@ def test_an_example_may_be_a_container_that_the_model_changes(monkeypatch):
     model({"images": X.clone()})
     cdkernels.fuse(model, example=batch)
     assert_identical(batch, {"images": X})
-    monkeypatch.setattr(
-        "cdkernels.nn.fusion.inference.Fixed.scale_and_shift", lambda *_: (None, None)
-    )
+    monkeypatch.setattr("cdkernels.ops.conv.convolve_into", lambda out, *_: out.zero_())
     with pytest.raises(RuntimeError, match="in inference, output 0 differs"):
         cdkernels.fuse(model, example=batch)
 
