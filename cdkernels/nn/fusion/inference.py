@@ -10,6 +10,7 @@ from cdkernels._internals import is_only_reference, version_of
 from cdkernels.ops import conv as convolution
 
 MOST_KEPT = 256 << 20  # bytes of buffers
+SMALLEST_KEPT = 1 << 18  # the allocator has a smaller one at hand, sooner than we find ours
 
 # By a frozen module: a convolution's packed weights, or the buffers of a model's last call.
 _frozen: Any = weakref.WeakKeyDictionary()
@@ -74,6 +75,8 @@ class Workspace:
         rows, channels, height, width = shape
         strides = height * width * channels, 1, width * channels, channels
         size = rows * strides[0] * like.itemsize
+        if size < SMALLEST_KEPT:
+            return like.new_empty_strided(shape, strides)
         for storage, address in self._storages.setdefault(size, []):
             # `resize_` and `share_memory_` move a storage, and another process may then read it.
             if is_only_reference(storage) and storage.data_ptr() == address:

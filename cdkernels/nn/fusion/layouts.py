@@ -24,6 +24,7 @@ from cdkernels._internals import SetAside, innermost_function_mode
 from cdkernels.ops._recipes import Saved, current_recipes, is_strided, outer_pack_hook
 from cdkernels.ops._relayout import copy_in
 
+_SCALARS = {int, float, bool, slice, type(None)}
 _ATTRIBUTES = "shape ndim dtype device requires_grad is_cpu is_cuda is_nested layout"
 _QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()} | {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
@@ -56,7 +57,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item)
-    elif dataclasses.is_dataclass(value):
+    elif type(value) not in _SCALARS and dataclasses.is_dataclass(value):
         yield from tensors_in(
             [getattr(value, field.name, None) for field in dataclasses.fields(value)]
         )
@@ -77,7 +78,10 @@ class Layouts(TorchFunctionMode):
         """It cannot come on within another mode, whose block would end before it."""
         return self._while_on is not None or innermost_function_mode() is None
 
-    def pause_if_idle(self) -> None:
+    def stays_on(self) -> bool:
+        """Pauses it if no marked map is left."""
+        if self._while_on is None:
+            return False
         if innermost_function_mode() is self and outer_pack_hook() is self.hook:
             with SetAside(self, None):
                 marked = self._tensors
@@ -85,6 +89,7 @@ class Layouts(TorchFunctionMode):
                     marked.pop()
             if not marked:
                 self.pause()
+        return self._while_on is not None
 
     def pause(self) -> None:
         if self._while_on is not None:
@@ -124,7 +129,7 @@ class Layouts(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in _QUERIES:
             return function(*args, **kwargs)
-        tensors = list(tensors_in([args, kwargs]))
+        tensors = list(tensors_in((*args, *kwargs.values())))
         marked = [self.is_marked(tensor) for tensor in tensors]
         if not any(marked):
             return function(*args, **kwargs)

@@ -244,8 +244,7 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(x, *args, **kwargs)
     if function is checkpoint:
         layouts.restore_all()  # it will run again without the marks
-    layouts.pause_if_idle()
-    if not is_compiled(function):
+    if not (layouts.stays_on() and is_compiled(function)):
         return function(x, *args, **kwargs)
     layouts.restore_all(x, args, kwargs)  # no mode can follow compiled code
     with SetAside(layouts, None):
