@@ -155,6 +155,34 @@ def test_json_lines_with_other_labels_are_noticed(tmp_path):
     assert "gives its images other labels" in read_domain(tmp_path).doubt
 
 
+XML_ITEMS = {
+    "attributes": '<Item imageName="{name}" vehicleID="{label}" cameraID="c001"/>',
+    "children": "<image><file>{name}</file><person_id> {label} </person_id></image>",
+}
+
+
+@pytest.mark.parametrize("form", XML_ITEMS)
+def test_xml_with_other_labels_is_noticed_and_with_the_same_ones_is_not(form, tmp_path):
+    names = [file.name for file in sorted(tree(tmp_path, "part0 part1").rglob("*.jpg"))]
+
+    def doubt_with(label_of):
+        items = (XML_ITEMS[form].format(name=n, label=label_of(k)) for k, n in enumerate(names))
+        head = '<?xml version="1.0" encoding="gb2312" ?>\n'
+        (tmp_path / "labels.xml").write_text(f"{head}<Set><Items>{''.join(items)}</Items></Set>")
+        return read_domain(tmp_path).doubt
+
+    (tmp_path / "broken.xml").write_text("<a><b></a>")
+    assert "labels.xml gives its images other labels" in doubt_with(lambda k: k % 3)
+    assert doubt_with(lambda k: k // 4) is None
+
+
+def test_a_list_that_is_too_large_to_check_is_named(tmp_path):
+    with (tree(tmp_path, "ann bob") / "labels.json").open("w") as file:
+        file.truncate(65 << 20)
+    assert "labels.json is too large" in read_domain(tmp_path).doubt
+    assert sizes(f"folders:{tmp_path}") == {"train": (8, 2, 0)}
+
+
 def test_json_without_labels_does_not_count(tmp_path):
     names = [file.name for file in sorted(tree(tmp_path, "ann bob").rglob("*.jpg"))]
     others = [

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 
@@ -34,9 +35,9 @@ _SPLIT = re.compile(
 )
 _PERSON = re.compile(r"(?i)(person|p?id|subject|individual)[ _-]?\d+$")
 _LABEL_KEYS = (*ID_COLUMNS, "name")
-_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
+_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xml")
 # A list is only sampled, so that a large one does not hold up the reading.
-_MOST_LISTS, _MOST_LINES, _MOST_ENTRIES, _MOST_JSON_CHARACTERS = 20, 5000, 200_000, 64 << 20
+_MOST_LISTS, _MOST_LINES, _MOST_ENTRIES, _MOST_CHARACTERS = 20, 5000, 200_000, 64 << 20
 
 
 def _are(kind: re.Pattern[str], names: Collection[str]) -> bool:
@@ -72,11 +73,20 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     return _ARE_WITHIN if are_within else None
 
 
+def _as_objects(element: ElementTree.Element) -> dict[str, Any]:
+    """Attributes and children that hold only text are fields. The other children are listed."""
+    fields = {child.tag: (child.text or "").strip() for child in element if not len(child)}
+    inner = [_as_objects(child) for child in element if len(child) or child.attrib]
+    return element.attrib | fields | {"": inner}
+
+
 def _parsed(file: Path) -> Any:
     """A list's contents, in the types of JSON. A table's rows are objects if it has a header."""
     with file.open(encoding="utf-8-sig", errors="replace") as text:
         if file.suffix.lower() == ".json":
-            return json.loads(text.read(_MOST_JSON_CHARACTERS))
+            return json.loads(text.read(_MOST_CHARACTERS))
+        if file.suffix.lower() == ".xml":
+            return _as_objects(ElementTree.fromstring(text.read(_MOST_CHARACTERS)))
         lines = [line.strip() for line in itertools.islice(text, _MOST_LINES) if line.strip()]
     if file.suffix.lower() == ".jsonl":
         return list(map(json.loads, lines))
@@ -143,8 +153,8 @@ def _listed_labels(file: Path) -> list[dict[str, object]]:
         for column, image, label in itertools.islice(_entries(_parsed(file)), _MOST_ENTRIES):
             if label != "":
                 columns[column][_stem(image.replace("\\", "/").removeprefix("./"))] = label
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):  # it is no such list
-        return []
+    except (ValueError, SyntaxError, KeyError, TypeError, AttributeError, RecursionError):
+        return []  # it is no such list
     return [labels for labels in columns.values() if labels]
 
 
@@ -169,7 +179,10 @@ def _in_lists(root: Path, files: list[str], ids: list[int]) -> str | None:
     row_of = {name: row for row, name in enumerate(names) if uses[name] == 1}
     row_of |= {key: row for row, stem in enumerate(stems) for key in (stem, f"{root}/{stem}")}
     for listing in listings:
-        fewest = 2 if "json" in listing.suffix.lower() else 1  # any list has a key above it
+        suffix = listing.suffix.lower()
+        if suffix in (".json", ".xml") and listing.stat().st_size > _MOST_CHARACTERS:
+            return f"{listing.name} is too large to tell whether it {_OTHER_LABELS}"
+        fewest = 2 if suffix in (".json", ".jsonl", ".xml") else 1  # any list has a key above it
         for column in _listed_labels(listing):
             labels = {row_of[name]: label for name, label in column.items() if name in row_of}
             # Row numbers and checksums have nearly one value for each image, and are no labels.

@@ -25,11 +25,6 @@ needs_kernels = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(autouse=True)
-def _keeps_small_buffers(monkeypatch):
-    monkeypatch.setattr(inference, "SMALLEST_KEPT", 0)
-
-
 @torch.no_grad()
 def test_a_mean_teachers_writes_through_data_are_seen():
     pair = twins(blocks.Block().eval())
