@@ -38,7 +38,7 @@ def in_turns(contenders, calls):
 
 
 @pytest.mark.parametrize("rows", [1, 16])
-@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@pytest.mark.parametrize("name", ["resnet18", "resnet50", "mobilenet_v2"])
 @torch.no_grad()
 def test_frozen_inference(record, name, rows):
     plain, x, file = (

@@ -278,6 +278,7 @@ class SetAside:
 
 
 has_storage = torch._C._has_storage  # a tensor within `vmap` has none
+running_backward = torch._C._current_graph_task_id  # its number, or -1
 function_modes = torch._C._len_torch_function_stack
 without_function_modes = torch._C.DisableTorchFunction
 without_autocast = torch._C._DisableAutocast

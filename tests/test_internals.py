@@ -83,6 +83,13 @@ def test_a_retained_graph_is_noticed():
     assert seen == [False, True]
 
 
+def test_a_running_backward_pass_is_noticed():
+    x, seen = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: seen.append(_internals.running_backward()))
+    x.sum().backward()
+    assert _internals.running_backward() == -1 != seen[0]
+
+
 def test_saved_tensor_hooks_and_versions():
     assert _internals.innermost_pack_hook() is None
     with torch.autograd.graph.saved_tensors_hooks(abs, print):

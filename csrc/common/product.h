@@ -74,6 +74,14 @@ struct TileSums {
     }
   }
 
+  // Calls f(sum, column, lanes), row by row.
+  template <class F>
+  CDK_INLINE void beside_columns(const F& f) {
+    for_each([&](Vec& sum, int, int v) {
+      v < kVectors - 1 ? f(sum, v * kLanes, AllLanes{}) : f(sum, v * kLanes, last_lanes);
+    });
+  }
+
   // Calls f(sum, address, lanes) with each sum's place in a matrix of the shape of `out`.
   template <class T, class F>
   CDK_INLINE void beside(T* matrix, int64_t stride, const F& f) {

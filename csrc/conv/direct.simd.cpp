@@ -167,9 +167,13 @@ struct Finish {
   }
 
   CDK_INLINE void after(const Product& p, auto& sums) const {
-    if (scale)
-      sums.beside(scale, 0, [](Vec& sum, const float* at, auto lanes) { sum *= load(at, lanes); });
-    if (shift) sums.add(shift, 0);
+    if (scale) {
+      sums.beside_columns([&](Vec& sum, int64_t column, auto lanes) {
+        sum = sum * load(scale + column, lanes) + load(shift + column, lanes);
+      });
+    } else if (shift) {
+      sums.add(shift, 0);
+    }
     if (residual) sums.add(residual, p.out_stride);
     if (activation != Activation::none)
       sums.for_each([clamp = Clamp(activation)](Vec& sum, int, int) { sum = clamp(sum); });

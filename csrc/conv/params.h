@@ -27,7 +27,8 @@ struct Geometry {
   bool taps_last = false, is_packed = false;
 };
 
-// out = activation(sums scale + shift + residual). Any pointer may be null.
+// out = activation(sums scale + shift + residual). Any pointer may be null, but a scale has a
+// shift.
 struct Epilogue {
   const float *scale, *shift, *slopes;
   const void* residual;

@@ -20,7 +20,12 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from cdkernels._internals import SetAside, innermost_function_mode
+from cdkernels._internals import (
+    SetAside,
+    innermost_function_mode,
+    is_only_reference,
+    running_backward,
+)
 from cdkernels.ops._recipes import Saved, current_recipes, is_strided, outer_pack_hook
 from cdkernels.ops._relayout import copy_in
 
@@ -68,40 +73,41 @@ class Layouts(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.hook = outer_pack_hook()
+        self.hook, self._backward = outer_pack_hook(), running_backward()
         self._saves_aliases = torch.is_grad_enabled() and self.hook is None
         self._while_on: contextlib.ExitStack | None = None
         self._mark = object()
         self._tensors: list[weakref.ref[Tensor]] = []
+        self._storages: list[weakref.ref[torch.UntypedStorage]] = []
+
+    def _may_switch(self, innermost: Any) -> bool:
+        """Another mode's block would end out of order. Backward resets the modes after each node."""
+        return innermost_function_mode() is innermost and running_backward() == self._backward
 
     def may_mark(self) -> bool:
-        """It cannot come on within another mode, whose block would end before it."""
-        return self._while_on is not None or innermost_function_mode() is None
+        return self._while_on is not None or self._may_switch(None)
 
-    def stays_on(self) -> bool:
-        """Pauses it if no marked map is left."""
+    def pause_if_idle(self) -> None:
         if self._while_on is None:
-            return False
-        if innermost_function_mode() is self and outer_pack_hook() is self.hook:
-            with SetAside(self, None):
-                marked = self._tensors
-                while marked and not self.is_marked(marked[-1]()):
-                    marked.pop()
-            if not marked:
-                self.pause()
-        return self._while_on is not None
+            return
+        storages = self._storages
+        while storages and ((last := storages[-1]()) is None or is_only_reference(last)):
+            storages.pop()
+        if not storages and self._may_switch(self) and outer_pack_hook() is self.hook:
+            self.pause()
 
     def pause(self) -> None:
         if self._while_on is not None:
             self._while_on.close()
             self._while_on = None
 
-    def is_marked(self, x: Any) -> bool:
+    def is_marked(self, x: Tensor) -> bool:
         return is_strided(x) and getattr(x.untyped_storage(), "cdkernels_mark", None) is self._mark
 
     def mark(self, x: Tensor) -> None:
-        vars(x.untyped_storage())["cdkernels_mark"] = self._mark
+        vars(storage := x.untyped_storage())["cdkernels_mark"] = self._mark
         self._tensors.append(weakref.ref(x))
+        self._storages.append(weakref.ref(storage))
         if self._while_on is None:
             self._while_on = contextlib.ExitStack()
             if self._saves_aliases:

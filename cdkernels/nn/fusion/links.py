@@ -221,6 +221,18 @@ def _call_batch_norm(
     )
 
 
+def _call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """No mode can follow compiled code, and the layers that it calls must mark nothing."""
+    layouts, state.layouts = state.layouts, None
+    try:
+        if layouts is not None:
+            layouts.restore_all(args, kwargs)
+        with SetAside(layouts, state.recipes):
+            return function(*args, **kwargs)
+    finally:
+        state.layouts = layouts
+
+
 def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """function(x, ...). The argument and the result may be pending."""
     kind, result = type(function), None
@@ -240,15 +252,13 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     x = settled(x)
     if function is type and isinstance(x, nn.Module):
         return class_of(x)
-    if (layouts := state.layouts) is None:
-        return function(x, *args, **kwargs)
-    if function is checkpoint:
-        layouts.restore_all()  # it will run again without the marks
-    if not (layouts.stays_on() and is_compiled(function)):
-        return function(x, *args, **kwargs)
-    layouts.restore_all(x, args, kwargs)  # no mode can follow compiled code
-    with SetAside(layouts, None):
-        return function(x, *args, **kwargs)
+    if (layouts := state.layouts) is not None:
+        if function is checkpoint:
+            layouts.restore_all()  # it will run again without the marks
+        layouts.pause_if_idle()
+    if (layouts is not None or state.recipes is not None) and is_compiled(function):
+        return _call_compiled(function, x, *args, **kwargs)
+    return function(x, *args, **kwargs)
 
 
 def call_method(x: Any, name: str) -> Any:

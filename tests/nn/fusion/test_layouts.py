@@ -150,7 +150,37 @@ class ChecksPoints(Between):
         return checkpoint(masked, self, self.first(x), use_reentrant=True)
 
 
+class RewrapsItsMap(Between):
+    def forward(self, x):
+        x = nn.Parameter(self.first(x))
+        return nn.functional.dropout(x)
+
+
+class DifferentiatesWithin(Between):
+    def forward(self, x):
+        probe = x.detach().requires_grad_()
+        loss = checkpoint(self.first, probe, use_reentrant=True).flatten(1).square().mean()
+        torch.autograd.backward(loss)
+        return flattened(self.second(self.first(x + probe.grad)))
+
+
+@torch.compiler.disable
+def viewed_in_eager(y, layer):
+    return flattened(layer(y))
+
+
+class CallsAChildOutsideTheCompiler(Between):
+    def forward(self, x):
+        return viewed_in_eager(self.first(x), self.second)
+
+
 MODELS = {
+    "an alias that outlives its map": lambda: RewrapsItsMap(None),
+    "a backward pass within forward": lambda: DifferentiatesWithin(None),
+    "a child within a compiler's block": lambda: CallsAChildOutsideTheCompiler(None),
+    "a compiled child": lambda: nn.Sequential(
+        stage(3), torch.compile(stage(8), backend="aot_eager"), stage(8)
+    ),
     "a layer that calls TorchScript": lambda: nn.Sequential(stage(3), Mish(), Calls(flattened)),
     "a gradient from torch's convolution": lambda: nn.Sequential(
         stage(3), Calls(ViewsItsGradient.apply), nn.Conv2d(8, 8, 1, groups=2), nn.BatchNorm2d(8)
@@ -158,9 +188,12 @@ MODELS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:cdkernels.fuse. save_memory saves nothing")
 @pytest.mark.parametrize("name", MODELS)
-def test_code_that_no_mode_follows_gets_contiguous_maps(name):
-    assert_all_near(*(results(model, X) for model in twins(MODELS[name]())), 1e-4)
+@pytest.mark.parametrize("save_memory", [False, True])
+def test_code_that_no_mode_follows_gets_contiguous_maps(name, save_memory):
+    pair = twins(MODELS[name](), save_memory=save_memory)
+    assert_all_near(*(results(model, X) for model in pair), 1e-4)
 
 
 def test_a_checkpoint_under_other_hooks_runs_again_on_the_same_layout():
