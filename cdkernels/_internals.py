@@ -68,6 +68,14 @@ def constant_under_compile(function: Function) -> Function:
     return function
 
 
+def never_compiled(function: Function) -> Function:
+    """For a hook that torch may call within a user's compiled code. It imports no compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP  # the function's own frame, and those that it calls
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 @constant_under_compile
 def is_exporting() -> bool:
     """Runs outside the trace, since torch 2.11's compiler takes every trace for an export."""

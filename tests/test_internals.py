@@ -83,6 +83,17 @@ def test_a_retained_graph_is_noticed():
     assert seen == [False, True]
 
 
+def test_a_hook_can_be_kept_from_the_compiler():
+    def is_compiled():
+        return torch.compiler.is_compiling()
+
+    @_internals.never_compiled
+    def hook(x):
+        return x + is_compiled()
+
+    assert torch.compile(hook, backend="eager")(torch.zeros(1)) == 0
+
+
 def test_a_running_backward_pass_is_noticed():
     x, seen = torch.ones(1, requires_grad=True), []
     x.register_hook(lambda _: seen.append(_internals.running_backward()))

@@ -103,6 +103,7 @@ class Saved:
     view: _View | None = None
     contents: _Contents | None = None
 
+    @_internals.never_compiled
     def __init__(self, tensor: Tensor, recipes: "Recipes | None" = None) -> None:
         if _internals.function_modes():
             # Code that no mode follows is saving it, as a checkpoint does. Asking restores its layout.
@@ -118,6 +119,7 @@ class Saved:
                 if recipes is not None and tensor.ndim > 1:
                     recipes.choose(self)
 
+    @_internals.never_compiled
     def unpack(self) -> Tensor:
         with _internals.without_function_modes():
             _check_version(self.alias, self._saved_version)
@@ -233,6 +235,7 @@ class Recipes(_internals.DispatchMode):
             with _internals.without_dispatch_modes():
                 self._hold(contents, contents.tensor.data)  # `.data` has a version of its own
 
+    @_internals.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         (is_cheap, written, is_norm), kwargs = _facts(op), kwargs or {}
         if is_cheap := is_cheap and torch.is_grad_enabled() and current_recipes() is self:
@@ -296,6 +299,7 @@ class Recipes(_internals.DispatchMode):
             self._hold(contents, alias)
         contents.is_paid, saved.contents = True, contents
 
+    @_internals.never_compiled
     def pack(self, tensor: Tensor) -> Saved:
         return Saved(tensor, self)
 

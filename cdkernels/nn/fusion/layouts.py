@@ -24,6 +24,7 @@ from cdkernels._internals import (
     SetAside,
     innermost_function_mode,
     is_only_reference,
+    never_compiled,
     running_backward,
 )
 from cdkernels.ops._recipes import Saved, current_recipes, is_strided, outer_pack_hook
@@ -129,6 +130,7 @@ class Layouts(TorchFunctionMode):
                 self._restore(tensor)
         self._tensors.clear()
 
+    @never_compiled
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -169,6 +169,9 @@ def viewed_in_eager(y, layer):
     return flattened(layer(y))
 
 
+compiled_gate = torch.compile(lambda y: y * y.sigmoid(), backend="aot_eager")
+
+
 class CallsAChildOutsideTheCompiler(Between):
     def forward(self, x):
         return viewed_in_eager(self.first(x), self.second)
@@ -178,6 +181,9 @@ MODELS = {
     "an alias that outlives its map": lambda: RewrapsItsMap(None),
     "a backward pass within forward": lambda: DifferentiatesWithin(None),
     "a child within a compiler's block": lambda: CallsAChildOutsideTheCompiler(None),
+    "compiled code that no link calls": lambda: Between(
+        lambda model, y: model.second(compiled_gate(y))
+    ),
     "a compiled child": lambda: nn.Sequential(
         stage(3), torch.compile(stage(8), backend="aot_eager"), stage(8)
     ),
