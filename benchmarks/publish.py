@@ -27,7 +27,7 @@ SUMMARY = {
     "Domain-specific batch norm": ("dsbn ", BETTER),
     "Pseudo-labels, 12,936 x 2048": ("pseudo_labels ", "the dense steps"),
     "A training step of a fused model": ("fused_step ", "eager in its faster memory format"),
-    "Inference of a frozen ResNet": ("frozen_inference ", "ONNX Runtime"),
+    "Inference of a frozen CNN": ("frozen_inference ", "ONNX Runtime"),
 }
 
 
