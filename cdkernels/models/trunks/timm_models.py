@@ -16,6 +16,7 @@ from cdkernels._errors import InputError, suggestion
 from cdkernels.models.backbones import Weights
 from cdkernels.models.weights import load_weights, prefixes_of, the_one_trunk, under
 from cdkernels.nn.dsbn import FusedBatchNorm2d
+from cdkernels.ops.conv import narrow
 
 PROBE_ROWS = 2
 
@@ -63,6 +64,13 @@ def _swap_batch_norms(trunk: Any) -> None:
             if isinstance(old, BatchNormAct2d):
                 new = nn.Sequential(OrderedDict(bn=new, drop=old.drop, act=old.act))
             trunk.set_submodule(name, new)
+
+
+def _swap_narrow_convolutions(trunk: nn.Module) -> None:
+    """torch runs them under `--compile` and on the reference back end, and would get them wrong."""
+    for layer in trunk.modules():
+        if type(layer) is nn.Conv2d and narrow.is_at_risk(layer):
+            layer.__class__ = narrow.SubsamplingConv2d
 
 
 def _build(name: str, size: tuple[int, int], weights: Weights, fit_size: bool) -> Any:
@@ -154,6 +162,7 @@ def probed_trunk(
     try:
         trunk = _build(name, size, weights, fit_size)
         _swap_batch_norms(trunk)
+        _swap_narrow_convolutions(trunk)
         return trunk, _probe(trunk, size)
     except (RuntimeError, AssertionError, TypeError, KeyError) as error:
         given = "" if weights is None else " and those `weights`"

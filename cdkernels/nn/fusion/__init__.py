@@ -80,8 +80,8 @@ def fuse(
             compute the rest again from them. Gradients are the same bit for bit wherever torch's
             own ops repeat theirs. Under `torch.compile` and inside a checkpoint it saves nothing, and
             warns once.
-        frozen: Your word that the weights will not change. They are then folded and packed once, at
-            the first call. The model is put in eval mode, computes no gradients, and refuses to train.
+        frozen: Your word that the weights will not change. They are then packed once, at the
+            first call. The model is put in eval mode, computes no gradients, and refuses to train.
             Without this, every call reads the live weights.
         example: An input, or a tuple of them. A fused and an unfused copy are compared on it first,
             in both modes: outputs, gradients and buffers.

@@ -29,6 +29,7 @@ from cdkernels._internals import (
 )
 from cdkernels.ops._recipes import Saved, current_recipes, is_strided, outer_pack_hook
 from cdkernels.ops._relayout import copy_in
+from cdkernels.ops.conv.narrow import is_narrow_pointwise
 
 _SCALARS = {int, float, bool, slice, type(None)}
 _ATTRIBUTES = "shape ndim dtype device requires_grad is_cpu is_cuda is_nested layout"
@@ -146,6 +147,7 @@ class Layouts(TorchFunctionMode):
         is_alike = (
             function in _ALIKE_IN_ANY_LAYOUT
             and "out" not in kwargs
+            and not (function is torch.conv2d and any(map(is_narrow_pointwise, tensors)))
             and outer_pack_hook() is self.hook
             and (
                 torch.is_grad_enabled()

@@ -17,6 +17,7 @@ from cdkernels.ops._activations import ACTIVATIONS, NONE, RELU, activated
 from cdkernels.ops._recipes import Recipes, outer_pack_hook
 from cdkernels.ops._relayout import in_layout
 from cdkernels.ops._tensors import dense_float
+from cdkernels.ops.conv import narrow
 from cdkernels.ops.dsbn import normalize_domains
 
 
@@ -145,7 +146,8 @@ class Pending:
         if window is None:
             if may_be_channels_last and norm is not None and not is_channels_last(x):
                 x = _as_channels_last(x)
-            return self._normalized(convolve_as_torch(conv, x), None, activation, slopes)
+            convolve = narrow.convolve_subsampled if narrow.is_at_risk(conv) else convolve_as_torch
+            return self._normalized(convolve(conv, x), None, activation, slopes)
         if not (isinstance(norm, Training) or torch.is_grad_enabled()):
             shape = convolution.output_shape(x, window, outputs := weight.shape[0])
             if (norm is None or norm.mean.shape == (outputs,)) and self._is_addend(shape, x):

@@ -16,6 +16,5 @@ def gradients(
     x: Tensor, weight: Tensor, upstream: Tensor, stride: int, padding: int
 ) -> tuple[Tensor, Tensor]:
     geometry = stride, padding, 1, x.shape[1] // weight.shape[1]
-    return conv2d_input(x.shape, weight, upstream, *geometry), conv2d_weight(
-        x, weight.shape, upstream, *geometry
-    )
+    of_weight = conv2d_weight(x.contiguous(), weight.shape, upstream, *geometry)  # see narrow.py
+    return conv2d_input(x.shape, weight, upstream, *geometry), of_weight
