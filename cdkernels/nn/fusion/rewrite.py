@@ -141,7 +141,7 @@ class Rewriter(ast.NodeTransformer):
             isinstance(n, ast.Yield | ast.YieldFrom) for n in ast.walk(node)
         ):
             _Nested(node)
-        if isinstance(node, _SCOPES + _COMPREHENSIONS + (ast.pattern,)):
+        if isinstance(node, (*_SCOPES, ast.pattern)):
             return node
         if isinstance(node, ast.stmt):
             return self._statement(node)

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 from support import assert_identical, assert_near
-from support.fusing import assert_same_function, results, twins
+from support.fusing import assert_same_function, count_fused_calls, results, twins
 from support.live_memory import activation_bytes
 from torch import nn
 from torch.nn import functional
@@ -43,6 +43,22 @@ def test_saving_memory_sees_an_add_that_the_kernel_cannot_take():
         results(copy.deepcopy(saving), X), results(cdkernels.fuse(copy.deepcopy(plain)), X)
     )
     assert_same_function(saving, plain, X)
+
+
+class Comprehends(Layers):
+    def forward(self, x):
+        out = self.bn(self.first(x))
+        parts = [self.bn(conv(out)).relu() for conv in (self.first, self.second) if conv(x).dim()]
+        sums = {step: (last := self.bn(x) + parts[step]) for step, x in enumerate(parts)}
+        nested = [[self.bn(row + x) for row in parts] for _ in range(1 + 1)]
+        return sums[0] + last + nested[1][0] + out
+
+
+@pytest.mark.parametrize("save_memory", [False, True])
+def test_the_calls_within_a_comprehension_are_fused(save_memory):
+    fused, plain = twins(Comprehends(), save_memory=save_memory)
+    assert_same_function(fused, plain, X)
+    assert count_fused_calls(fused, X) == 6  # of nine calls, three do not reach the result
 
 
 class PerCamera(Layers):
