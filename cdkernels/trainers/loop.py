@@ -154,11 +154,14 @@ class Run:
 
     def place(self, value: Placed) -> Placed:
         """Moves a tensor or a network to this run's device and memory format."""
-        layout = self.settings.layout
-        if isinstance(value, Tensor) and value.dim() != 4:
-            layout = torch.preserve_format
+        if isinstance(value, nn.Module):
+            value.to(self.device)  # given the format too, it would refuse a weight of 5 dimensions
+            for tensor in (*value.parameters(), *value.buffers()):
+                tensor.data = self.place(tensor.data)
+            return value
+        layout = self.settings.layout if value.dim() == 4 else torch.preserve_format
         # Only a copy to a GPU is ordered with what reads it.
-        return value.to(self.device, non_blocking=self.device.type == "cuda", memory_format=layout)  # type: ignore[call-overload,return-value]
+        return value.to(self.device, non_blocking=self.device.type == "cuda", memory_format=layout)  # type: ignore[return-value]
 
     def checkpoint_path(self, stage: Stage) -> Path:
         return self.folder / (CHECKPOINT if stage.is_main else f"stages/{stage.name}.pt")

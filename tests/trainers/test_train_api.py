@@ -6,6 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from support import ROOT, assert_identical, sweep
@@ -190,3 +191,17 @@ def test_16_bit_extraction_stays_near_float32(data, tmp_path):
             "evaluate", trained.folder, "--data", data["target"], "--precision", precision
         )
         assert scores["mAP"] == pytest.approx(trained.scores["mAP"], abs=1 / 30)  # one query
+
+
+def test_a_network_with_a_weight_of_five_dimensions_is_placed(data, tmp_path, monkeypatch):
+    create_model = timm.create_model
+
+    def with_volume_filter(*arguments, **options):
+        trunk = create_model(*arguments, **options)
+        trunk.volume = torch.nn.Conv3d(2, 2, 3)
+        return trunk
+
+    monkeypatch.setattr(timm, "create_model", with_volume_filter)
+    brief = QUICK | {"arch": "timm/test_resnet", "weights": "none", "epochs": 1, "iters": 1}
+    run = cdkernels.train("supervised", data=data["source"], out=tmp_path / "run", **brief)
+    assert np.isfinite(run.history[-1]["loss"])
