@@ -67,7 +67,7 @@ def _swap_batch_norms(trunk: Any) -> None:
 
 
 def _swap_narrow_convolutions(trunk: nn.Module) -> None:
-    """torch runs them under `--compile` and on the reference back end, and would get them wrong."""
+    """torch runs them in a compiled step and on the reference back end, and would get them wrong."""
     for layer in trunk.modules():
         if type(layer) is nn.Conv2d and narrow.is_at_risk(layer):
             layer.__class__ = narrow.SubsamplingConv2d
