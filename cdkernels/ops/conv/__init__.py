@@ -50,7 +50,7 @@ def _computes_in_own_dtype(x: Tensor, *parameters: Tensor) -> bool:
     return parameters[0].dtype is parameters[-1].dtype is x.dtype
 
 
-def _as_tuple(sides: Any) -> tuple[int, ...]:
+def as_tuple(sides: Any) -> tuple[int, ...]:
     """A user may have set `conv.stride = 1`."""
     return tuple(sides) if hasattr(sides, "__len__") else (sides,)
 
@@ -71,7 +71,7 @@ def window_for(
         return None
     if isinstance(padding, str) or instruction_set_is_portable():
         return None
-    geometry = _as_tuple(stride), _as_tuple(padding), groups
+    geometry = as_tuple(stride), as_tuple(padding), groups
     is_float32 = x.dtype is torch.float32
     if not is_float32 and has_amx():
         return None

@@ -5,11 +5,10 @@ or the process hangs or dies (github.com/uxlfoundation/oneDNN/issues/6035). The 
 and FastViT have one. Without a stride there is no such buffer.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+
+from cdkernels.ops.conv import as_tuple
 
 WIDEST_BLOCK = 16  # the channels in a vector of AVX-512
 
@@ -19,14 +18,14 @@ def is_narrow_pointwise(weight: Tensor) -> bool:
 
 
 def is_at_risk(conv: nn.Conv2d) -> bool:
-    if conv.in_channels >= WIDEST_BLOCK or conv.groups != 1 or conv.stride in (1, (1, 1)):
+    if conv.groups != 1 or conv.stride in (1, (1, 1)):
         return False
     return is_narrow_pointwise(conv.weight) and conv.padding in (0, (0, 0), "valid")
 
 
 def convolve_subsampled(conv: nn.Conv2d, x: Tensor) -> Tensor:
     """The same function as a layer that `is_at_risk`: it picks the pixels first."""
-    steps: Any = conv.stride if isinstance(conv.stride, Sequence) else [conv.stride]
+    steps = as_tuple(conv.stride)
     return torch.conv2d(x[..., :: steps[0], :: steps[-1]], conv.weight, conv.bias)
 
 
