@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 
 from cdkernels import InputError
@@ -134,18 +135,70 @@ JSON_FORMS = {
 }
 
 
+@pytest.mark.parametrize(("name", "dump"), [("labels.json", json.dumps), ("labels.yml", yaml.dump)])
 @pytest.mark.parametrize("form", JSON_FORMS)
-def test_json_with_other_labels_is_noticed_and_with_the_same_ones_is_not(form, tmp_path):
+def test_nested_lists_count_only_if_their_labels_differ(form, name, dump, tmp_path):
     files = sorted(tree(tmp_path, "part0 part1").rglob("*.jpg"))
     names = [file.relative_to(tmp_path).as_posix() for file in files]
     other = {name: k % 3 for k, name in enumerate(names)}
     same = {name: k // 4 for k, name in enumerate(names)}
-    (tmp_path / "labels.json").write_text(json.dumps(JSON_FORMS[form](other)))
-    assert (
-        "labels.json gives its images other labels (such as part0/" in read_domain(tmp_path).doubt
-    )
-    (tmp_path / "labels.json").write_text(json.dumps(JSON_FORMS[form](same)))
+    (tmp_path / name).write_text(dump(JSON_FORMS[form](other)))
+    assert f"{name} gives its images other labels (such as part0/" in read_domain(tmp_path).doubt
+    (tmp_path / name).write_text(dump(JSON_FORMS[form](same)))
     assert read_domain(tmp_path).doubt is None
+
+
+def test_yaml_that_is_broken_or_repeats_itself_does_not_hold_up_the_reading(tmp_path):
+    doublings = (f"- &a{k + 1} [*a{k}, *a{k}]" for k in range(60))
+    (tree(tmp_path, "ann bob") / "a.yaml").write_text("\n".join(["- &a0 []", *doublings]))
+    (tmp_path / "b.yaml").write_text("a: [b")
+    assert read_domain(tmp_path).doubt is None
+
+
+SIDECARS = {
+    ".json": '{{"version": "5.2", "shapes": [{{"label": "{}", "points": [[0, 0], [9, 9]]}}]}}',
+    ".jpg.json": '{{"identity": "{}"}}',
+    ".xml": "<annotation><object><name>{}</name><pose>Left</pose></object></annotation>",
+    ".txt": "{}\n",
+}
+
+
+@pytest.mark.parametrize("suffix", SIDECARS)
+def test_a_label_file_for_each_image_counts_only_if_its_labels_differ(suffix, tmp_path):
+    files = sorted(tree(tmp_path, "part0 part1").rglob("*.jpg"))
+
+    def doubt_with(label_of):
+        for k, file in enumerate(files):
+            file.with_suffix(suffix).write_text(SIDECARS[suffix].format(label_of(k)))
+        return read_domain(tmp_path).doubt
+
+    assert f"part0/shot0-0{suffix}, with the files like it, gives" in doubt_with(lambda k: k % 3)
+    assert doubt_with(lambda k: k // 4) is None
+    assert doubt_with(lambda k: "person") is None
+
+
+@pytest.mark.parametrize("text", ["a photograph of {}", "{} 0.5 0.5 0.2 0.4", "{},2", ""])
+def test_captions_and_boxes_beside_the_images_are_no_labels(text, tmp_path):
+    for k, file in enumerate(sorted(tree(tmp_path, "ann bob").rglob("*.jpg"))):
+        file.with_suffix(".txt").write_text(text.format(k % 3))
+    assert read_domain(tmp_path).doubt is None
+
+
+@pytest.mark.parametrize("relative", [False, True])
+def test_a_list_in_each_folder_names_that_folders_images(relative, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder, shot in itertools.product(("part0", "part1"), range(4)):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / f"{shot}.jpg").touch()
+
+    def doubt_with(labels):
+        for folder in tmp_path.iterdir():
+            lines = (f"{shot}.jpg,{label}" for shot, label in enumerate(labels))
+            (folder / "labels.csv").write_text("\n".join(["file,id", *lines]))
+        return read_domain("." if relative else tmp_path).doubt
+
+    assert "part0/labels.csv gives its images other labels" in doubt_with("aabb")
+    assert doubt_with("aaaa") is None
 
 
 def test_json_lines_with_other_labels_are_noticed(tmp_path):
