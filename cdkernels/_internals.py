@@ -238,6 +238,11 @@ def is_compiled(function: Any) -> bool:
     )
 
 
+def is_traced_whole(function: Any) -> bool:
+    """Whether it is an op such as `flex_attention`, around which the compiler allows no graph break."""
+    return is_dynamo_compiling() and isinstance(function, torch._ops.HigherOrderOperator)
+
+
 def is_call_patched() -> bool:
     """torch.fx replaces every module's `__call__` while it traces."""
     return nn.Module.__call__ is not _module_call

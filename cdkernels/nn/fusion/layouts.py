@@ -24,6 +24,7 @@ from cdkernels._internals import (
     SetAside,
     innermost_function_mode,
     is_only_reference,
+    is_traced_whole,
     never_compiled,
     running_backward,
 )
@@ -136,7 +137,7 @@ class Layouts(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in _QUERIES:
+        if is_traced_whole(function) or function in _QUERIES:
             return function(*args, **kwargs)
         tensors = list(tensors_in((*args, *kwargs.values())))
         marked = [self.is_marked(tensor) for tensor in tensors]

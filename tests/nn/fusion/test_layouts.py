@@ -251,3 +251,20 @@ def test_flex_attention_may_follow_a_patch_embedding():
     attends = Calls(lambda tokens: flex_attention(tokens, tokens, tokens))
     fused, plain = twins(nn.Sequential(nn.Conv2d(3, 8, 1), Calls(torch.clone), attends))
     torch.testing.assert_close(fused(X), plain(X))
+
+
+def attends_beside_a_skip(model, y):
+    tokens = model.second(y).view(4, 2, 4, -1).transpose(2, 3)
+    return flattened(y + flex_attention(tokens, tokens, tokens).transpose(2, 3).reshape(y.shape))
+
+
+def attends_to_the_map_itself(_, y):
+    return flattened(flex_attention(y, y, y))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("step", [attends_beside_a_skip, attends_to_the_map_itself])
+@torch.no_grad()
+def test_flex_attention_may_run_while_a_map_is_marked(step):
+    fused, plain = twins(Between(step))
+    torch.testing.assert_close(fused(X), plain(X))
