@@ -137,7 +137,7 @@ class Layouts(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_traced_whole(function) or function in _QUERIES:
+        if function in _QUERIES or is_traced_whole(function):
             return function(*args, **kwargs)
         tensors = list(tensors_in((*args, *kwargs.values())))
         marked = [self.is_marked(tensor) for tensor in tensors]
