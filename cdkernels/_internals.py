@@ -94,8 +94,8 @@ def mark_without_gradient(ctx: Any, *outputs: Tensor) -> None:
 
 
 def parameter_of(module: nn.Module, name: str) -> Any:
-    found = module._parameters.get(name)
-    return getattr(module, name) if found is None else found
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
 
 
 def buffer_of(module: nn.Module, name: str) -> Any:

@@ -23,7 +23,7 @@ from cdkernels import _internals
 from cdkernels._internals import SetAside
 from cdkernels.nn.fusion import layers, links
 from cdkernels.nn.fusion.inference import Workspace, forget_frozen
-from cdkernels.nn.fusion.layouts import Layouts, is_channels_last, tensors_in
+from cdkernels.nn.fusion.layouts import Layouts, backend_and_rank, is_channels_last, tensors_in
 from cdkernels.nn.fusion.pending import Options, state
 from cdkernels.ops._recipes import Recipes, is_strided, outer_pack_hook
 
@@ -48,7 +48,7 @@ def _gains_by_layouts(inputs: Any) -> bool:
         if _internals.function_modes() or _internals.is_observed():
             return False
     maps = (x for x in tensors_in(inputs) if type(x) is torch.Tensor and x.dim() >= 4 and x.is_cpu)
-    return any(links.backend_and_rank(x)[0] == "cpu" and not is_channels_last(x) for x in maps)
+    return any(backend_and_rank(x)[0] == "cpu" and not is_channels_last(x) for x in maps)
 
 
 def _hand_over(results: Any, recipes: Any) -> None:

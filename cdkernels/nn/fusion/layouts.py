@@ -4,13 +4,17 @@ A map is "marked" if it is channels-last where torch's would be contiguous. A fu
 done with it. Ops that mean the same in any layout pass the mark on. Before any other op, and when the
 forward pass ends, the map is made contiguous in place. So views, strides and random masks are eager's.
 
-The mode slows every op, so it is on only while a marked map exists. A transformer's blocks run without it.
+The mode also sees a user's own calls of `conv2d`, as in a layer that standardises its weight or pads its
+input, and gives them to our kernels.
+
+It slows every op, so it is on only within such a layer, and while a marked map exists. A transformer's
+blocks run without it.
 """
 
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import compress
 from typing import Any
 
@@ -20,23 +24,27 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from cdkernels._backends import select
 from cdkernels._internals import (
     SetAside,
     innermost_function_mode,
+    is_eager,
     is_only_reference,
     is_traced_whole,
     never_compiled,
     running_backward,
+    without_function_modes,
 )
 from cdkernels.ops._recipes import Saved, current_recipes, is_strided, outer_pack_hook
 from cdkernels.ops._relayout import copy_in
+from cdkernels.ops.conv import as_tuple, convolve, window_for
 from cdkernels.ops.conv.narrow import is_narrow_pointwise
 
 _SCALARS = {int, float, bool, slice, type(None)}
 _ATTRIBUTES = "shape ndim dtype device requires_grad is_cpu is_cuda is_nested layout"
 _QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()} | {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
-    *(Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones),
+    *(Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full),
 }
 # torch's own norms are not among these: on a CPU they are less exact channels-last.
 _NAMES = """add sub mul div __add__ __radd__ __iadd__ __sub__ __rsub__ __mul__ __rmul__ __imul__ __truediv__
@@ -59,6 +67,14 @@ def is_channels_last(x: Tensor) -> bool:
     return strides[2] > 1 and (strides[3] > 1 or x.shape[2] > 1)
 
 
+def backend_and_rank(x: Any) -> tuple[str, int]:
+    with without_function_modes():  # the layouts' mode would be asked about each attribute
+        is_plain = type(x) is Tensor and x.layout is torch.strided
+        if is_plain and x.is_floating_point() and x.numel():
+            return select(x), x.ndim
+    return "reference", 0
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
@@ -79,6 +95,7 @@ class Layouts(TorchFunctionMode):
         self.hook, self._backward = outer_pack_hook(), running_backward()
         self._saves_aliases = torch.is_grad_enabled() and self.hook is None
         self._while_on: contextlib.ExitStack | None = None
+        self._is_within_convolution = False
         self._mark = object()
         self._tensors: list[weakref.ref[Tensor]] = []
         self._storages: list[weakref.ref[torch.UntypedStorage]] = []
@@ -91,7 +108,7 @@ class Layouts(TorchFunctionMode):
         return self._while_on is not None or self._may_switch(None)
 
     def pause_if_idle(self) -> None:
-        if self._while_on is None:
+        if self._while_on is None or self._is_within_convolution:
             return
         storages = self._storages
         while storages and ((last := storages[-1]()) is None or is_only_reference(last)):
@@ -107,15 +124,33 @@ class Layouts(TorchFunctionMode):
     def is_marked(self, x: Tensor) -> bool:
         return is_strided(x) and getattr(x.untyped_storage(), "cdkernels_mark", None) is self._mark
 
+    def is_seen_channels_last(self, x: Tensor) -> bool:
+        return is_channels_last(x) and not self.is_marked(x)
+
     def mark(self, x: Tensor) -> None:
         vars(storage := x.untyped_storage())["cdkernels_mark"] = self._mark
         self._tensors.append(weakref.ref(x))
         self._storages.append(weakref.ref(storage))
+        self._resume()
+
+    def _resume(self) -> None:
         if self._while_on is None:
             self._while_on = contextlib.ExitStack()
             if self._saves_aliases:
                 self._while_on.enter_context(saved_tensors_hooks(Saved, Saved.unpack))
             self._while_on.enter_context(self)
+
+    @contextlib.contextmanager
+    def within_convolution(self) -> Iterator[None]:
+        """For the call of a `Conv2d` that has hooks or a forward of its own."""
+        before = self._is_within_convolution
+        if self.may_mark() and outer_pack_hook() is self.hook:
+            self._resume()
+            self._is_within_convolution = True
+        try:
+            yield
+        finally:
+            self._is_within_convolution = before
 
     def _restore(self, x: Tensor) -> None:
         if self.is_marked(x):
@@ -132,6 +167,38 @@ class Layouts(TorchFunctionMode):
                 self._restore(tensor)
         self._tensors.clear()
 
+    def _may_pass_marks(self, marked: Iterable[Tensor]) -> bool:
+        """A checkpoint runs its ops again later, on restored maps, and must get the same results.
+
+        An autograd function's forward has gradients off, and its backward is out of sight.
+        """
+        return outer_pack_hook() is self.hook and (
+            torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in marked)
+        )
+
+    def _convolved(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1,
+        padding: Any = 0, dilation: Any = 1, groups: int = 1,
+    ) -> Tensor | None:  # fmt: skip
+        """`torch.conv2d` in our kernels, or None.
+
+        The choice must not rest on the mode being on, since `save_memory` would then change the rounding.
+        """
+        if not (self._is_within_convolution or self.is_marked(input)):
+            return None
+        with SetAside(None, current_recipes()):
+            if not (is_eager() and self._may_pass_marks([input])):
+                return None
+            is_usual = is_strided(weight) and weight.ndim == 4 and set(as_tuple(dilation)) == {1}
+            if not is_usual or backend_and_rank(input) != ("cpu", 4):
+                return None
+            if (window := window_for(input, weight, bias, stride, padding, groups)) is None:
+                return None
+            out, _ = convolve(input, weight, bias, window)
+        if is_channels_last(out) and not any(map(self.is_seen_channels_last, (input, weight))):
+            self.mark(out)
+        return out
+
     @never_compiled
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -139,21 +206,17 @@ class Layouts(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in _QUERIES or is_traced_whole(function):
             return function(*args, **kwargs)
+        if function is torch.conv2d and (out := self._convolved(*args, **kwargs)) is not None:
+            return out
         tensors = list(tensors_in((*args, *kwargs.values())))
         marked = [self.is_marked(tensor) for tensor in tensors]
         if not any(marked):
             return function(*args, **kwargs)
-        # A checkpoint runs its ops again later, on restored maps, and must get the same results.
-        # An autograd function's forward has gradients off, and its backward is out of sight.
         is_alike = (
             function in _ALIKE_IN_ANY_LAYOUT
             and "out" not in kwargs
             and not (function is torch.conv2d and any(map(is_narrow_pointwise, tensors)))
-            and outer_pack_hook() is self.hook
-            and (
-                torch.is_grad_enabled()
-                or not any(t.requires_grad for t in compress(tensors, marked))
-            )
+            and self._may_pass_marks(compress(tensors, marked))
         )
         others = (
             tensor for tensor, is_marked in zip(tensors, marked, strict=True) if not is_marked

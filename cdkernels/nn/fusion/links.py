@@ -11,18 +11,17 @@ from torch import Tensor, nn
 from torch.nn.functional import batch_norm
 from torch.utils.checkpoint import checkpoint
 
-from cdkernels._backends import select
 from cdkernels._internals import (
     SetAside,
     child_of,
     convolution_of,
     is_called_plainly,
     is_compiled,
-    without_function_modes,
 )
 from cdkernels.nn.dsbn import ranks_of
 from cdkernels.nn.fusion import layers
 from cdkernels.nn.fusion.inference import Fixed
+from cdkernels.nn.fusion.layouts import backend_and_rank
 from cdkernels.nn.fusion.pending import Pending, Training, note, state
 from cdkernels.nn.fusion.rewrite import PREFIX, Rewriter
 from cdkernels.nn.fusion.source import Refusal, changed_copy
@@ -97,14 +96,6 @@ def add_in_place(first: Any, second: Any) -> Any:
     if _takes_addend(first):
         return _added(first, second, operator.iadd)
     return operator.iadd(settled(first), force(second))
-
-
-def backend_and_rank(x: Any) -> tuple[str, int]:
-    with without_function_modes():  # the layouts' mode would be asked about each attribute
-        is_plain = type(x) is Tensor and x.layout is torch.strided
-        if is_plain and x.is_floating_point() and x.numel():
-            return select(x), x.ndim
-    return "reference", 0
 
 
 def _call_convolution(conv: nn.Conv2d, kind: str, x: Any) -> Any:
@@ -258,6 +249,9 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         layouts.pause_if_idle()
     if (layouts is not None or state.recipes is not None) and is_compiled(function):
         return _call_compiled(function, x, *args, **kwargs)
+    if layouts is not None and isinstance(function, nn.Conv2d):
+        with layouts.within_convolution():
+            return function(x, *args, **kwargs)
     return function(x, *args, **kwargs)
 
 

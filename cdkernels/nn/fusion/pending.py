@@ -110,9 +110,7 @@ class Pending:
         if conv is None and layouts is None and not self.residual_leads:
             return self._normalized(x, None, activation, slopes)
 
-        def is_seen_channels_last(tensor: Tensor) -> bool:
-            return is_channels_last(tensor) and not (layouts and layouts.is_marked(tensor))
-
+        is_seen_channels_last = layouts.is_seen_channels_last if layouts else is_channels_last
         wanted = is_seen_channels_last(x) or (
             conv is not None and is_channels_last(parameter_of(conv, "weight"))
         )
