@@ -71,6 +71,8 @@ struct Layer {
     algorithm = static_cast<Algorithm>(window[0]);
     g = {planes_of(x, "x"), planes_of(y, "y"), window[1], window[2], window[3], dtype_of(x, "x")};
     g.taps_last = weight.dim() == 4 && weight.is_contiguous();
+    if (algorithm == Algorithm::winograd && weight.dim() == 4 && weight.size(1) > 0)
+      g.groups = std::max<int64_t>(1, g.in.channels / weight.size(1));
     const auto gives = [&](int64_t from, int64_t to) {
       return from + 2 * g.padding >= g.kernel &&
              to == (from + 2 * g.padding - g.kernel) / g.stride + 1;
@@ -85,8 +87,8 @@ struct Layer {
 
   bool is_supported() const {
     if (algorithm == Algorithm::winograd) {
-      return g.kernel == 3 && g.stride == 1 && g.padding == 1 && g.in.channels % 16 == 0 &&
-             g.out.channels % 16 == 0;
+      return g.kernel == 3 && g.stride == 1 && g.padding == 1 && g.in.channels % g.groups == 0 &&
+             g.out.channels % g.groups == 0;
     }
     const bool has_depthwise_form = g.in.channels == g.out.channels && g.stride <= 2 &&
                                     (g.kernel == 3 || g.kernel == 5 || g.kernel == 7);
@@ -104,13 +106,13 @@ struct Layer {
     return data;
   }
 
-  int64_t depth() const { return g.kernel * g.kernel * g.in.channels; }
+  int64_t depth() const { return g.kernel * g.kernel * g.in.channels / g.groups; }
 
   // A weight or its gradient, as the matrices whose transposes are in the kernel's order.
   // Winograd's kernel takes either format as it is.
   Filters filters(const Tensor& weight, Dtype dtype) const {
     const int64_t taps = g.kernel * g.kernel, outputs = g.out.channels;
-    const int64_t inputs = algorithm == Algorithm::depthwise ? 1 : g.in.channels;
+    const int64_t inputs = algorithm == Algorithm::depthwise ? 1 : g.in.channels / g.groups;
     float* const data = static_cast<float*>(weight_data(weight, outputs, inputs, g.kernel, dtype));
     if (algorithm == Algorithm::depthwise) return {data, 1, outputs, taps};
     if (algorithm == Algorithm::direct && g.taps_last) return {data, outputs, inputs, taps};

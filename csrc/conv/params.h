@@ -8,9 +8,10 @@ namespace cdk {
 // What each takes, and the form of its filters:
 //   direct     one group, float32; see `Packing`
 //   depthwise  one filter for each channel, float32; [kernel, kernel, channels]
-//   winograd   3 x 3, a stride and a padding of 1, channels in multiples of 16, any dtype;
+//   winograd   3 x 3, a stride and a padding of 1, any groups and dtype;
 //              [outputs, 3, 3, inputs], or with `taps_last` [outputs, inputs, 3, 3].
-//              In float32, forward also takes the latter packed, which is faster for few tiles.
+//              With one group and in float32, forward also takes the latter packed, which is faster
+//              for few tiles.
 enum class Algorithm { direct, depthwise, winograd };
 
 // A map as memory holds it: [rows, height, width, channels].
@@ -25,6 +26,7 @@ struct Geometry {
   int64_t kernel, stride, padding;
   Dtype dtype;
   bool taps_last = false, is_packed = false;
+  int64_t groups = 1;  // for winograd
 };
 
 // out = activation(sums scale + shift + residual). Any pointer may be null, but a scale has a

@@ -1,4 +1,4 @@
-// See Note [Winograd]. Channels go in groups of 64. A transform costs little beside one group's
+// See Note [Winograd]. Channels go in bands of up to 64. A transform costs little beside one band's
 // products, so each job repeats the transforms that it needs, and nothing transformed reaches
 // memory.
 #include <numeric>
@@ -11,19 +11,40 @@ namespace {
 
 using namespace winograd;
 
-constexpr int kGroup = 64, kPoints = 36;
+constexpr int kBand = 64, kPoints = 36;
 constexpr int64_t kTilesPerBlock = 24;  // their transforms stay in the second-level cache
 constexpr int64_t kTilesPerJob = 192;   // they share one transform of the filters
 constexpr int64_t kTilesPerSum = 48;    // the depth of one product for the filters' gradient
 
 template <class T>
-alignas(64) constexpr T kZeros[kGroup] = {};
+alignas(64) constexpr T kZeros[kBand] = {};
+
+// The channels of one side of a convolution. No band reaches from one group into the next.
+struct Channels {
+  int64_t groups, each;
+
+  int64_t total() const { return groups * each; }
+  int64_t bands_in_group() const { return ceil_div(each, kBand); }
+  int64_t bands() const { return groups * bands_in_group(); }
+
+  Range band(int64_t group, int64_t index) const {
+    const Range own = share(index, bands_in_group(), each, kLine);
+    return {group * each + own.first, own.count};
+  }
+
+  Range band(int64_t index) const {
+    return band(index / bands_in_group(), index % bands_in_group());
+  }
+};
+
+Channels inputs_of(const Geometry& g) { return {g.groups, g.in.channels / g.groups}; }
+Channels outputs_of(const Geometry& g) { return {g.groups, g.out.channels / g.groups}; }
 
 // out = epilogue(conv(x)). If `adjoint`, the filters are those of the convolution from `outputs` to
 // `inputs`, and are turned by half a circle, which gives the gradient of its input.
 struct Task {
   Planes planes;
-  int64_t inputs, outputs;
+  Channels inputs, outputs;
   const void *x, *weight;
   bool taps_last, adjoint;
   Epilogue epilogue;
@@ -32,20 +53,20 @@ struct Task {
 
 using WeightGradient = FilterGradient<Algorithm::winograd>;
 
-// For each of the 36 points, a [rows, kGroup] matrix. A spare line keeps the points in different
+// For each of the 36 points, a [rows, kBand] matrix. A spare line keeps the points in different
 // cache sets.
 class Transformed {
  public:
-  explicit Transformed(int64_t rows) : stride_(rows * kGroup + 16), words_(kPoints * stride_) {}
+  explicit Transformed(int64_t rows) : stride_(rows * kBand + 16), words_(kPoints * stride_) {}
 
   float* at(int point, int64_t row = 0, int64_t channel = 0) const {
-    return reinterpret_cast<float*>(words_.data()) + point * stride_ + row * kGroup + channel;
+    return reinterpret_cast<float*>(words_.data()) + point * stride_ + row * kBand + channel;
   }
 
   // The next point's matrix, to be requested during a product for this many tiles.
   Upcoming after(int point, int64_t tiles) const {
     return {at((point + 1) % kPoints), stride_,
-            turns_in_panel(tiles, kGroup) * kGroup / kTileColumns};
+            turns_in_panel(tiles, kBand) * kBand / kTileColumns};
   }
 
  private:
@@ -93,11 +114,11 @@ std::array<int64_t, kSide * kSide> pixels_of(const Planes& p, int64_t tile) {
   return pixels;
 }
 
-// Transforms a group of a map's `channels`, one tile to each row of `out`.
+// Transforms a band of a map's `channels`, one tile to each row of `out`.
 template <class T, int kSide, auto& transform>
-CDK_LOOP void read_tiles(const Planes& planes, const void* map, int64_t channels, Range group,
+CDK_LOOP void read_tiles(const Planes& planes, const void* map, int64_t channels, Range band,
                          Range tiles, const auto& out) {
-  const T* const first = static_cast<const T*>(map) + group.first;
+  const T* const first = static_cast<const T*>(map) + band.first;
   const auto cells_of = [&](int64_t t) {
     std::array<const T*, kSide * kSide> cells;
     std::ranges::transform(
@@ -109,28 +130,57 @@ CDK_LOOP void read_tiles(const Planes& planes, const void* map, int64_t channels
   for (int64_t t = 0; t < tiles.count; ++t) {
     const auto cells = std::exchange(upcoming, cells_of(std::min(t + 1, tiles.count - 1)));
     for (const T* cell : upcoming) {  // these runs are too short for the hardware prefetcher
-      for (int64_t c = 0; c < group.count; c += 64 / sizeof(T)) __builtin_prefetch(cell + c, 0, 2);
+      for (int64_t c = 0; c < band.count; c += 64 / sizeof(T)) __builtin_prefetch(cell + c, 0, 2);
     }
-    for (int64_t c = 0; c < group.count; c += kLanes) {
+    for_each_vector(band.count, [&](int64_t c, auto lanes) {
       transform_square(
-          transform, [&](int cell) { return load(cells[cell] + c); },
+          transform, [&](int cell) { return load(cells[cell] + c, lanes); },
           [&](int point, Vec value) { store(out.at(point, t, c), value); });
-    }
+    });
   }
 }
 
-// Transforms the filters between two groups, one input channel to each row of `out`.
+// Stored filters from one vector of channels to another: kLanes rows, each of kLanes filters.
+template <class T>
+class FilterSquare {
+ public:
+  // The weight has `rows` and `columns` left from `first` on. Any others read as zeros.
+  FilterSquare(const T* first, int64_t width, bool taps_last, int64_t rows, int64_t columns)
+      : first(first), width(width) {
+    if (rows >= kLanes && columns >= kLanes) return;
+    rows = std::min<int64_t>(rows, kLanes), columns = std::min<int64_t>(columns, kLanes);
+    std::ranges::fill(padded_, T{});
+    for (int64_t line = 0; line < 9 * rows; ++line) {
+      const int64_t row = 9 * (line / 9), k = line % 9;
+      std::copy_n(first + row * width + k * (taps_last ? columns : width), columns,
+                  padded_ + row * kLanes + k * (taps_last ? columns : kLanes));
+    }
+    this->first = padded_, this->width = kLanes;
+  }
+
+  const T* first;
+  int64_t width;  // the filters in a stored row
+
+ private:
+  T padded_[kLanes * 9 * kLanes];
+};
+
+// Transforms the filters between two bands, one input channel to each row of `out`.
 template <class T>
 CDK_LOOP void read_filters(const Task& p, Range from, Range to, const Transformed& out) {
   const T* const weight = static_cast<const T*>(p.weight);
   for (int64_t o = 0; o < to.count; o += kLanes) {
     for (int64_t i = 0; i < from.count; i += kLanes) {
       Square taps[9];  // [tap][input], with the outputs along each vector
-      const int64_t input = from.first + i, output = to.first + o;
-      // The stored filters are [row][column], and these are the first of each.
-      const int64_t row = p.adjoint ? input : output, column = p.adjoint ? output : input;
-      const int64_t stride = 9 * (p.adjoint ? p.outputs : p.inputs);
-      const T* const first = weight + row * stride + column * (p.taps_last ? 9 : 1);
+      const Range inputs{from.first + i, from.count - i}, outputs{to.first + o, to.count - o};
+      // The stored filters are [row][column], and a column counts within its group.
+      const Range row = p.adjoint ? inputs : outputs, column = p.adjoint ? outputs : inputs;
+      const int64_t width = p.adjoint ? p.outputs.each : p.inputs.each;
+      const FilterSquare<T> square(
+          weight + row.first * 9 * width + column.first % width * (p.taps_last ? 9 : 1), width,
+          p.taps_last, row.count, column.count);
+      const T* const first = square.first;
+      const int64_t stride = 9 * square.width;
       for (int k = 0; k < 9; ++k) {
         const Square rows = load_square(first + k * (p.taps_last ? kLanes : stride / 9), stride);
         for (int lane = 0; lane < kLanes; ++lane) {  // the next square, since rows are far apart
@@ -160,30 +210,32 @@ CDK_LOOP void read_filters(const Task& p, Range from, Range to, const Transforme
 }
 
 template <class T>
-CDK_LOOP void write_tiles(const Task& p, Range group, Range tiles, const Transformed& sums,
+CDK_LOOP void write_tiles(const Task& p, Range band, Range tiles, const Transformed& sums,
                           int64_t first_row) {
   const Epilogue& e = p.epilogue;
   const T* const residual = static_cast<const T*>(e.residual);
   T* const out = static_cast<T*>(p.out);
   const Clamp clamp(e.activation);
+  const int64_t pitch = p.outputs.total();
   for (int64_t t = 0; t < tiles.count; ++t) {
     const auto pixels = pixels_of<4>(p.planes, tiles.first + t);
-    for (int64_t c = 0; c < group.count; c += kLanes) {
-      const int64_t channel = group.first + c;
-      const Vec scale = e.scale ? load(e.scale + channel) : broadcast(1);
-      const Vec shift = e.shift ? load(e.shift + channel) : Vec{};
-      const Vec slope = e.slopes ? load(e.slopes + channel) : Vec{};
+    for_each_vector(band.count, [&](int64_t c, auto lanes) {
+      const int64_t channel = band.first + c;
+      const Vec scale = e.scale ? load(e.scale + channel, lanes) : broadcast(1);
+      const Vec shift = e.shift ? load(e.shift + channel, lanes) : Vec{};
+      const Vec slope = e.slopes ? load(e.slopes + channel, lanes) : Vec{};
       Vec values[16];
       transform_square(
           to_tile, [&](int point) { return load(sums.at(point, first_row + t, c)); },
           [&](int cell, Vec value) { values[cell] = value * scale + shift; });
       for (int cell = 0; cell < 16; ++cell) {
         if (pixels[cell] < 0) continue;
-        const int64_t place = pixels[cell] * p.outputs + channel;
-        const Vec y = residual ? values[cell] + load(residual + place) : values[cell];
-        store(out + place, is_clamp(e.activation) ? clamp(y) : activated(e.activation, y, slope));
+        const int64_t place = pixels[cell] * pitch + channel;
+        const Vec y = residual ? values[cell] + load(residual + place, lanes) : values[cell];
+        store(out + place, is_clamp(e.activation) ? clamp(y) : activated(e.activation, y, slope),
+              lanes);
       }
-    }
+    });
   }
 }
 
@@ -193,35 +245,35 @@ class Convolver {
  public:
   Convolver(const Task& p, int64_t tiles_per_job)
       : p_(p),
-        is_one_group_(p.inputs <= kGroup),
-        sums_(is_one_group_ ? kTilesPerBlock : tiles_per_job) {}
+        is_one_band_(p.inputs.each <= kBand),
+        sums_(is_one_band_ ? kTilesPerBlock : tiles_per_job) {}
 
   void run(Range outputs, Range job) {
-    const int64_t groups = ceil_div(p_.inputs, kGroup);
-    for (int64_t group = 0; group < groups; ++group) {
-      const Range inputs = part(group, kGroup, p_.inputs);
-      if (!is_one_group_ || outputs.first != held_outputs_)
+    const int64_t bands = p_.inputs.bands_in_group(), group = outputs.first / p_.outputs.each;
+    for (int64_t band = 0; band < bands; ++band) {
+      const Range inputs = p_.inputs.band(group, band);
+      if (!is_one_band_ || outputs.first != held_outputs_)
         read_filters<T>(p_, inputs, outputs, filters_);
       held_outputs_ = outputs.first;
       for (int64_t done = 0; done < job.count; done += kTilesPerBlock) {
         const Range tiles{job.first + done, std::min(kTilesPerBlock, job.count - done)};
-        const int64_t row = is_one_group_ ? 0 : done;
-        read_tiles<T, 6, from_patch>(p_.planes, p_.x, p_.inputs, inputs, tiles, patches_);
+        const int64_t row = is_one_band_ ? 0 : done;
+        read_tiles<T, 6, from_patch>(p_.planes, p_.x, p_.inputs.total(), inputs, tiles, patches_);
         for (int point = 0; point < kPoints; ++point) {
           float* const sums = sums_.at(point, row);
-          multiply({tiles.count, outputs.count, inputs.count, patches_.at(point), kGroup,
-                    filters_.at(point), kGroup, sums, kGroup, group ? sums : nullptr, kGroup},
+          multiply({tiles.count, outputs.count, inputs.count, patches_.at(point), kBand,
+                    filters_.at(point), kBand, sums, kBand, band ? sums : nullptr, kBand},
                    NextPoint(patches_, filters_, sums_, point, tiles.count));
         }
-        if (group == groups - 1) write_tiles<T>(p_, outputs, tiles, sums_, row);
+        if (band == bands - 1) write_tiles<T>(p_, outputs, tiles, sums_, row);
       }
     }
   }
 
  private:
   const Task& p_;
-  const bool is_one_group_;  // then the filters are kept between jobs, and no sum has to wait
-  const Transformed filters_{kGroup}, patches_{kTilesPerBlock}, sums_;
+  const bool is_one_band_;  // then the filters are kept between jobs, and no sum has to wait
+  const Transformed filters_{kBand}, patches_{kTilesPerBlock}, sums_;
   int64_t held_outputs_ = -1;
 };
 
@@ -320,35 +372,35 @@ class FilterRow {
 
 // With few tiles, the filters' transforms are most of the work, and the patches' all fit in cache.
 void convolve_packed(const Task& p) {
-  const int64_t tiles = tile_count(p.planes);
+  const int64_t tiles = tile_count(p.planes), width = p.inputs.total(), outputs = p.outputs.total();
   const int64_t jobs =
-      std::min(threads_for(tiles * kPoints * p.inputs * p.outputs), p.outputs / kStrip);
+      std::min(threads_for(tiles * kPoints * width * outputs), ceil_div(outputs, kStrip));
   for_each_job(jobs, [&](int64_t job) {
-    const Floats memory(tiles * kPoints * round_up(p.inputs, kFewInputs));
+    const Floats memory(tiles * kPoints * round_up(width, kFewInputs));
     const auto patches_from = [&](int64_t input) {
       return FewPatches{memory.data() + input * kPoints * tiles, tiles};
     };
-    for (int64_t i = 0; i < p.inputs; i += kGroup) {
-      read_tiles<float, 6, from_patch>(p.planes, p.x, p.inputs, part(i / kGroup, kGroup, p.inputs),
+    for (int64_t i = 0; i < width; i += kBand) {
+      read_tiles<float, 6, from_patch>(p.planes, p.x, width, part(i / kBand, kBand, width),
                                        {0, tiles}, patches_from(i));
     }
     const Transformed sums(tiles);
-    const Range own = share(job, jobs, p.outputs, kStrip);
+    const Range own = share(job, jobs, outputs, kStrip);
     for (int64_t o = own.first; o < own.last(); o += kStrip) {
       for (int point = 0; point < kPoints; ++point) {
         for (int64_t t = 0; t < tiles; ++t) std::fill_n(sums.at(point, t), kStrip, 0.0f);
       }
-      const float* const strip = static_cast<const float*>(p.weight) + o * 9 * p.inputs;
-      for (int64_t i = 0; i < p.inputs; i += kFewInputs) {
-        const int64_t inputs = std::min<int64_t>(kFewInputs, p.inputs - i);
+      const float* const strip = static_cast<const float*>(p.weight) + o * 9 * width;
+      for (int64_t i = 0; i < width; i += kFewInputs) {
+        const int64_t inputs = std::min<int64_t>(kFewInputs, width - i);
         FilterRow(strip + i * 9 * kStrip, inputs, tiles).add_to(sums, patches_from(i));
       }
-      write_tiles<float>(p, {o, kStrip}, {0, tiles}, sums, 0);
+      write_tiles<float>(p, part(o / kStrip, kStrip, outputs), {0, tiles}, sums, 0);
     }
   });
 }
 
-// Writes the gradient of the filters between two groups, over some of the tiles.
+// Writes the gradient of the filters between two bands, over some of the tiles.
 class GradientSummer {
  public:
   explicit GradientSummer(const WeightGradient& p) : p_(p) {}
@@ -364,8 +416,8 @@ class GradientSummer {
       for (int point = 0; point < kPoints; ++point) {
         float* const sums = sums_.at(point);
         multiply<Form::turned>(
-            {outputs.count, inputs.count, tiles.count, upstream_.at(point), kGroup,
-             patches_.at(point), kGroup, sums, kGroup, done ? sums : nullptr, kGroup},
+            {outputs.count, inputs.count, tiles.count, upstream_.at(point), kBand,
+             patches_.at(point), kBand, sums, kBand, done ? sums : nullptr, kBand},
             NextPoint(upstream_, patches_, sums_, point, tiles.count));
       }
     }
@@ -374,47 +426,46 @@ class GradientSummer {
 
  private:
   CDK_LOOP void write_filters(Range inputs, Range outputs, float* out) const {
-    const int64_t channels = p_.geometry.in.channels;
+    const int64_t width = inputs_of(p_.geometry).each, first = inputs.first % width;
     for (int64_t o = 0; o < outputs.count; ++o) {
-      float* const row = out + (outputs.first + o) * 9 * channels;
-      for (int64_t i = 0; i < inputs.count; i += kLanes) {
+      float* const row = out + (outputs.first + o) * 9 * width;
+      for_each_vector(inputs.count, [&](int64_t i, auto lanes) {
         float taps[9][kLanes];
         transform_square(
             to_filter, [&](int point) { return load(sums_.at(point, o, i)); },
             [&](int tap, Vec value) {
-              store(p_.geometry.taps_last ? taps[tap] : row + tap * channels + inputs.first + i,
-                    value);
+              store(p_.geometry.taps_last ? taps[tap] : row + tap * width + first + i, value,
+                    lanes);
             });
-        for (int lane = 0; p_.geometry.taps_last && lane < kLanes; ++lane) {
-          for (int tap = 0; tap < 9; ++tap)
-            row[(inputs.first + i + lane) * 9 + tap] = taps[tap][lane];
+        for (int lane = 0; p_.geometry.taps_last && lane < lanes; ++lane) {
+          for (int tap = 0; tap < 9; ++tap) row[(first + i + lane) * 9 + tap] = taps[tap][lane];
         }
-      }
+      });
     }
   }
 
   const WeightGradient& p_;
-  const Transformed patches_{kTilesPerSum}, upstream_{kTilesPerSum}, sums_{kGroup};
+  const Transformed patches_{kTilesPerSum}, upstream_{kTilesPerSum}, sums_{kBand};
 };
 
-// The tiles of one job, if each of `groups` is cut into at least `parts` jobs and all threads get
+// The tiles of one job, if each of `bands` is cut into at least `parts` jobs and all threads get
 // equally many.
-int64_t even_share(int64_t tiles, int64_t groups, int64_t parts) {
+int64_t even_share(int64_t tiles, int64_t bands, int64_t parts) {
   const int64_t threads = thread_count();
-  parts = round_up(parts, threads / std::gcd(threads, groups));
+  parts = round_up(parts, threads / std::gcd(threads, bands));
   return std::max(round_up(ceil_div(tiles, parts), kTileRows), kTilesPerBlock);
 }
 
-constexpr int64_t kJobCost = kPoints * kGroup * kGroup;
+constexpr int64_t kJobCost = kPoints * kBand * kBand;
 
 void convolve(const Task& p, Dtype dtype) {
-  const int64_t tiles = tile_count(p.planes), groups = ceil_div(p.outputs, kGroup);
-  const int64_t size = even_share(tiles, groups, ceil_div(tiles, kTilesPerJob));
-  parallel_for(groups * ceil_div(tiles, size), kJobCost, [&](int64_t begin, int64_t end) {
+  const int64_t tiles = tile_count(p.planes), bands = p.outputs.bands();
+  const int64_t size = even_share(tiles, bands, ceil_div(tiles, kTilesPerJob));
+  parallel_for(bands * ceil_div(tiles, size), kJobCost, [&](int64_t begin, int64_t end) {
     with_dtype(dtype, [&]<class T>(T) {
       Convolver<T> convolver(p, size);
       for (int64_t job = begin; job < end; ++job) {
-        convolver.run(part(job % groups, kGroup, p.outputs), part(job / groups, size, tiles));
+        convolver.run(p.outputs.band(job % bands), part(job / bands, size, tiles));
       }
     });
   });
@@ -426,8 +477,7 @@ template <>
 template <Isa>
 void Convolution<Algorithm::winograd>::run() const {
   const Geometry& g = geometry;
-  const Task task{g.in,        g.in.channels, g.out.channels, x,  filters,
-                  g.taps_last, false,         epilogue,       out};
+  const Task task{g.in, inputs_of(g), outputs_of(g), x, filters, g.taps_last, false, epilogue, out};
   g.is_packed ? convolve_packed(task) : convolve(task, g.dtype);
 }
 
@@ -435,24 +485,25 @@ template <>
 template <Isa>
 void InputGradient<Algorithm::winograd>::run() const {
   const Geometry& g = geometry;
-  convolve({g.in, g.out.channels, g.in.channels, upstream, filters, g.taps_last, true, {}, out},
+  convolve({g.in, outputs_of(g), inputs_of(g), upstream, filters, g.taps_last, true, {}, out},
            g.dtype);
 }
 
 template <>
 template <Isa>
 void FilterGradient<Algorithm::winograd>::run() const {
-  const int64_t tiles = tile_count(geometry.in), inputs = geometry.in.channels,
-                outputs = geometry.out.channels;
-  const int64_t across = ceil_div(inputs, kGroup), pairs = across * ceil_div(outputs, kGroup);
+  const Channels inputs = inputs_of(geometry), outputs = outputs_of(geometry);
+  const int64_t tiles = tile_count(geometry.in);
+  const int64_t across = inputs.bands_in_group(), pairs = across * outputs.bands();
   const int64_t size = even_share(tiles, pairs, 1), parts = ceil_div(tiles, size);
-  const PartialSums partials(out, outputs * 9 * inputs, parts);
+  const PartialSums partials(out, outputs.total() * 9 * inputs.each, parts);
   parallel_for(pairs * parts, kJobCost, [&](int64_t begin, int64_t end) {
     const GradientSummer summer(*this);
     for (int64_t job = begin; job < end; ++job) {
       const int64_t pair = job % pairs, index = job / pairs;
+      const Range own = outputs.band(pair / across);
       with_dtype(geometry.dtype, [&]<class T>(T) {
-        summer.run<T>(part(pair % across, kGroup, inputs), part(pair / across, kGroup, outputs),
+        summer.run<T>(inputs.band(own.first / outputs.each, pair % across), own,
                       part(index, size, tiles), partials.at(index));
       });
     }

@@ -28,13 +28,18 @@ pytestmark = pytest.mark.skipif(
 BUILDS = [target for target in TARGETS if target.isa in ("avx2", "avx512")]
 LEAVES = "x", "weight", "bias"
 THREE_BY_THREE = Window(WINOGRAD, 3, 1, 1)
-# window, rows, inputs, outputs, height, width
+# window, rows, inputs, outputs, height, width, and perhaps groups
 SHAPES = {
     "one pixel": (THREE_BY_THREE, 1, 16, 16, 1, 1),
     "ragged tiles": (THREE_BY_THREE, 3, 32, 48, 7, 5),
-    "one group and several jobs": (THREE_BY_THREE, 5, 64, 80, 30, 21),
-    "several groups and jobs": (THREE_BY_THREE, 9, 144, 96, 19, 18),
+    "one band and several jobs": (THREE_BY_THREE, 5, 64, 80, 30, 21),
+    "several bands and jobs": (THREE_BY_THREE, 9, 144, 96, 19, 18),
     "deep": (THREE_BY_THREE, 2, 512, 64, 8, 3),
+    "odd channels": (THREE_BY_THREE, 3, 18, 37, 9, 6),
+    "odd channels in several bands": (THREE_BY_THREE, 2, 131, 70, 6, 9),
+    "one channel": (THREE_BY_THREE, 2, 1, 1, 5, 6),
+    "groups": (THREE_BY_THREE, 7, 48, 96, 13, 14, 3),
+    "odd groups of several bands": (THREE_BY_THREE, 2, 150, 138, 7, 6, 2),
     "pointwise, one value": (Window(DIRECT, 1, 1, 0), 1, 1, 1, 1, 1),
     "pointwise, narrow": (Window(DIRECT, 1, 1, 0), 5, 16, 23, 17, 9),
     "pointwise, wide": (Window(DIRECT, 1, 1, 0), 2, 600, 272, 5, 3),
@@ -53,14 +58,14 @@ PACKED_SHAPES = [
     SHAPES["one pixel"],
     (THREE_BY_THREE, 1, 80, 48, 25, 3),
     (THREE_BY_THREE, 5, 144, 96, 7, 9),
+    *(SHAPES[name] for name in ("odd channels", "odd channels in several bands")),
     *(SHAPES[name] for name in ("stem", "pointwise, narrow", "strided")),
 ]
 
 
-def layer_of(window, rows, inputs, outputs, height, width):
-    weight = torch.randn(
-        outputs, 1 if window.algorithm == DEPTHWISE else inputs, window.side, window.side
-    )
+def layer_of(window, rows, inputs, outputs, height, width, groups=1):
+    each = 1 if window.algorithm == DEPTHWISE else inputs // groups
+    weight = torch.randn(outputs, each, window.side, window.side)
     return {
         "x": maps(rows, inputs, height, width).relu(),
         "weight": weight,
@@ -119,7 +124,9 @@ def test_the_gathered_statistics_survive_a_large_mean(build, name):
 
 
 @pytest.mark.parametrize("build", BUILDS, ids=str)
-@pytest.mark.parametrize("name", ["ragged tiles", "pointwise, wide", "depthwise"])
+@pytest.mark.parametrize(
+    "name", ["ragged tiles", "odd channels", "groups", "pointwise, wide", "depthwise"]
+)
 def test_the_epilogue_with_each_activation_keeps_a_nan(build, name):
     (x, weight, bias), window = layer_of(*SHAPES[name]).values(), SHAPES[name][0]
     sums = reference.convolve(x.double(), weight, bias, *window[2:])
@@ -149,7 +156,7 @@ def test_packed_filters_match_float64(build, layout, shape):
     (x, weight, bias), window = layer_of(*shape).values(), shape[0]
     want = reference.convolve(x.double(), weight, bias, *window[2:])
     got = torch.full_like(maps(*want.shape), torch.nan)
-    assert convolution.gains_by_packing(x, window)
+    assert convolution.gains_by_packing(x, weight, window)
     with build.active(), threads(3):
         filters = convolution.packed(with_layout(weight, layout), window)
         convolution.convolve_into(got, x, window, filters, bias, (), 0.0, None, 0, None)
@@ -201,9 +208,12 @@ def test_a_gradient_can_be_differentiated_again():
 
 @pytest.mark.parametrize("build", BUILDS, ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_16_bit_maps_give_the_float32_result_rounded_once(build, dtype, poisoned_outputs):
-    x, upstream = maps(3, 80, 7, 5).to(dtype), maps(3, 96, 7, 5).to(dtype)
-    weight, bias = maps(96, 80, 3, 3), torch.randn(96)
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(80, 96, 1), (70, 38, 2)])
+def test_16_bit_maps_give_the_float32_result_rounded_once(
+    build, dtype, inputs, outputs, groups, poisoned_outputs
+):
+    x, upstream = maps(3, inputs, 7, 5).to(dtype), maps(3, outputs, 7, 5).to(dtype)
+    weight, bias = maps(outputs, inputs // groups, 3, 3), torch.randn(outputs)
 
     def passes(x, weight, bias):
         leaves = [leaf.detach().requires_grad_() for leaf in (x, weight, bias)]
@@ -229,6 +239,14 @@ def test_an_images_result_depends_on_neither_its_batch_nor_the_threads():
     assert together[1, :, 3:6, 3:6].isnan().all()
 
 
+def test_a_nan_stays_in_its_group():
+    x, weight = maps(2, 57, 6, 5), maps(57, 19, 3, 3)
+    x[0, 19] = weight[38] = torch.nan
+    spoilt = convolved(x, weight).isnan().any((2, 3))
+    assert spoilt[0].nonzero().flatten().tolist() == [*range(19, 39)]
+    assert spoilt[1].nonzero().flatten().tolist() == [38]
+
+
 def sequence(**options):
     conv = nn.Conv2d(
         **{"in_channels": 256, "out_channels": 256, "kernel_size": 3, "padding": 1} | options
@@ -236,7 +254,10 @@ def sequence(**options):
     return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU())
 
 
-@pytest.mark.parametrize(("build", "convolutions"), [(block, 2), (sequence, 1)])
+@pytest.mark.parametrize(
+    ("build", "convolutions"),
+    [(block, 2), (sequence, 1), (functools.partial(sequence, groups=4), 1)],
+)
 def test_a_fused_model_uses_it_and_computes_the_same(build, convolutions, calls):
     fused, plain = twins(build())
     assert_same_function(fused, plain, maps(1, 256, 5, 4))
@@ -257,6 +278,14 @@ def test_a_16_bit_model_uses_it_unless_the_processor_has_amx(autocast, amx, call
     assert len(calls) == (0 if amx else 2)
 
 
+@pytest.mark.parametrize("options", [{"groups": 4}, {"out_channels": 26}], ids=str)
+def test_a_frozen_model_takes_groups_and_odd_channels(options, calls):
+    frozen, plain = twins(sequence(**options).eval(), frozen=True)
+    x = maps(1, 256, 5, 4)
+    assert_near(frozen(x), plain(x).detach(), 1e-5)
+    assert len(calls) == 1
+
+
 def test_saving_memory_changes_no_bit(calls):
     model, x = nn.Sequential(block(), block()), maps(1, 256, 5, 4)
     saving = cdkernels.fuse(copy.deepcopy(model), save_memory=True)
@@ -269,7 +298,8 @@ def test_saving_memory_changes_no_bit(calls):
     [
         {"padding": "same"},
         {"dilation": 2},
-        {"groups": 2},
+        {"groups": 32},
+        {"groups": 2, "stride": 2},
         {"padding_mode": "reflect"},
         {"kernel_size": (3, 1)},
     ],

@@ -64,7 +64,7 @@ class Workspace:
         stamp = weight.data_ptr(), version_of(weight)
         if (known := _frozen.get(conv)) is None or known[0] != stamp:
             known = _frozen[conv] = stamp, {}
-        packs = convolution.gains_by_packing(x, window)
+        packs = convolution.gains_by_packing(x, weight, window)
         if (filters := known[1].get(form := (x.dtype, window.algorithm, packs))) is None:
             cast = weight.to(x.dtype)
             filters = known[1][form] = convolution.packed(cast, window) if packs else cast

@@ -92,13 +92,15 @@ def _best_window(
         geometry,
     )
     form = side, int(stride[0]), int(padding[0])
-    fits = each * groups == inputs and 0 <= form[2] < side <= min(height, width) + 2 * form[2]
+    divides = groups > 0 and each * groups == inputs and outputs % groups == 0
+    fits = divides and 0 <= form[2] < side <= min(height, width) + 2 * form[2]
     if not (fits and outputs and max(form) < 256) or form != (other_side, stride[-1], padding[-1]):
         return None
     # With fewer channels, or emptier tiles, Winograd's transforms take what its products save.
-    tiles = _tiles(height, width)
-    is_wide = min(inputs, outputs) >= 32 and inputs % 16 == outputs % 16 == 0
-    if groups == 1 and form == (3, 1, 1) and is_wide and height * width >= 8 * tiles:
+    # The alternatives differ: oneDNN is slow on groups, and may have 16-bit products.
+    fewest = 32 if not is_float32 else 17 if groups == 1 else 16
+    is_wide = min(each, outputs // groups) >= fewest
+    if form == (3, 1, 1) and is_wide and height * width >= 8 * _tiles(height, width):
         return Window(WINOGRAD, *form)
     if is_float32 and groups == 1:
         return Window(DIRECT, *form)
@@ -121,11 +123,12 @@ def _as_filters(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return dense_map(weight if weight.dtype is dtype else weight.to(dtype))
 
 
-def gains_by_packing(x: Tensor, window: Window) -> bool:
+def gains_by_packing(x: Tensor, weight: Tensor, window: Window) -> bool:
     if window.algorithm != WINOGRAD:
         return window.algorithm == DIRECT
-    rows, _, height, width = x.shape
-    return x.dtype is torch.float32 and rows * _tiles(height, width) <= FEW_TILES
+    rows, inputs, height, width = x.shape
+    has_few_tiles = rows * _tiles(height, width) <= FEW_TILES
+    return has_few_tiles and x.dtype is torch.float32 and weight.shape[1] == inputs
 
 
 def packed(weight: Tensor, window: Window) -> Tensor:

@@ -33,4 +33,5 @@ SAMPLES = [
     _sample("pointwise", (DIRECT, 1, 1, 0), 72, 3, 24, 5, 3),
     _sample("depthwise", (DEPTHWISE, 5, 2, 2), 19, 2, 19, 7, 6),
     _sample("ragged-tiles", (WINOGRAD, 3, 1, 1), 48, 3, 32, 7, 5),
+    _sample("ragged-channels", (WINOGRAD, 3, 1, 1), 21, 2, 18, 5, 6),
 ]
