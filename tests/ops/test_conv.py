@@ -278,6 +278,13 @@ def test_a_16_bit_model_uses_it_unless_the_processor_has_amx(autocast, amx, call
     assert len(calls) == (0 if amx else 2)
 
 
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize("side", [1, 3, 5])
+def test_a_padding_may_be_given_by_name(padding, side, calls):
+    assert_same_function(*twins(sequence(kernel_size=side, padding=padding)), maps(2, 256, 7, 6))
+    assert len(calls) == 3
+
+
 @pytest.mark.parametrize("options", [{"groups": 4}, {"out_channels": 26}], ids=str)
 def test_a_frozen_model_takes_groups_and_odd_channels(options, calls):
     frozen, plain = twins(sequence(**options).eval(), frozen=True)
@@ -296,7 +303,7 @@ def test_saving_memory_changes_no_bit(calls):
 @pytest.mark.parametrize(
     "options",
     [
-        {"padding": "same"},
+        {"padding": "same", "kernel_size": 2},
         {"dilation": 2},
         {"groups": 32},
         {"groups": 2, "stride": 2},

@@ -69,12 +69,15 @@ def window_for(
         or has_torch_function(tensors)
     ):
         return None
-    if isinstance(padding, str) or instruction_set_is_portable():
-        return None
-    geometry = as_tuple(stride), as_tuple(padding), groups
     is_float32 = x.dtype is torch.float32
-    if not is_float32 and has_amx():
+    if instruction_set_is_portable() or (not is_float32 and has_amx()):
         return None
+    if isinstance(padding, str):
+        is_centred = padding == "same" and weight.shape[2] % 2 and set(as_tuple(stride)) == {1}
+        if not (is_centred or padding == "valid"):
+            return None
+        padding = weight.shape[2] // 2 if is_centred else 0
+    geometry = as_tuple(stride), as_tuple(padding), groups
     return _best_window(x.shape, weight.shape, geometry, is_float32)
 
 
@@ -93,7 +96,7 @@ def _best_window(
     )
     form = side, int(stride[0]), int(padding[0])
     divides = groups > 0 and each * groups == inputs and outputs % groups == 0
-    fits = divides and 0 <= form[2] < side <= min(height, width) + 2 * form[2]
+    fits = divides and form[1] > 0 and 0 <= form[2] < side <= min(height, width) + 2 * form[2]
     if not (fits and outputs and max(form) < 256) or form != (other_side, stride[-1], padding[-1]):
         return None
     # With fewer channels, or emptier tiles, Winograd's transforms take what its products save.

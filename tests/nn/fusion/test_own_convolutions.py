@@ -58,7 +58,7 @@ LAYERS = {  # with the calls that our kernels should take
     "a function": (lambda: [nn.Conv2d(32, 32, 1), Blurs()], 1),
     "a function on an unmarked map": (lambda: [nn.Conv2d(32, 32, 1), nn.Softmax(1), Blurs()], 0),
     "dilated": (lambda: [Standardised(32, 32, 3, dilation=2)], 0),
-    "padded by name": (lambda: [Standardised(32, 32, 3, padding="same")], 0),
+    "padded by name": (lambda: [Standardised(32, 32, 3, padding="same")], 1),
 }
 
 
