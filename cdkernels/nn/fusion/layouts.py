@@ -21,7 +21,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from cdkernels._backends import select
@@ -35,28 +34,13 @@ from cdkernels._internals import (
     running_backward,
     without_function_modes,
 )
+from cdkernels.nn.fusion.torch_ops import ALIKE_IN_ANY_LAYOUT, BETTER_WHEN_MARKED, QUERIES
 from cdkernels.ops._recipes import Saved, current_recipes, is_strided, outer_pack_hook
 from cdkernels.ops._relayout import copy_in
 from cdkernels.ops.conv import as_tuple, convolve, window_for
 from cdkernels.ops.conv.narrow import is_narrow_pointwise
 
 _SCALARS = {int, float, bool, slice, type(None)}
-_ATTRIBUTES = "shape ndim dtype device requires_grad is_cpu is_cuda is_nested layout"
-_QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()} | {
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
-    *(Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full),
-}
-# torch's own norms are not among these: on a CPU they are less exact channels-last.
-_NAMES = """add sub mul div __add__ __radd__ __iadd__ __sub__ __rsub__ __mul__ __rmul__ __imul__ __truediv__
-    relu relu6 leaky_relu prelu elu silu gelu mish hardtanh hardswish hardsigmoid sigmoid tanh clamp pow
-    cat concat mean sum amax float pad interpolate conv2d
-    max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d"""
-_ALIKE_IN_ANY_LAYOUT = {
-    getattr(owner, name + ending, None)
-    for owner in (torch, Tensor, functional)
-    for name in _NAMES.split()
-    for ending in ("", "_")
-}
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -204,7 +188,7 @@ class Layouts(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in _QUERIES or is_traced_whole(function):
+        if function in QUERIES or is_traced_whole(function):
             return function(*args, **kwargs)
         if function is torch.conv2d and (out := self._convolved(*args, **kwargs)) is not None:
             return out
@@ -213,7 +197,7 @@ class Layouts(TorchFunctionMode):
         if not any(marked):
             return function(*args, **kwargs)
         is_alike = (
-            function in _ALIKE_IN_ANY_LAYOUT
+            function in ALIKE_IN_ANY_LAYOUT
             and "out" not in kwargs
             and not (function is torch.conv2d and any(map(is_narrow_pointwise, tensors)))
             and self._may_pass_marks(compress(tensors, marked))
@@ -225,7 +209,7 @@ class Layouts(TorchFunctionMode):
             for tensor in tensors:
                 self._restore(tensor)
             return function(*args, **kwargs)
-        results = function(*args, **kwargs)
+        results = BETTER_WHEN_MARKED.get(function, function)(*args, **kwargs)
         for out in tensors_in(results):
             if all(out is not tensor for tensor in tensors) and (
                 is_channels_last(out) or not out.is_contiguous()

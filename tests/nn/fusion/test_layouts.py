@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import assert_all_near
+from support import assert_all_near, assert_identical
 from support.fusing import results, twins
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
@@ -124,6 +124,39 @@ def test_nothing_is_converted_between_links(monkeypatch):
     monkeypatch.setattr(layouts, "copy_in", lambda x, _: restored.append(x.shape) or x.contiguous())
     out = model(X)
     assert restored == [out.shape]
+
+
+MEANS = {
+    "a method": lambda y: y.mean((2, 3), keepdim=True),
+    "a function": lambda y: torch.mean(input=y, dim=[-1, -2])[..., None, None],
+    "over the channels": lambda y: y.mean(1, True),
+    "over everything": lambda y: y.mean(),
+    "a pool": nn.AdaptiveAvgPool2d(1),
+    "a pool of stripes": lambda y: nn.functional.adaptive_avg_pool2d(y, (None, 1)),
+    "in float64": lambda y: y.mean((2, 3), keepdim=True, dtype=torch.float64).float(),
+}
+
+
+@pytest.mark.parametrize("mean", MEANS)
+def test_the_mean_of_a_marked_map_keeps_torchs_bits(mean, monkeypatch):
+    fused, plain = twins(Between(lambda m, y: m.second(y * MEANS[mean](y).sigmoid())))
+    got = results(fused, X)
+    assert_all_near(got, results(plain, X), 1e-4)
+    monkeypatch.setattr(layouts, "BETTER_WHEN_MARKED", {})
+    want = results(fused, X)
+    assert_identical([got["out"], got["gradients"]], [want["out"], want["gradients"]])
+
+
+def test_the_gradient_of_a_mean_is_not_written_out():
+    def pooled(_, y):
+        y = y.relu()
+        means = nn.functional.adaptive_avg_pool2d(y, 1)
+        y.grad_fn.register_prehook(seen.extend)
+        return means
+
+    seen = []
+    results(twins(Between(pooled))[0], X)
+    assert seen[0].stride()[2:] == (0, 0)
 
 
 scripted_mish = torch.jit.CompilationUnit(
