@@ -34,7 +34,12 @@ from cdkernels._internals import (
     running_backward,
     without_function_modes,
 )
-from cdkernels.nn.fusion.torch_ops import ALIKE_IN_ANY_LAYOUT, BETTER_WHEN_MARKED, QUERIES
+from cdkernels.nn.fusion.torch_ops import (
+    ALIKE_IN_ANY_LAYOUT,
+    AS_ANOTHER,
+    BETTER_WHEN_MARKED,
+    QUERIES,
+)
 from cdkernels.ops._recipes import Saved, current_recipes, is_strided, outer_pack_hook
 from cdkernels.ops._relayout import copy_in
 from cdkernels.ops.conv import as_tuple, convolve, window_for
@@ -49,6 +54,16 @@ def is_channels_last(x: Tensor) -> bool:
     if len(strides) != 4 or strides[1] != 1 or not strides[0] >= strides[2] >= strides[3]:
         return False
     return strides[2] > 1 and (strides[3] > 1 or x.shape[2] > 1)
+
+
+def _gives_contiguous_results(x: Tensor) -> bool:
+    """Whether torch's ops would, beside a contiguous map. An expanded gate does."""
+    if x.is_contiguous():
+        return not is_channels_last(x)
+    if not is_strided(x) or is_channels_last(x):
+        return False
+    steps = [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and step]
+    return steps == sorted(steps, reverse=True)
 
 
 def backend_and_rank(x: Any) -> tuple[str, int]:
@@ -192,7 +207,7 @@ class Layouts(TorchFunctionMode):
             return function(*args, **kwargs)
         if function is torch.conv2d and (out := self._convolved(*args, **kwargs)) is not None:
             return out
-        tensors = list(tensors_in((*args, *kwargs.values())))
+        tensors = list(tensors_in(args[0] if function in AS_ANOTHER else (*args, *kwargs.values())))
         marked = [self.is_marked(tensor) for tensor in tensors]
         if not any(marked):
             return function(*args, **kwargs)
@@ -205,7 +220,7 @@ class Layouts(TorchFunctionMode):
         others = (
             tensor for tensor, is_marked in zip(tensors, marked, strict=True) if not is_marked
         )
-        if not (is_alike and all(t.is_contiguous() and not is_channels_last(t) for t in others)):
+        if not (is_alike and all(map(_gives_contiguous_results, others))):
             for tensor in tensors:
                 self._restore(tensor)
             return function(*args, **kwargs)

@@ -11,10 +11,13 @@ QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()} | {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
     *(Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full),
 }
+# These only query their second tensor.
+AS_ANOTHER = {Tensor.expand_as, Tensor.view_as, Tensor.reshape_as, Tensor.type_as}
 # torch's own norms are not among these: on a CPU they are less exact channels-last.
 _NAMES = """add sub mul div __add__ __radd__ __iadd__ __sub__ __rsub__ __mul__ __rmul__ __imul__ __truediv__
     relu relu6 leaky_relu prelu elu silu gelu mish hardtanh hardswish hardsigmoid sigmoid tanh clamp pow
-    cat concat mean sum amax float pad interpolate conv2d
+    neg abs exp sqrt rsqrt square softplus maximum minimum
+    cat concat mean sum max min amax amin float pad interpolate conv2d
     max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d"""
 ALIKE_IN_ANY_LAYOUT = {
     getattr(owner, name + ending, None)

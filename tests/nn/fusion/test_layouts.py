@@ -126,6 +126,45 @@ def test_nothing_is_converted_between_links(monkeypatch):
     assert restored == [out.shape]
 
 
+GATES = {
+    "squeeze and excitation": lambda y: y * y.mean((2, 3)).view(4, 8, 1, 1).expand_as(y),
+    "an expanded gate first": lambda y: y.mean((2, 3)).view(4, 8, 1, 1).expand_as(y) * y,
+    "the largest channel": lambda y: y * torch.max(y, dim=1, keepdim=True).values.sigmoid(),
+    "a slice of a constant": lambda y: y + torch.linspace(0, 1, 7).expand(9, 6, 7)[1:, :, 2:],
+    "a threshold": lambda y: torch.maximum(y, torch.tensor(0.1).type_as(y)),
+    "a response norm": lambda y: y * (y.square().mean((2, 3), True) + 1).rsqrt(),
+}
+
+
+@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize("save_memory", [False, True])
+def test_a_gate_leaves_the_map_as_it_is(gate, save_memory, monkeypatch):
+    class Gate(nn.Module):
+        def forward(self, y):
+            return GATES[gate](y)
+
+    fused, plain = twins(nn.Sequential(stage(3), Gate(), stage(8)), save_memory=save_memory)
+    restored = []
+    monkeypatch.setattr(layouts, "copy_in", lambda x, _: restored.append(x.shape) or x.contiguous())
+    assert_all_near(results(fused, X), results(plain, X), 1e-4)
+    assert restored.count((4, 8, 6, 5)) == 1  # the output
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (0, 1, 3, 2), (1, 0, 2, 3)], ids=str)
+@pytest.mark.parametrize("expanded", [(), (0,), (1,), (2, 3), (0, 2, 3), (1, 3)], ids=str)
+def test_a_sum_with_a_tensor_of_any_strides_has_eagers_strides(order, expanded):
+    shape = [1 if dim in expanded else size for dim, size in enumerate((4, 8, 6, 5))]
+    other = torch.empty_permuted([size + 1 for size in shape], order).normal_()
+    other = other[1:, 1:, 1:, 1:].expand(4, 8, 6, 5)
+    for step in (
+        lambda _, y: other + y,
+        lambda _, y: y * other,
+        lambda _, y: torch.cat([other, y]),
+    ):
+        got, want = (model(X) for model in twins(Between(step)))
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, check_stride=True)
+
+
 MEANS = {
     "a method": lambda y: y.mean((2, 3), keepdim=True),
     "a function": lambda y: torch.mean(input=y, dim=[-1, -2])[..., None, None],
