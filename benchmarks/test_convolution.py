@@ -1,4 +1,4 @@
-"""Convolutions of ResNet-50 and MobileNetV2 at 16 x 256 x 128, channels-last. A GPU keeps cuDNN's."""
+"""Convolutions of common networks at 16 x 256 x 128, channels-last. A GPU keeps cuDNN's."""
 
 import pytest
 import torch
@@ -10,6 +10,8 @@ from cdkernels.ops.conv import convolve, window_for
 LAYERS = {
     "3x3-64": (64, 64, 3, 1, 1, 64),
     "3x3-512": (512, 512, 3, 1, 1, 8),
+    "3x3-36": (36, 36, 3, 1, 1, 32),
+    "3x3-grouped-512": (512, 512, 3, 1, 32, 16),
     "3x3-strided-256": (256, 256, 3, 2, 1, 32),
     "7x7-stem": (3, 64, 7, 2, 1, 256),
     "1x1-64-256": (64, 256, 1, 1, 1, 64),

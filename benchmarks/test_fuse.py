@@ -15,15 +15,15 @@ from support.live_memory import activation_bytes
 import cdkernels
 
 MODELS = ["resnet50", "resnext50_32x4d", "mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0"]
-MODELS += ["densenet121", "convnext_tiny", "swin_t", "timm/vit_small_patch16_224"]
+MODELS += ["densenet121", "timm/resnest26d", "timm/ecaresnet26t", "timm/nf_resnet26"]
+MODELS += ["convnext_tiny", "swin_t", "timm/vit_small_patch16_224"]
 WARM_UP = 2 if DEVICE == "cuda" else 0  # on a CPU a step takes seconds, and the check has run one
 
 
 def build(name, device):
     if name.startswith("timm/"):
-        return timm.create_model(
-            name.removeprefix("timm/"), num_classes=751, img_size=(256, 128)
-        ).to(device)
+        size = {"img_size": (256, 128)} if "vit" in name else {}
+        return timm.create_model(name.removeprefix("timm/"), num_classes=751, **size).to(device)
     return torchvision.models.get_model(name, num_classes=751).to(device)
 
 
