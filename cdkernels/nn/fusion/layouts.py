@@ -141,7 +141,7 @@ class Layouts(TorchFunctionMode):
 
     @contextlib.contextmanager
     def within_convolution(self) -> Iterator[None]:
-        """For the call of a `Conv2d` that has hooks or a forward of its own."""
+        """For a call of `conv2d`, or of a `Conv2d` that has hooks or a forward of its own."""
         before = self._is_within_convolution
         if self.may_mark() and outer_pack_hook() is self.hook:
             self._resume()

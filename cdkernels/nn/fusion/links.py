@@ -224,6 +224,11 @@ def _call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         state.layouts = layouts
 
 
+def _convolves(function: Any) -> bool:
+    owner = function.__self__ if type(function) is MethodType else function
+    return function is torch.conv2d or isinstance(owner, nn.Conv2d)
+
+
 def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """function(x, ...). The argument and the result may be pending."""
     kind, result = type(function), None
@@ -249,7 +254,7 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         layouts.pause_if_idle()
     if (layouts is not None or state.recipes is not None) and is_compiled(function):
         return _call_compiled(function, x, *args, **kwargs)
-    if layouts is not None and isinstance(function, nn.Conv2d):
+    if layouts is not None and _convolves(function):
         with layouts.within_convolution():
             return function(x, *args, **kwargs)
     return function(x, *args, **kwargs)

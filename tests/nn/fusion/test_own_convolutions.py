@@ -41,6 +41,17 @@ class ViewsItsOutput(nn.Conv2d):
         return functional.dropout(out.view(len(out), -1)).view_as(out)
 
 
+class OwnsItsNorm(nn.Conv2d):
+    def __init__(self, calls_super):
+        super().__init__(32, 32, 3)
+        self.norm, self.calls_super = nn.BatchNorm2d(32), calls_super
+
+    def forward(self, x):
+        if self.calls_super:
+            return self.norm(super().forward(x))
+        return self.norm(functional.conv2d(x, self.weight, self.bias))
+
+
 class Blurs(nn.Module):
     """No `Conv2d`, so only a marked input brings it to our kernel."""
 
@@ -52,6 +63,8 @@ LAYERS = {  # with the calls that our kernels should take
     "standardised": (lambda: [Standardised(32, 32, 3, padding=1)], 1),
     "padded": (lambda: [PadsItsInput(32, 32, 3, groups=32, bias=False)], 1),
     "viewed": (lambda: [ViewsItsOutput(32, 32, 1)], 1),
+    "with a norm": (lambda: [OwnsItsNorm(False), OwnsItsNorm(True)], 2),
+    "with a norm, through super": (lambda: [OwnsItsNorm(True)], 1),
     "spectral norm": (lambda: [nn.utils.spectral_norm(nn.Conv2d(32, 32, 1))], 1),
     "parametrized": (lambda: [nn.utils.parametrizations.weight_norm(nn.Conv2d(32, 32, 3))], 1),
     "one pixel": (lambda: [nn.AdaptiveAvgPool2d(1), Standardised(32, 32, 1)], 1),
