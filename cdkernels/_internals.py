@@ -99,8 +99,8 @@ def parameter_of(module: nn.Module, name: str) -> Any:
 
 
 def buffer_of(module: nn.Module, name: str) -> Any:
-    found = module._buffers.get(name)
-    return getattr(module, name) if found is None else found
+    buffers = module._buffers
+    return buffers[name] if name in buffers else getattr(module, name)
 
 
 def norm_state(norm: nn.Module) -> tuple[Any, ...]:

@@ -100,9 +100,13 @@ def _best_window(
     if not (fits and outputs and max(form) < 256) or form != (other_side, stride[-1], padding[-1]):
         return None
     # With fewer channels, or emptier tiles, Winograd's transforms take what its products save.
-    # The alternatives differ: oneDNN is slow on groups, and may have 16-bit products.
-    fewest = 32 if not is_float32 else 17 if groups == 1 else 16
-    is_wide = min(each, outputs // groups) >= fewest
+    narrower = min(each, outputs // groups)
+    if not is_float32:
+        is_wide = narrower >= 32  # oneDNN may have 16-bit products
+    elif groups > 1:
+        is_wide = narrower >= 16  # oneDNN is slow on groups
+    else:
+        is_wide = narrower > 16  # at 16, the direct kernel is nearly as fast, and more exact
     if form == (3, 1, 1) and is_wide and height * width >= 8 * _tiles(height, width):
         return Window(WINOGRAD, *form)
     if is_float32 and groups == 1:
