@@ -4,6 +4,8 @@ tests/test_internals.py fails if one stops doing its job, or if another module u
 """
 
 import functools
+import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils import dlpack
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -189,10 +192,41 @@ def is_only_reference(storage: torch.UntypedStorage) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) == 1
 
 
-def frees_saved_tensors() -> bool:
-    """Whether the running backward pass is the last over its graph, and no tracer follows it."""
-    is_traced = torch.compiler.is_compiling() or is_observed()
-    return not (is_traced or torch._C._autograd._get_current_graph_task_keep_graph())
+def _holders_of_memory(tensor: Tensor) -> tuple[int, int]:
+    """Tensors count in C++. Whoever keeps the bare storage, as an offloading hook may, counts in Python."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+@functools.cache
+def _holders_of_fresh_memory() -> tuple[int, int]:
+    return _holders_of_memory(torch.empty(1, device="cpu"))
+
+
+def _is_sole_holder(tensor: Tensor | None) -> bool:
+    if type(tensor) is not Tensor or _holders_of_memory(tensor) != _holders_of_fresh_memory():
+        return False
+    storage = tensor.untyped_storage()
+    return storage.resizable() and not storage.is_shared()  # nor NumPy's, a file's or a process's
+
+
+def take_saved_tensors(ctx: Any, maps: int) -> tuple[Sequence[Any], list[bool]]:
+    """`ctx.saved_tensors`, and for each of the first `maps` whether backward may overwrite it.
+
+    It may if nothing else holds that memory. Fresh memory is slow on a CPU, since the system must
+    clear it. The context can be asked only once.
+    """
+    if torch.is_grad_enabled() or not is_eager():
+        return ctx.saved_tensors, [False] * maps
+    saved = list(ctx.saved_tensors)
+    # These aliases are ours alone, and so are their counts of in-place changes.
+    saved[:maps] = [None if tensor is None else tensor.data for tensor in saved[:maps]]
+    ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+    may_overwrite = list(map(_is_sole_holder, saved[:maps]))
+    for index in itertools.compress(range(maps), may_overwrite):
+        # Autograd adds to a gradient in place only if Python has never seen its storage.
+        saved[index] = dlpack.from_dlpack(dlpack.to_dlpack(saved[index]))
+    return saved, may_overwrite
 
 
 def state_stamp(model: nn.Module) -> tuple[Any, ...]:

@@ -75,12 +75,25 @@ def test_a_storages_references_are_counted():
     assert _internals.is_only_reference(storage)
 
 
-def test_a_retained_graph_is_noticed():
-    y, seen = torch.ones((), requires_grad=True) * 2, []
-    y.register_hook(lambda _: seen.append(_internals.frees_saved_tensors()))
-    y.backward(retain_graph=True)
-    y.backward()
-    assert seen == [False, True]
+def test_backward_may_overwrite_a_saved_tensor_in_its_last_pass_alone():
+    seen = []
+
+    class Saves(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            ctx.save_for_backward(x, y)
+            return x + y
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.append(_internals.take_saved_tensors(ctx, maps=2)[1])
+            return grad, grad
+
+    held = torch.ones((), requires_grad=True)
+    out = Saves.apply(held * 2, held)
+    out.backward(retain_graph=True)
+    out.backward()
+    assert seen == [[False, False], [True, False]]
 
 
 def test_a_hook_can_be_kept_from_the_compiler():

@@ -51,8 +51,8 @@ struct DsbnBackward {
   // Both are given only after a residual and a ReLU. Without a residual x tells where the ReLU was
   // open, and without a ReLU the residual's gradient is grad_out itself.
   const void* out;
-  void* grad_residual;
-  void* grad_x;  // may be x itself, if the activation is at most a ReLU6
+  void* grad_residual;  // may be `out` itself
+  void* grad_x;         // may be x itself, if the activation is at most a ReLU6
   float *grad_weight, *grad_bias, *grad_slopes;  // the last for PReLU alone
 
   template <Isa>

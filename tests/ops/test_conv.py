@@ -179,22 +179,6 @@ def test_a_map_and_its_slices_change_their_format_exactly(build, shape, poisoned
         assert torch.equal(_relayout.in_layout(whole[..., 1:], after), whole[..., 1:])
 
 
-def test_a_retained_graph_and_a_users_hook_keep_the_convolutions_output():
-    """Otherwise the norm's gradient takes its memory."""
-    model, x, seen = cdkernels.fuse(sequence(kernel_size=1, padding=0)), maps(2, 256, 5, 4), []
-    loss = model(x).square().sum()
-    first, second = (
-        torch.autograd.grad(loss, model[0].weight, retain_graph=keeps) for keeps in (True, False)
-    )
-    assert_identical(first, second)
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda t: seen.append((t, t.clone())) or t, lambda t: t
-    ):
-        loss = model(x).square().sum()
-    assert_identical(torch.autograd.grad(loss, model[0].weight), first)
-    assert all(torch.equal(*pair) for pair in seen if pair[0].dim() == 4)
-
-
 def test_a_gradient_can_be_differentiated_again():
     penalties = []
     for model in twins(

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from cdkernels._backends import FUSED_DTYPES, has_amx, instruction_set_is_portable, select
-from cdkernels._internals import is_batched, is_observed, mark_without_gradient
+from cdkernels._internals import is_batched, is_observed, mark_without_gradient, take_saved_tensors
 from cdkernels.ops._activations import NONE
 from cdkernels.ops._fused import Launch, apply, cpu_kernel, fused_op
 from cdkernels.ops._relayout import in_layout
@@ -174,9 +174,10 @@ def convolve_into(
 
 @fused_op
 def conv_input_gradient(
-    launch: Launch, upstream: Tensor, weight: Tensor, window: Sequence[int], shape: Sequence[int]
-) -> Tensor:
-    out = _new_map(upstream, shape)
+    launch: Launch, upstream: Tensor, weight: Tensor, window: Sequence[int], x: Tensor, overwrites_x: bool
+) -> Tensor:  # fmt: skip
+    is_reused = overwrites_x and x.is_contiguous(memory_format=torch.channels_last)
+    out = x if is_reused else _new_map(upstream, x.shape)
     launch(_channels_last(upstream), _as_filters(weight, upstream.dtype), window, out)
     return out
 
@@ -205,7 +206,8 @@ class _Convolve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-        (x, weight), window = ctx.saved_tensors, ctx.window
+        (x, weight), (overwrites_x,) = take_saved_tensors(ctx, maps=1)
+        window = ctx.window
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
         of_x, of_weight = None, None
         of_bias = upstream.sum((0, 2, 3)) if for_bias else None
@@ -213,11 +215,11 @@ class _Convolve(torch.autograd.Function):
             of_both = reference.gradients(x, weight.to(x.dtype), upstream, *window[2:])
             return *of_both, of_bias, None, None
         upstream = _channels_last(upstream)
-        if for_x:
-            of_x = conv_input_gradient("cpu", upstream, weight, window, x.shape)
-            of_x = in_layout(of_x, memory_format(x))
-        if for_weight:
+        if for_weight:  # first, while x is still there
             of_weight = conv_filter_gradient("cpu", x, upstream, window, weight)
+        if for_x:
+            of_x = conv_input_gradient("cpu", upstream, weight, window, x, overwrites_x)
+            of_x = in_layout(of_x, memory_format(x))
         return of_x, of_weight, of_bias, None, None
 
 

@@ -1,6 +1,5 @@
 """Batch norm per domain and per group of rows, with the residual add and activation that follow it."""
 
-import enum
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +9,10 @@ from torch import Tensor
 
 from cdkernels._backends import select
 from cdkernels._errors import InputError
-from cdkernels._internals import (
-    frees_saved_tensors,
-    is_batched,
-    mark_without_gradient,
-)
+from cdkernels._internals import is_batched, mark_without_gradient, take_saved_tensors
 from cdkernels.ops._activations import PRELU, RELU, RELU6
 from cdkernels.ops._fused import Launch, apply, fused_op, refuse_double_backward
-from cdkernels.ops._recipes import current_recipes, outer_pack_hook
+from cdkernels.ops._recipes import current_recipes
 from cdkernels.ops._relayout import dense_as
 from cdkernels.ops._tensors import (
     check_floating,
@@ -130,14 +125,16 @@ def dsbn_backward(
     frozen: int,
     activation: int,
     overwrites_x: bool,
+    overwrites_out: bool,
 ) -> list[Tensor]:
     """The gradients of x, of `affine` as one matrix and, given `out`, of the residual."""
     x, grad_residual = dense_map(x), None
-    grad_x = x.detach() if overwrites_x else torch.empty_like(x)
+    grad_x = x if overwrites_x and activation <= RELU6 else torch.empty_like(x)
     grad_affine = moments.new_empty(2 * len(weights) + (activation == PRELU), x.shape[1])
     grads = [grad_x, grad_affine]
     if out is not None:
-        out, grad_residual = dense_as(out, x), torch.empty_like(x)
+        out = dense_as(out, x)
+        grad_residual = out if overwrites_out else torch.empty_like(x)
         grads.append(grad_residual)
     grad_out = dense_as(grad_out, x)
     launch(
@@ -146,28 +143,20 @@ def dsbn_backward(
     return grads
 
 
-class _Input(enum.Enum):
-    """What backward does with x."""
-
-    READS = enum.auto()
-    OVERWRITES = enum.auto()  # with its gradient, if the graph is not retained
-    IGNORES = enum.auto()  # so it is not kept
-
-
 def _save_for_backward(
     ctx: Any, backend: str, frozen: int, activation: int, x: Tensor, residual: Tensor | None,
-    out: Tensor, moments: Tensor, affine: Sequence[Tensor], use: _Input,
+    out: Tensor, moments: Tensor, affine: Sequence[Tensor], keeps_x: bool = True,
 ) -> None:  # fmt: skip
     residual_layout = None if residual is None else memory_format(residual)
-    ctx.options = backend, frozen, activation, residual_layout, len(affine), use
+    ctx.options = backend, frozen, activation, residual_layout, len(affine)
     if (recipes := current_recipes()) is not None and any(ctx.needs_input_grad):
         recipes.record(
             out, lambda x, added: dsbn_replay(backend, x, moments, added, activation), x, residual
         )
     # Without a residual, backward finds the activation's input from x.
-    kept = None if use is _Input.IGNORES else x
+    kept = x if keeps_x else None
     gate = out if activation == RELU and (residual is not None or kept is None) else None
-    ctx.save_for_backward(kept, moments, gate, *affine[: len(affine) // 2])
+    ctx.save_for_backward(kept, gate, moments, *affine[: len(affine) // 2])
 
 
 def _gradients(ctx: Any, grad_out: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
@@ -178,13 +167,15 @@ def _gradients(ctx: Any, grad_out: Tensor, *_: Any) -> tuple[Tensor | None, ...]
             "the fused batch norm takes no batched gradients; "
             'run its forward under cdkernels.backend("reference")'
         )
-    backend, frozen, activation, residual_layout, vectors, use = ctx.options
-    x, moments, out, *weights = ctx.saved_tensors
+    backend, frozen, activation, residual_layout, vectors = ctx.options
+    if backend == "cpu":
+        (x, out, moments, *weights), overwrites = take_saved_tensors(ctx, maps=2)
+    else:  # a GPU's allocator keeps its memory
+        (x, out, moments, *weights), overwrites = ctx.saved_tensors, [False, False]
     if x is None:  # any map will do
         x = grad_out if out is None else out
-    overwrites_x = use is _Input.OVERWRITES and frees_saved_tensors()
     grads = dsbn_backward(
-        backend, grad_out, x, weights, moments, out, frozen, activation, overwrites_x
+        backend, grad_out, x, weights, moments, out, frozen, activation, *overwrites
     )
     grad_residual = None
     if residual_layout is not None:
@@ -203,11 +194,13 @@ class _Normalize(torch.autograd.Function):
     def forward(
         ctx: Any, options: tuple[Any, ...], x: Tensor, residual: Tensor | None, *affine: Tensor
     ) -> tuple[Tensor, Tensor]:
-        backend, running, groups, frozen, eps, activation, use = options
+        backend, running, groups, frozen, eps, activation, keeps_x = options
         out, moments, statistics = dsbn_forward(
             backend, x, affine, residual, running, groups, frozen, eps, activation
         )
-        _save_for_backward(ctx, backend, frozen, activation, x, residual, out, moments, affine, use)
+        _save_for_backward(
+            ctx, backend, frozen, activation, x, residual, out, moments, affine, keeps_x
+        )
         mark_without_gradient(ctx, statistics)
         return out, statistics
 
@@ -233,11 +226,7 @@ class _NormalizeAndTrack(torch.autograd.Function):
             eps,
             activation,
         )
-        # A convolution that gathered the statistics made x for this layer alone. Unless a recipe or a
-        # user's hook holds it too, its gradient can take its memory, which is then in cache.
-        owns_x = gathered is not None and activation <= RELU6 and outer_pack_hook() is None
-        use = _Input.OVERWRITES if owns_x else _Input.READS
-        _save_for_backward(ctx, backend, 0, activation, x, residual, out, moments, affine, use)
+        _save_for_backward(ctx, backend, 0, activation, x, residual, out, moments, affine)
         return out
 
     backward = staticmethod(_gradients)
@@ -338,8 +327,7 @@ def normalize_domains(
             backend, x, affine, residual, running, groups, frozen_bits, eps, activation
         )
         return out, statistics
-    use = _Input.IGNORES if is_constant else _Input.READS
-    options = backend, running, groups, frozen_bits, eps, activation, use
+    options = backend, running, groups, frozen_bits, eps, activation, not is_constant
     return apply(_Normalize, options, x, residual, *affine)
 
 
