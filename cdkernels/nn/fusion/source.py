@@ -7,7 +7,7 @@ import bisect
 import dis
 import inspect
 from collections.abc import Callable, Mapping
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 
@@ -29,7 +29,11 @@ def _fingerprint(code: CodeType) -> list[tuple[str, Any]]:
     def operand(step: dis.Instruction) -> Any:
         if step.opcode in _JUMPS:
             return bisect.bisect_left(offsets, step.argval)
-        return _fingerprint(step.argval) if isinstance(step.argval, CodeType) else repr(step.argval)
+        # Python 3.11's `dis` does not look up the names of a call's keywords.
+        value = code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
+        if isinstance(value, frozenset):
+            return sorted(map(repr, value))
+        return _fingerprint(value) if isinstance(value, CodeType) else repr(value)
 
     return [(_SAME.get(step.opname, step.opname), operand(step)) for step in instructions]
 
@@ -50,11 +54,14 @@ def _definition(code: CodeType) -> ast.FunctionDef:
     return definition
 
 
-def _compiled(definition: ast.FunctionDef, original: CodeType, names: list[str]) -> CodeType:
+def _compiled(definition: ast.FunctionDef, function: FunctionType, names: list[str]) -> CodeType:
     """Within a function that has the free variables, and a class for `super()` and private names.
 
-    Neither is run, so no decorator, default or annotation is evaluated.
+    Neither is run, so no decorator, default or annotation is evaluated. Nor are the imports, which are
+    there because Python compiles a long call of a module's function in another way than a method's.
     """
+    original, known = function.__code__, function.__globals__
+    imports = [f"import {n}\n" for n in original.co_names if type(known.get(n)) is ModuleType]
     scopes = original.co_qualname.split(".")[:-1]
     classes = [
         name
@@ -63,9 +70,9 @@ def _compiled(definition: ast.FunctionDef, original: CodeType, names: list[str])
     ]
     free = [name for name in (*original.co_freevars, *names) if name != "__class__"]
     shell: Any = ast.parse(
-        f"def outer({', '.join(free)}):\n class _{classes[-1] if classes else ''}: pass"
+        f"{''.join(imports)}def outer({', '.join(free)}):\n class _{classes[-1] if classes else ''}: pass"
     )
-    shell.body[0].body[0].body = [definition]
+    shell.body[-1].body[0].body = [definition]
     flags = original.co_flags & __future__.annotations.compiler_flag
     code = compile(
         ast.fix_missing_locations(shell), original.co_filename, "exec", flags, dont_inherit=True
@@ -85,13 +92,13 @@ def changed_copy(
     if not {"locals", "vars", "eval", "exec", "dir"}.isdisjoint(code.co_names):
         raise Refusal(f"{code.co_name} may look at its own variables")
     try:
-        is_running = _fingerprint(_compiled(definition, code, [])) == _fingerprint(code)
+        is_running = _fingerprint(_compiled(definition, function, [])) == _fingerprint(code)
     except SyntaxError:
         is_running = False
     if not is_running:
         raise Refusal(f"the source of {code.co_name} is not the code that runs")
     change(definition)
-    new = _compiled(definition, code, list(helpers))
+    new = _compiled(definition, function, list(helpers))
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     cells |= {name: CellType(helper) for name, helper in helpers.items()}
     closure = tuple(cells[name] for name in new.co_freevars)

@@ -264,14 +264,15 @@ def imported(file, lines):
     return module.Made
 
 
-@pytest.mark.parametrize("edit", ["changed", "deleted"])
+@pytest.mark.parametrize("edit", ["method", "keyword", "deleted"])
 def test_a_source_file_that_is_no_longer_the_running_code(edit, tmp_path):
-    kind = imported(
-        file := tmp_path / "made.py", [f"{edit} = self.bn1(x)", f"return {edit}.tanh()"]
-    )
-    file.write_text(
-        file.read_text().replace("tanh", "relu")
-    ) if edit == "changed" else file.unlink()
+    file = tmp_path / "made.py"
+    kind = imported(file, [f"{edit} = self.bn1(x)", f"return {edit}.tanh().clamp(min=0)"])
+    if edit == "deleted":
+        file.unlink()
+    else:
+        old, new = {"method": ("tanh", "relu"), "keyword": ("min", "max")}[edit]
+        file.write_text(file.read_text().replace(old, new))
     model, plain = twins(kind())
     assert "the source of forward" in cdkernels.fusion_report(model).skipped["bn1"]
     assert_same_function(model, plain, X)
