@@ -112,7 +112,8 @@ def fuse(
             "the model has no batch norm",
         )
         warnings.warn(
-            f"cdkernels.fuse fused nothing ({first}); only convolutions on a CPU may gain",
+            f"cdkernels.fuse fused nothing ({first}); "
+            "only convolutions and linear layers on a CPU may gain",
             stacklevel=2,
         )
     return model

@@ -50,20 +50,21 @@ class Workspace:
 
     def __init__(self, frozen: nn.Module | None) -> None:
         self._model, self._most_in_use = frozen, 0
+        self.is_frozen = frozen is not None
         # By their size, each with its address. A call in another thread finds none, and makes its own.
         self._storages: dict[int, list[tuple[UntypedStorage, int]]] = (
             {} if frozen is None else _frozen.pop(frozen, {})
         )
 
     def filters(
-        self, conv: nn.Conv2d, weight: Tensor, x: Tensor, window: convolution.Window
+        self, layer: nn.Module, weight: Tensor, x: Tensor, window: convolution.Window
     ) -> Tensor:
         """The weight itself, or what a frozen model has made of it while it had this version."""
         if self._model is None:
             return weight
         stamp = weight.data_ptr(), version_of(weight)
-        if (known := _frozen.get(conv)) is None or known[0] != stamp:
-            known = _frozen[conv] = stamp, {}
+        if (known := _frozen.get(layer)) is None or known[0] != stamp:
+            known = _frozen[layer] = stamp, {}
         packs = convolution.gains_by_packing(x, weight, window)
         if (filters := known[1].get(form := (x.dtype, window.algorithm, packs))) is None:
             cast = weight.to(x.dtype)

@@ -26,6 +26,7 @@ from cdkernels.nn.fusion.inference import Workspace, forget_frozen
 from cdkernels.nn.fusion.layouts import Layouts, backend_and_rank, is_channels_last, tensors_in
 from cdkernels.nn.fusion.pending import Options, state
 from cdkernels.ops._recipes import Recipes, is_strided, outer_pack_hook
+from cdkernels.ops.conv import linear
 
 _COPYING = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
 _FROZEN = (
@@ -232,6 +233,14 @@ def uninstall(module: nn.Module) -> None:
         )
 
 
+def _multiplies(module: nn.Module) -> bool:
+    """Whether its own code calls a linear layer, or a module around one, that our kernel may take."""
+    has_layers = any(isinstance(m, nn.Linear) and m is not module for m in module.modules())
+    return (
+        has_layers and linear.suits_processor() and callable(links.rewritten(type(module).forward))
+    )
+
+
 def install(module: nn.Module, options: Options) -> None:
     """Layers that a link recognises keep their class. What calls them gets a new one."""
     uninstall(module)
@@ -245,5 +254,5 @@ def install(module: nn.Module, options: Options) -> None:
     has_links = any(
         is_any_norm(m) or (isinstance(m, nn.Conv2d) and m is not module) for m in module.modules()
     )
-    if has_links or (any(options) and any(True for _ in module.children())):
+    if has_links or _multiplies(module) or (any(options) and any(True for _ in module.children())):
         module.__class__ = _subclass(original_class(module), options)

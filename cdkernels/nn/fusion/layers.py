@@ -21,7 +21,7 @@ _KINDS = {
     "torch.nn.modules.conv": {"Conv2d": "convolution"},
     "torch.nn.modules.container": {"Sequential": "sequence"},
     "torch.nn.modules.pooling": {"AvgPool2d": "pool", "MaxPool2d": "pool"},
-    "torch.nn.modules.linear": {"Identity": "identity"},
+    "torch.nn.modules.linear": {"Identity": "identity", "Linear": "linear"},
     "torch.nn.modules.dropout": {"Dropout": "dropout", "Dropout2d": "dropout"},
     "torch.nn.modules.batchnorm": {"_BatchNorm": "norm", "SyncBatchNorm": "synced norm"},
     "torch.nn.modules.activation": {name: name for name in ACTIVATIONS},

@@ -2,13 +2,14 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import batch_norm
+from torch.nn import functional
+from torch.nn.functional import batch_norm, linear
 from torch.utils.checkpoint import checkpoint
 
 from cdkernels._internals import (
@@ -19,7 +20,7 @@ from cdkernels._internals import (
     is_compiled,
 )
 from cdkernels.nn.dsbn import ranks_of
-from cdkernels.nn.fusion import layers
+from cdkernels.nn.fusion import layers, products
 from cdkernels.nn.fusion.inference import Fixed
 from cdkernels.nn.fusion.layouts import backend_and_rank
 from cdkernels.nn.fusion.pending import Pending, Training, note, state
@@ -27,6 +28,7 @@ from cdkernels.nn.fusion.rewrite import PREFIX, Rewriter
 from cdkernels.nn.fusion.source import Refusal, changed_copy
 from cdkernels.ops._activations import RELU
 from cdkernels.ops._recipes import outer_pack_hook
+from cdkernels.ops.conv import linear as kernel
 
 _NOTHING = object()  # stands for a child's own result of None
 _DICT_VIEWS: set[type] = {type({}.values()), type({}.items())}
@@ -108,6 +110,10 @@ def _call_convolution(conv: nn.Conv2d, kind: str, x: Any) -> Any:
     return pending
 
 
+def _call_linear(layer: nn.Linear, kind: str, x: Any) -> Any:
+    return products.of_layer(layer, settled(x)) if functional.linear is linear else None
+
+
 def _normalized(
     owner: Any, norm: Fixed | Training | str, x: Any, ranks: tuple[int, ...]
 ) -> Pending | None:
@@ -183,8 +189,9 @@ def _call_fused(layer: Any, kind: str, x: Any) -> Any:
 
 
 # By the kind of a layer. Each gives None where the layer must be called as it is.
-_RULES = {
+_RULES: dict[str, Callable[[Any, str, Any], Any]] = {
     "convolution": _call_convolution,
+    "linear": _call_linear,
     "identity": lambda layer, kind, x: x,
     "dropout": _call_dropout,
     "pool": lambda layer, kind, x: layer.forward(force(x)),  # leaves other values pending
@@ -212,14 +219,14 @@ def _call_batch_norm(
     )
 
 
-def _call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """No mode can follow compiled code, and the layers that it calls must mark nothing."""
+def _call_unmarked(function: Any, recipes: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With the layouts' mode set aside, and `recipes` too. The layers that it calls mark nothing."""
     layouts, state.layouts = state.layouts, None
     try:
         if layouts is not None:
             layouts.restore_all(args, kwargs)
-        with SetAside(layouts, state.recipes):
-            return function(*args, **kwargs)
+        with SetAside(layouts, recipes):
+            return settled(function(*args, **kwargs))
     finally:
         state.layouts = layouts
 
@@ -227,6 +234,20 @@ def _call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _convolves(function: Any) -> bool:
     owner = function.__self__ if type(function) is MethodType else function
     return function is torch.conv2d or isinstance(owner, nn.Conv2d)
+
+
+def _rewritten_helper(function: Any, x: Any) -> Any:
+    """A module's function that calls `linear`, as Swin's attention does, is rewritten too.
+
+    It runs unmarked, since torch's own attention would hand the whole call to a function mode.
+    """
+    if "linear" not in function.__code__.co_names or not kernel.suits_processor():
+        return None
+    # A function that is made anew in each call would be rewritten each time.
+    is_global = function.__globals__.get(function.__name__) is function
+    if not (is_global and isinstance(x := force(x), Tensor) and x.is_cpu):
+        return None
+    return rewritten(function)
 
 
 def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -241,6 +262,10 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
             return method(function.__self__, force(x), *args, **kwargs)
     elif function is batch_norm:
         result = _call_batch_norm(x, *args, **kwargs)
+    elif function is linear:
+        result = products.of_tensors(settled(x), *args, **kwargs)
+    elif kind is FunctionType and callable(helper := _rewritten_helper(function, x)):
+        return _call_unmarked(helper, None, settled(x), *args, **kwargs)
     elif type(x) is Pending and (kind is FunctionType or kind is BuiltinFunctionType):
         result = _activated(x, layers.activation_of_call(function, args, kwargs))
     if result is not None:
@@ -253,7 +278,7 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
             layouts.restore_all()  # it will run again without the marks
         layouts.pause_if_idle()
     if (layouts is not None or state.recipes is not None) and is_compiled(function):
-        return _call_compiled(function, x, *args, **kwargs)
+        return _call_unmarked(function, state.recipes, x, *args, **kwargs)  # no mode can follow it
     if layouts is not None and _convolves(function):
         with layouts.within_convolution():
             return function(x, *args, **kwargs)
@@ -275,16 +300,22 @@ def _sequence_forward(self: nn.Sequential, input: Any) -> Any:
 _HELPERS = force, settle, settled, tested, class_of, stepped, add, add_in_place, call, call_method
 
 
+def _is_torchs_transformer(home: str, code: Any) -> bool:
+    """These are the parts of torch that call linear layers from Python."""
+    if home == "torch.nn.functional":
+        return "linear" in code.co_names
+    return (
+        home == "torch.nn.modules.transformer" or code.co_qualname == "MultiheadAttention.forward"
+    )
+
+
 @functools.cache
 def _rewritten_or_why_not(function: Any, code: Any) -> Any:
     """`code` is part of the key, since reloading a module gives its functions new code."""
     if layers.kind_of(function) == "sequence":
         return _sequence_forward
-    if (
-        getattr(function, "__globals__", {})
-        .get("__name__", "")
-        .startswith(("torch.", "cdkernels.nn."))
-    ):
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    if home.startswith(("torch.", "cdkernels.nn.")) and not _is_torchs_transformer(home, code):
         return "forward is a library's own"
     try:
         return changed_copy(

@@ -172,24 +172,18 @@ def convolve_into(
     )  # fmt: skip
 
 
-@fused_op
+@fused_op(mutates=("out",))
 def conv_input_gradient(
-    launch: Launch, upstream: Tensor, weight: Tensor, window: Sequence[int], x: Tensor, overwrites_x: bool
-) -> Tensor:  # fmt: skip
-    is_reused = overwrites_x and x.is_contiguous(memory_format=torch.channels_last)
-    out = x if is_reused else _new_map(upstream, x.shape)
-    launch(_channels_last(upstream), _as_filters(weight, upstream.dtype), window, out)
-    return out
+    launch: Launch, upstream: Tensor, weight: Tensor, window: Sequence[int], out: Tensor
+) -> None:
+    launch(upstream, _as_filters(weight, upstream.dtype), window, out)
 
 
-@fused_op
+@fused_op(mutates=("out",))
 def conv_filter_gradient(
-    launch: Launch, x: Tensor, upstream: Tensor, window: Sequence[int], weight: Tensor
-) -> Tensor:
-    """In the strides of a dense `weight`, as autograd and DistributedDataParallel want it."""
-    out = torch.empty_like(dense_map(weight), dtype=torch.float32)
-    launch(_channels_last(x), _channels_last(upstream), window, out)
-    return out
+    launch: Launch, x: Tensor, upstream: Tensor, window: Sequence[int], out: Tensor
+) -> None:
+    launch(_channels_last(x), upstream, window, out)
 
 
 class _Convolve(torch.autograd.Function):
@@ -216,9 +210,13 @@ class _Convolve(torch.autograd.Function):
             return *of_both, of_bias, None, None
         upstream = _channels_last(upstream)
         if for_weight:  # first, while x is still there
-            of_weight = conv_filter_gradient("cpu", x, upstream, window, weight)
+            # Autograd and DistributedDataParallel want the strides of a dense weight.
+            of_weight = torch.empty_like(dense_map(weight), dtype=torch.float32)
+            conv_filter_gradient("cpu", x, upstream, window, of_weight)
         if for_x:
-            of_x = conv_input_gradient("cpu", upstream, weight, window, x, overwrites_x)
+            is_reused = overwrites_x and x.is_contiguous(memory_format=torch.channels_last)
+            of_x = x if is_reused else _new_map(upstream, x.shape)
+            conv_input_gradient("cpu", upstream, weight, window, of_x)
             of_x = in_layout(of_x, memory_format(x))
         return of_x, of_weight, of_bias, None, None
 
