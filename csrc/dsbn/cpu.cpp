@@ -95,6 +95,12 @@ void sum_groups(const DsbnInput& in, const T* table, int64_t stride, double scal
   }
 }
 
+// Gives each channel the mean of the values of its span.
+void average_spans(int64_t span, int64_t first, int64_t last, auto* values) {
+  for (auto* run = values + first; run < values + last; run += span)
+    std::fill_n(run, span, std::accumulate(run, run + span, 0.0) / span);
+}
+
 template <class T, class Layout>
 void forward(const DsbnForward& p, const Layout& layout) {
   const DsbnInput& in = p.in;
@@ -140,6 +146,13 @@ void forward(const DsbnForward& p, const Layout& layout) {
         m2[c] += other_m2[c] + gap * gap * before * share;
         mean[c] = mean[c] * (1 - share) + other_mean[c] * share;
       }
+    }
+    if (in.span > 1) {
+      const std::vector<double> own(mean, mean + channels);
+      average_spans(in.span, first, last, mean);
+      for (int64_t c = first; c < last; ++c)
+        m2[c] += count * (own[c] - mean[c]) * (own[c] - mean[c]);
+      average_spans(in.span, first, last, m2);
     }
     const double per_value = 1.0 / count, per_degree = 1.0 / (count - 1);
     for (int64_t c = first; c < last; ++c) {
@@ -195,6 +208,7 @@ enum class Gate { none, output, clamp, any };
 // With g the gradient behind the activation and n values per channel:
 //   grad_bias = sum g,  grad_weight = rstd sum g (x - mean),
 //   grad_x = weight rstd (g - grad_bias / n - (x - mean) rstd grad_weight / n).
+// In a span each channel has a weight of its own, which goes within the bracket and the sums.
 template <class T, Gate kGate, class Layout>
 void backward(const DsbnBackward& p, const Layout& layout) {
   const DsbnInput& in = p.in;
@@ -259,6 +273,12 @@ void backward(const DsbnBackward& p, const Layout& layout) {
       shifts[part * channels + c] = grad_bias[c] * per_value;
       slopes[part * channels + c] = grad_weight[c] * rstd[c] * per_value;
     }
+    if (in.span == 1) return;
+    for (float* table : {&shifts[part * channels], &slopes[part * channels]}) {
+      for (int64_t c = first; c < last; ++c) table[c] *= p.weight[0][c];
+      average_spans(in.span, first, last, table);
+    }
+    std::copy(rstd + first, rstd + last, &gains[part * channels + first]);
   };
 
   const bool stream = kGate != Gate::any && grad_x != x && should_stream(grad_x, in.shape);
@@ -267,12 +287,14 @@ void backward(const DsbnBackward& p, const Layout& layout) {
                 *slope_row = &slopes[tile.part * channels],
                 *gain_row = &gains[tile.part * channels];
     const bool frozen = in.is_frozen(tile.part);
+    const float* const spanned_weights = in.span > 1 ? p.weight[0] : nullptr;
     layout.map(tile, [=, tables = Channels(in, tile.part)](const auto& channel) {
       const Vec shift = channel(shift_row), slope = channel(slope_row), gain = channel(gain_row);
+      const Vec within = spanned_weights ? channel(spanned_weights) : broadcast(1);
       return [=, affine = Affine(tables, channel)](int64_t at, auto lanes) {
         const Vec value = load_ahead(x + at, lanes);
         const Vec grad = kIsKept ? load_ahead(kept + at, lanes) : gated(affine, value, at, lanes);
-        const Vec centred = frozen ? grad : grad - shift - (value - affine.mean) * slope;
+        const Vec centred = frozen ? grad : grad * within - shift - (value - affine.mean) * slope;
         write(grad_x + at, centred * gain, lanes, stream);
       };
     });
@@ -294,7 +316,7 @@ void backward(const DsbnBackward& p, const Layout& layout) {
 template <Isa>
 void DsbnForward::run() const {
   with_dtype(in.shape.dtype, [&]<class T>(T) {
-    in.shape.channels_last ? forward<T>(*this, Pixels{in.shape})
+    in.shape.channels_last ? forward<T>(*this, Pixels{in.shape, in.is_per_image})
                            : forward<T>(*this, Planes{in.shape});
   });
 }
@@ -308,7 +330,7 @@ void DsbnBackward::run() const {
       if (is_clamp(in.activation)) return backward<T, Gate::clamp>(*this, layout);
       backward<T, Gate::any>(*this, layout);
     };
-    in.shape.channels_last ? over(Pixels{in.shape}) : over(Planes{in.shape});
+    in.shape.channels_last ? over(Pixels{in.shape, in.is_per_image}) : over(Planes{in.shape});
   });
 }
 

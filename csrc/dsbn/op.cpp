@@ -129,6 +129,40 @@ void dsbn_backward(Tensor grad_out, Tensor x, Tensors weights, Tensor moments, O
   });
 }
 
+// A group norm has a part for each image.
+DsbnInput read_images(const Tensor& x, const Tensor& moments, int64_t groups) {
+  DsbnInput in = read_input(x, 1, moments, 0, 0);
+  STD_TORCH_CHECK(in.parts() == in.shape.rows, "moments: expected a part for each image");
+  STD_TORCH_CHECK(groups > 0 && in.shape.channels > 0 && in.shape.channels % groups == 0,
+                  "groups: expected a divisor of ", in.shape.channels, ", got ", groups);
+  in.is_per_image = true;
+  in.span = in.shape.channels / groups;
+  STD_TORCH_CHECK(in.shape.channels_last || in.span == 1, "x: expected a channels-last tensor");
+  return in;
+}
+
+void group_norm_forward(Tensor x, Tensor weight, Tensor bias, int64_t groups, double eps,
+                        Tensor out, Tensor moments) {
+  DsbnForward forward = read_maps(read_images(x, moments, groups), std::nullopt, out);
+  read_affine({weight, bias}, forward);
+  std::vector<float> unused(forward.in.shape.channels);
+  forward.eps = eps;
+  forward.batch_mean = forward.batch_var = unused.data();
+  dispatch(forward);
+}
+
+void group_norm_backward(Tensor grad_out, Tensor x, Tensor weight, Tensor moments, int64_t groups,
+                         Tensor grad_x, Tensor grad_affine) {
+  DsbnBackward backward{read_images(x, moments, groups)};
+  const MapShape& shape = backward.in.shape;
+  backward.weight = domain_rows(&weight, "weight", 1, shape.channels);
+  backward.grad_out = map_data(grad_out, "grad_out", shape);
+  backward.grad_x = output_map(grad_x, "grad_x", shape);
+  backward.grad_weight = floats(grad_affine, "grad_affine", {2, shape.channels});
+  backward.grad_bias = backward.grad_weight + shape.channels;
+  dispatch(backward);
+}
+
 }  // namespace
 
 CDK_SCHEMAS(m) {
@@ -148,6 +182,12 @@ CDK_SCHEMAS(m) {
       "dsbn_backward(Tensor grad_out, Tensor x, Tensor[] weights, Tensor moments, Tensor? out, "
       "int frozen, int activation, Tensor(a!) grad_x, Tensor(b!)? grad_residual, "
       "Tensor(c!) grad_affine) -> ()");
+  m.def(
+      "group_norm_forward(Tensor x, Tensor weight, Tensor bias, int groups, float eps, "
+      "Tensor(a!) out, Tensor(b!) moments) -> ()");
+  m.def(
+      "group_norm_backward(Tensor grad_out, Tensor x, Tensor weight, Tensor moments, int groups, "
+      "Tensor(a!) grad_x, Tensor(b!) grad_affine) -> ()");
 }
 
 CDK_KERNELS(m) {
@@ -155,6 +195,8 @@ CDK_KERNELS(m) {
   m.impl("dsbn_forward_and_track", TORCH_BOX(&dsbn_forward_and_track));
   m.impl("dsbn_replay", TORCH_BOX(&dsbn_replay));
   m.impl("dsbn_backward", TORCH_BOX(&dsbn_backward));
+  m.impl("group_norm_forward", TORCH_BOX(&group_norm_forward));
+  m.impl("group_norm_backward", TORCH_BOX(&group_norm_backward));
 }
 
 }  // namespace cdk

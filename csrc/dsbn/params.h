@@ -22,6 +22,10 @@ struct DsbnInput {
   // [5, parts, C]: mean, 1 / sqrt(var + eps), weight times that, bias and the activation's slope.
   // Forward fills it. It fixes the output, whatever becomes of the parameters.
   float* moments;
+  // In a group norm each image is a part, and `span` neighbouring channels share their statistics.
+  // More than one needs a channels-last map.
+  bool is_per_image = false;
+  int64_t span = 1;
 
   int64_t parts() const { return domains * groups; }
   int64_t values_per_channel() const { return shape.rows / parts() * shape.positions; }

@@ -102,6 +102,7 @@ CDK_INLINE void for_each_stripe(int64_t count, const F& f) {
 // Channels-last maps: a vector runs across the channels of one pixel.
 struct Pixels {
   MapShape shape;
+  bool is_per_image;
 
   int64_t values_per_channel(const Tile& tile) const { return tile.count; }
 
@@ -122,13 +123,14 @@ struct Pixels {
 
   template <class Bind>
   CDK_FLATTEN void reduce(const Tile& tile, const Bind& bind, double* a, double* b) const {
-    constexpr int64_t kRun = 256;  // bounds the length of the float32 sums
+    // Bounds the length of the float32 sums. One image has few of them to even out their errors.
+    const int64_t run = is_per_image ? 32 : 256;
     const int64_t channels = shape.channels, padded = round_up(channels, kLanes);
     std::vector<VecPair> storage(padded / kLanes);
     VecPair* const sums = storage.data();
-    for (int64_t start = 0; start < tile.count; start += kRun) {
+    for (int64_t start = 0; start < tile.count; start += run) {
       for_each_stripe<2>(
-          std::min(kRun, tile.count - start), [&](int64_t pixel, int64_t gap, auto block) {
+          std::min(run, tile.count - start), [&](int64_t pixel, int64_t gap, auto block) {
             const int64_t offset = tile.offset + (start + pixel) * channels;
             for_each_vector(channels, [&](int64_t c, auto lanes) {
               const auto element = bind([=](const float* table) { return load(table + c, lanes); });
@@ -148,17 +150,32 @@ struct Pixels {
     }
   }
 
+  bool threads_take_whole_parts() const { return is_per_image && shape.rows >= 4 * thread_count(); }
+
   int64_t slices(int64_t parts) const {
+    if (threads_take_whole_parts()) return 1;
     const int64_t pixels = shape.rows / parts * shape.positions;
     return std::clamp<int64_t>(pixels * shape.channels / 32768, 1,
                                std::min(thread_count(), pixels));
   }
 
-  // The threads share one part at a time, and each returns to the slice that it has just read.
+  // The threads take whole images, or share one part at a time. Either way, each returns to what it
+  // has just read.
   template <class Gather, class Finish, class Apply>
   void two_passes(int64_t parts, const Gather& gather, const Finish& finish,
                   const Apply& apply) const {
     const int64_t pixels = shape.rows / parts * shape.positions, count = slices(parts);
+    if (threads_take_whole_parts()) {
+      return parallel_for(parts, 2 * pixels * shape.channels, [&](int64_t begin, int64_t end) {
+        for (int64_t part = begin; part < end; ++part) {
+          const Tile tile{part, 0, part * pixels * shape.channels, pixels, 0, shape.channels};
+          gather(tile);
+          finish(part, 0, shape.channels);
+          apply(tile);
+        }
+        finish_streaming();
+      });
+    }
     const auto over_slices = [&](int64_t part, const auto& step) {
       parallel_for(count, pixels * shape.channels, [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i) {

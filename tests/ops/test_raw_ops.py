@@ -8,7 +8,16 @@ from support import FIRST_SAMPLES
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from cdkernels.ops._samples import evaluate
+from cdkernels.ops._samples import Sample, evaluate
+from cdkernels.ops.dsbn.per_image import group_norm
+
+
+def group_norm_arguments():
+    vectors = {"weight": torch.randn(12), "bias": torch.randn(12)}
+    return {"x": torch.randn(4, 12, 6, 5), "groups": 3, "eps": 1e-5, **vectors}
+
+
+SAMPLES = [*FIRST_SAMPLES, Sample("group_norm", group_norm, group_norm_arguments, ("x",), ("x",))]
 
 
 def raw_calls(sample, monkeypatch):
@@ -64,7 +73,7 @@ def odd_values(x):
         yield from (torch.full_like(x, fill) for fill in fills)
 
 
-@pytest.mark.parametrize("sample", FIRST_SAMPLES, ids=lambda sample: sample.name)
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
 def test_a_wrong_tensor_raises(sample, monkeypatch):
     accepted = []
     for op, args in raw_calls(sample, monkeypatch):
@@ -75,7 +84,7 @@ def test_a_wrong_tensor_raises(sample, monkeypatch):
     assert accepted == []
 
 
-@pytest.mark.parametrize("sample", FIRST_SAMPLES, ids=lambda sample: sample.name)
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
 def test_odd_values_never_crash(sample, monkeypatch):
     refused = 0
     for op, args in raw_calls(sample, monkeypatch):

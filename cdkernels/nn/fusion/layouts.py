@@ -1,8 +1,8 @@
 """Runs a contiguous model channels-last, unseen.
 
 A map is "marked" if it is channels-last where torch's would be contiguous. A function mode sees whatever is
-done with it. Ops that mean the same in any layout pass the mark on. Before any other op, and when the
-forward pass ends, the map is made contiguous in place. So views, strides and random masks are eager's.
+done with it. Slices, and ops that mean the same in any layout, pass the mark on. Before any other op, and
+when the forward pass ends, the map is made contiguous in place. So views, strides and random masks are eager's.
 
 The mode also sees a user's own calls of `conv2d`, as in a layer that standardises its weight or pads its
 input, and gives them to our kernels.
@@ -34,6 +34,7 @@ from cdkernels._internals import (
     running_backward,
     without_function_modes,
 )
+from cdkernels.nn.fusion.slices import is_slicing, slices_for, slices_of
 from cdkernels.nn.fusion.torch_ops import (
     ALIKE_IN_ANY_LAYOUT,
     AS_ANOTHER,
@@ -152,12 +153,18 @@ class Layouts(TorchFunctionMode):
             self._is_within_convolution = before
 
     def _restore(self, x: Tensor) -> None:
-        if self.is_marked(x):
-            with torch.inference_mode(x.is_inference()):
-                restored = copy_in(x.detach(), torch.contiguous_format)
-                if (recipes := current_recipes()) is not None:
-                    recipes.leave_behind(x)
+        if not self.is_marked(x):
+            return
+        slices = slices_of(x)
+        with torch.inference_mode(x.is_inference()):
+            whole = x.detach() if slices is None else slices.whole(x)
+            restored = copy_in(whole, torch.contiguous_format)
+            if (recipes := current_recipes()) is not None:
+                recipes.leave_behind(x)
+            if slices is None:
                 x.data = restored
+            else:
+                slices.move(x, restored)
 
     def restore_all(self, *others: Any) -> None:
         """Autograd holds aliases, so the tensors that are alive are those that a user may see."""
@@ -211,8 +218,14 @@ class Layouts(TorchFunctionMode):
         marked = [self.is_marked(tensor) for tensor in tensors]
         if not any(marked):
             return function(*args, **kwargs)
+        if marked == [True] and is_slicing(function, args) and self._may_pass_marks(tensors):
+            if (slices := slices_for(tensors[0])) is not None:
+                views = list(tensors_in(results := function(*args, **kwargs)))
+                slices.add(views)
+                self._tensors += map(weakref.ref, views)
+                return results
         is_alike = (
-            function in ALIKE_IN_ANY_LAYOUT
+            (function in ALIKE_IN_ANY_LAYOUT or function in BETTER_WHEN_MARKED)
             and "out" not in kwargs
             and not (function is torch.conv2d and any(map(is_narrow_pointwise, tensors)))
             and self._may_pass_marks(compress(tensors, marked))
@@ -220,11 +233,13 @@ class Layouts(TorchFunctionMode):
         others = (
             tensor for tensor, is_marked in zip(tensors, marked, strict=True) if not is_marked
         )
-        if not (is_alike and all(map(_gives_contiguous_results, others))):
+        results = None
+        if is_alike and all(map(_gives_contiguous_results, others)):
+            results = BETTER_WHEN_MARKED.get(function, function)(*args, **kwargs)
+        if results is None:
             for tensor in tensors:
                 self._restore(tensor)
             return function(*args, **kwargs)
-        results = BETTER_WHEN_MARKED.get(function, function)(*args, **kwargs)
         for out in tensors_in(results):
             if all(out is not tensor for tensor in tensors) and (
                 is_channels_last(out) or not out.is_contiguous()

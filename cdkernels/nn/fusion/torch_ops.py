@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cdkernels._backends import select
+from cdkernels._internals import SetAside, is_eager
+from cdkernels.ops._recipes import current_recipes
+from cdkernels.ops.dsbn import per_image
+
 _ATTRIBUTES = "shape ndim dtype device requires_grad is_cpu is_cuda is_nested layout"
 QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()} | {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
@@ -13,7 +18,7 @@ QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()} | {
 }
 # These only query their second tensor.
 AS_ANOTHER = {Tensor.expand_as, Tensor.view_as, Tensor.reshape_as, Tensor.type_as}
-# torch's own norms are not among these: on a CPU they are less exact channels-last.
+# torch's own norms are not among these: on a CPU they are less exact channels-last. Ours stand in below.
 _NAMES = """add sub mul div __add__ __radd__ __iadd__ __sub__ __rsub__ __mul__ __rmul__ __imul__ __truediv__
     relu relu6 leaky_relu prelu elu silu gelu mish hardtanh hardswish hardsigmoid sigmoid tanh clamp pow
     neg abs exp sqrt rsqrt square softplus maximum minimum
@@ -44,8 +49,32 @@ def _pooled(input: Tensor, output_size: Any) -> Tensor:
     return functional.adaptive_avg_pool2d(input, output_size)
 
 
+def _per_image(x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor | None:
+    with SetAside(None, current_recipes()):
+        suits = is_eager() and x.is_cpu and per_image.suits_kernel(x, groups, weight, bias)
+        if not (suits and select(x) == "cpu"):
+            return None
+        return per_image.group_norm(x, groups, weight, bias, eps)
+
+
+def _group_norm(input: Tensor, num_groups: int, weight: Any, bias: Any, eps: float) -> Any:
+    return _per_image(input, num_groups, weight, bias, eps)
+
+
+def _instance_norm(
+    input: Tensor, running_mean: Any, running_var: Any, weight: Any, bias: Any,
+    use_input_stats: bool, momentum: float, eps: float,
+) -> Any:  # fmt: skip
+    if running_mean is running_var is None and use_input_stats and input.ndim == 4:
+        return _per_image(input, input.shape[1], weight, bias, eps)
+    return None
+
+
+# Each gives None where torch should get a contiguous map after all.
 BETTER_WHEN_MARKED: dict[Any, Any] = {
     torch.mean: _mean,
     Tensor.mean: _mean,
     functional.adaptive_avg_pool2d: _pooled,
+    functional.group_norm: _group_norm,
+    functional.instance_norm: _instance_norm,
 }
