@@ -16,6 +16,7 @@ import cdkernels
 
 MODELS = ["resnet50", "resnext50_32x4d", "mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0"]
 MODELS += ["densenet121", "timm/resnest26d", "timm/ecaresnet26t", "timm/nf_resnet26"]
+MODELS += ["timm/ghostnet_100", "timm/resnet50_gn"]
 MODELS += ["convnext_tiny", "swin_t", "timm/vit_small_patch16_224"]
 WARM_UP = 2 if DEVICE == "cuda" else 0  # on a CPU a step takes seconds, and the check has run one
 

@@ -71,8 +71,8 @@ def fuse(
     The model computes the same function up to rounding. It keeps its state-dict keys, Parameter
     objects, hooks and `isinstance`, and its code sees the strides that it saw. A layer with a hook is
     called as it is. On a CPU the convolutions are faster too, and in inference they apply the norm, the
-    add and the activation themselves. Double backward through a fused norm raises, and TorchScript
-    needs `unfuse`.
+    add and the activation themselves. On an AMD processor, linear layers use the same kernel. Double
+    backward through a fused batch norm raises, and TorchScript needs `unfuse`.
 
     Args:
         model: Any module. Fusing it again replaces the earlier options.

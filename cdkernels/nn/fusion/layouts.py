@@ -2,7 +2,8 @@
 
 A map is "marked" if it is channels-last where torch's would be contiguous. A function mode sees whatever is
 done with it. Slices, and ops that mean the same in any layout, pass the mark on. Before any other op, and
-when the forward pass ends, the map is made contiguous in place. So views, strides and random masks are eager's.
+when the forward pass ends, the map is made contiguous in place. So views, strides and random masks
+are eager's.
 
 The mode also sees a user's own calls of `conv2d`, as in a layer that standardises its weight or pads its
 input, and gives them to our kernels.
@@ -218,12 +219,12 @@ class Layouts(TorchFunctionMode):
         marked = [self.is_marked(tensor) for tensor in tensors]
         if not any(marked):
             return function(*args, **kwargs)
-        if marked == [True] and is_slicing(function, args) and self._may_pass_marks(tensors):
-            if (slices := slices_for(tensors[0])) is not None:
-                views = list(tensors_in(results := function(*args, **kwargs)))
-                slices.add(views)
-                self._tensors += map(weakref.ref, views)
-                return results
+        cuts = marked == [True] and is_slicing(function, args) and self._may_pass_marks(tensors)
+        if cuts and (slices := slices_for(tensors[0])) is not None:
+            views = list(tensors_in(results := function(*args, **kwargs)))
+            slices.add(views)
+            self._tensors += map(weakref.ref, views)
+            return results
         is_alike = (
             (function in ALIKE_IN_ANY_LAYOUT or function in BETTER_WHEN_MARKED)
             and "out" not in kwargs
