@@ -7,7 +7,7 @@ INSTALLS := wheel sdist git uv no-compiler compile-error old-torch other-torches
 GPU_PARTS := kernels trainers bench-ops bench-step bench-epoch
 # The sweeps that the manual shows, beside the plain command's cases.
 PUBLISHED := (fused_step and not bfloat16) or inference or one_image or convolution or ResNet-50 or msmt17_evaluation or 32621-2048
-BENCH := THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest benchmarks --benchmark-only
+BENCH := $(BIN)/pytest benchmarks --benchmark-only
 OLDEST_TRITON := .venv/oldest-triton
 
 .PHONY: setup demo test test-slow lint bench figures sanitize faults aarch64 install-all gpu

@@ -6,7 +6,12 @@ named "floor" is no implementation of the op, so it is kept beside the rows and 
 
 import copy
 import functools
+import os
 import statistics
+
+# Our kernels ask for huge pages by themselves, so the baselines must get them too. torch reads this
+# at its first allocation.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 import pytest
 import results

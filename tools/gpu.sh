@@ -28,7 +28,7 @@ step() {
 # Steps that were started in the background.
 finish() { for job in $(jobs -p); do wait "$job" || failed=1; done; }
 tests() { OMP_NUM_THREADS=1 "$python" -m pytest -q --dist worksteal -n "$workers" "$@"; }
-bench() { THP_MEM_ALLOC_ENABLE=1 "$python" -m pytest -q --benchmark-only --sweeps -k "not scale and not msmt17" "$@"; }
+bench() { "$python" -m pytest -q --benchmark-only --sweeps -k "not scale and not msmt17" "$@"; }
 # Compiling takes longer than timing. Several processes fill Triton's and Inductor's caches first.
 warm_then_bench() {
   [[ $device == cpu ]] || step "$part-warm-up" tests -n "$1" --benchmark-disable --sweeps -k "not scale and not msmt17" "${@:2}"
