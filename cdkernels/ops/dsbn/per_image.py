@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import has_torch_function
 
 from cdkernels._internals import is_batched, take_saved_tensors
 from cdkernels.ops._activations import NONE
@@ -55,11 +56,13 @@ class _GroupNorm(torch.autograd.Function):
 
 
 def suits_kernel(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None) -> bool:
-    """Whatever does not is torch's to compute, or to refuse."""
+    """Whatever does not, such as a tensor subclass, is torch's to compute or to refuse."""
     if x.ndim != 4 or min(*x.shape[:2], groups) < 1 or x.shape[2] * x.shape[3] < 2:
         return False
     vectors = [vector for vector in (weight, bias) if vector is not None]
-    return x.shape[1] % groups == 0 and all(
+    if x.shape[1] % groups or has_torch_function((x, *vectors)):
+        return False
+    return all(
         vector.shape == x.shape[1:2] and vector.dtype is torch.float32 and vector.is_cpu
         for vector in vectors
     )

@@ -122,6 +122,21 @@ def test_it_learns_behind_frozen_layers():
     assert_all_near(*(gradients(model[1]) for model in pair), 1e-4)
 
 
+def test_a_weight_of_a_tensor_subclass_sees_the_call():
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    fused, _ = twins(around(nn.GroupNorm(4, 36)))
+    fused[1].weight = nn.Parameter(torch.ones(36).as_subclass(Watched))
+    fused(images())
+    assert nn.functional.group_norm in seen
+
+
 def test_it_refuses_what_torch_refuses():
     fused, _ = twins(around(nn.GroupNorm(4, 36)))
     fused[1].num_groups = 5
