@@ -1,5 +1,6 @@
 import _thread
 import csv
+import signal
 import threading
 import time
 
@@ -193,7 +194,10 @@ def test_more_than_2_to_the_31_pairs():
     assert torch.equal(labels, torch.arange(6000).repeat_interleave(8))
 
 
-def test_a_long_search_reports_progress_frees_the_gil_and_stops_on_ctrl_c():
+def test_a_long_search_reports_progress_frees_the_gil_and_stops_on_ctrl_c(request):
+    # A shell's background job starts with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     x, seen = clustered(100_000, 128), []
 
     def interrupt_once_started():
