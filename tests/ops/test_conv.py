@@ -7,7 +7,14 @@ import itertools
 import pytest
 import torch
 import torchvision
-from support import TARGETS, assert_identical, assert_near, sweep, threads
+from support import (
+    TARGETS,
+    assert_identical,
+    assert_near,
+    needs_convolution_kernels,
+    sweep,
+    threads,
+)
 from support.fusing import assert_same_function, results, twins
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -15,16 +22,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models.resnet import BasicBlock
 
 import cdkernels
-from cdkernels import _backends
 from cdkernels.ops import _relayout
 from cdkernels.ops import conv as convolution
 from cdkernels.ops._activations import ACTIVATIONS, activated
 from cdkernels.ops._samples import LAYOUTS, evaluate, with_layout
 from cdkernels.ops.conv import DEPTHWISE, DIRECT, WINOGRAD, Window, reference
 
-pytestmark = pytest.mark.skipif(
-    _backends.active_instruction_set() == "portable", reason="torch's convolution serves there"
-)
+pytestmark = needs_convolution_kernels
 BUILDS = [target for target in TARGETS if target.isa in ("avx2", "avx512")]
 LEAVES = "x", "weight", "bias"
 THREE_BY_THREE = Window(WINOGRAD, 3, 1, 1)

@@ -19,6 +19,10 @@ ROOT = Path(__file__).parents[2]
 GOLDEN = ROOT / "tests" / "golden"
 DATA = Path(os.environ.get("CDKERNELS_TEST_DATA", ROOT.parent / "shared" / "data"))
 GPU = torch.cuda.is_available()
+needs_convolution_kernels = pytest.mark.skipif(
+    _backends.active_instruction_set() == "portable",
+    reason="the portable build leaves convolutions and linear layers to torch",
+)
 
 
 @dataclass(frozen=True)

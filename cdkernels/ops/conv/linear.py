@@ -4,13 +4,14 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import has_torch_function
 
 from cdkernels._backends import instruction_set_is_portable, select
 from cdkernels._internals import is_batched, is_eager, take_saved_tensors
 from cdkernels.ops._activations import NONE
 from cdkernels.ops._fused import apply
+from cdkernels.ops._recipes import is_strided
 from cdkernels.ops.conv import (
     DIRECT,
     STRIP,
@@ -37,8 +38,7 @@ def as_map(rows: Tensor) -> Tensor:
 
 
 def _is_plain_float(x: Any) -> bool:
-    is_plain = type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided
-    return is_plain and x.is_cpu and x.dtype is torch.float32 and not x.is_nested
+    return is_strided(x) and x.is_cpu and x.dtype is torch.float32 and not x.is_nested
 
 
 def gains(x: Any, weight: Any, bias: Any, is_packed: bool) -> bool:

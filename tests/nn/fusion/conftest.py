@@ -1,9 +1,17 @@
 import pytest
 
-from cdkernels.nn.fusion import inference
+from cdkernels.nn.fusion import inference, layouts
 
 
 @pytest.fixture(autouse=True)
 def _reuses_small_buffers(monkeypatch):
     """These tests' maps are tiny, and should take the way of large ones."""
     monkeypatch.setattr(inference, "SMALLEST_KEPT", 0)
+
+
+@pytest.fixture
+def restored(monkeypatch):
+    """The shapes of the maps that were made contiguous again."""
+    shapes = []
+    monkeypatch.setattr(layouts, "copy_in", lambda x, _: shapes.append(x.shape) or x.contiguous())
+    return shapes

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from support import assert_identical, gradients
+from support import assert_identical, gradients, needs_convolution_kernels
 from support.fusing import randomised
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
@@ -12,10 +12,7 @@ from torchvision.models.resnet import Bottleneck
 
 import cdkernels
 
-pytestmark = pytest.mark.skipif(
-    cdkernels._backends.active_instruction_set() == "portable",
-    reason="torch's convolution serves there",
-)
+pytestmark = needs_convolution_kernels
 X = torch.randn(2, 32, 6, 5).to(memory_format=torch.channels_last)
 
 

@@ -8,7 +8,6 @@ from torch import nn
 
 import cdkernels
 from cdkernels._backends import supported_instruction_sets
-from cdkernels.nn.fusion import layouts
 from cdkernels.ops.dsbn import per_image
 
 NORMS = {
@@ -33,14 +32,6 @@ def around(norm):
 
 def images(count=3):
     return torch.randn(count, 36, 31, 17)
-
-
-@pytest.fixture
-def restored(monkeypatch):
-    """The shapes of the maps that were made contiguous again."""
-    shapes = []
-    monkeypatch.setattr(layouts, "copy_in", lambda x, _: shapes.append(x.shape) or x.contiguous())
-    return shapes
 
 
 @each_norm

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from support import GPU, assert_identical, assert_near, sweep
+from support import GPU, assert_identical, assert_near, needs_convolution_kernels, sweep
 from support import pasted_blocks as blocks
 from support.fusing import randomised, twins
 
@@ -19,10 +19,6 @@ from cdkernels.ops import conv as convolution
 
 DEVICE = "cuda" if GPU else "cpu"
 X = torch.randn(2, blocks.WIDTH, 5, 4, generator=torch.Generator().manual_seed(0))
-needs_kernels = pytest.mark.skipif(
-    cdkernels._backends.active_instruction_set() == "portable",
-    reason="torch's convolution serves there",
-)
 
 
 @torch.no_grad()
@@ -35,7 +31,7 @@ def test_a_mean_teachers_writes_through_data_are_seen():
                 tensor.data.mul_(1.5)
 
 
-@needs_kernels
+@needs_convolution_kernels
 def test_frozen_weights_are_packed_once_and_no_norm_kernel_runs(monkeypatch):
     model, plain = twins(blocks.Block(), frozen=True, example=X)
     want = plain.eval()(X)

@@ -119,9 +119,8 @@ def test_hooks_and_gradients_see_contiguous_maps():
     assert [tensor.is_contiguous() for tensor in seen] == [True] * 4
 
 
-def test_nothing_is_converted_between_links(monkeypatch):
-    model, restored = twins(nn.Sequential(stage(3), nn.MaxPool2d(2), stage(8)))[0], []
-    monkeypatch.setattr(layouts, "copy_in", lambda x, _: restored.append(x.shape) or x.contiguous())
+def test_nothing_is_converted_between_links(restored):
+    model = twins(nn.Sequential(stage(3), nn.MaxPool2d(2), stage(8)))[0]
     out = model(X)
     assert restored == [out.shape]
 
@@ -138,14 +137,12 @@ GATES = {
 
 @pytest.mark.parametrize("gate", GATES)
 @pytest.mark.parametrize("save_memory", [False, True])
-def test_a_gate_leaves_the_map_as_it_is(gate, save_memory, monkeypatch):
+def test_a_gate_leaves_the_map_as_it_is(gate, save_memory, restored):
     class Gate(nn.Module):
         def forward(self, y):
             return GATES[gate](y)
 
     fused, plain = twins(nn.Sequential(stage(3), Gate(), stage(8)), save_memory=save_memory)
-    restored = []
-    monkeypatch.setattr(layouts, "copy_in", lambda x, _: restored.append(x.shape) or x.contiguous())
     assert_all_near(results(fused, X), results(plain, X), 1e-4)
     assert restored.count((4, 8, 6, 5)) == 1  # the output
 

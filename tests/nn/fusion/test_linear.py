@@ -5,7 +5,13 @@ import functools
 
 import pytest
 import torch
-from support import TARGETS, assert_all_near, assert_identical, assert_near
+from support import (
+    TARGETS,
+    assert_all_near,
+    assert_identical,
+    assert_near,
+    needs_convolution_kernels,
+)
 from support.fusing import assert_same_function, results, twins
 from torch import nn
 from torch.nn import functional
@@ -22,10 +28,7 @@ MAP = torch.randn(2, 32, 6, 32, generator=torch.Generator().manual_seed(0))
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:cdkernels.fuse fused nothing"),
-    pytest.mark.skipif(
-        cdkernels._backends.active_instruction_set() == "portable",
-        reason="the portable build leaves products to torch",
-    ),
+    needs_convolution_kernels,
 ]
 
 

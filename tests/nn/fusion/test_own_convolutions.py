@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_all_near
+from support import assert_all_near, needs_convolution_kernels
 from support.fusing import results, twins
 from torch import nn
 from torch.nn import functional
@@ -15,10 +15,7 @@ X = torch.randn(4, 32, 8, 6, generator=torch.Generator().manual_seed(0))
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:cdkernels.fuse fused nothing"),
-    pytest.mark.skipif(
-        cdkernels._backends.active_instruction_set() == "portable",
-        reason="the portable build leaves convolutions to torch",
-    ),
+    needs_convolution_kernels,
 ]
 
 

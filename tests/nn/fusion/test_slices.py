@@ -8,8 +8,6 @@ from support import assert_all_near, assert_identical, assert_near, sweep
 from support.fusing import results, twins
 from torch import nn
 
-from cdkernels.nn.fusion import layouts
-
 X = torch.randn(4, 3, 6, 5, generator=torch.Generator().manual_seed(0))
 
 
@@ -41,10 +39,8 @@ CUTS = {
 
 
 @pytest.mark.parametrize("cut", CUTS)
-def test_only_the_output_is_converted(cut, monkeypatch):
+def test_only_the_output_is_converted(cut, restored):
     fused, plain = twins(Cuts(CUTS[cut]))
-    restored = []
-    monkeypatch.setattr(layouts, "copy_in", lambda x, _: restored.append(x.shape) or x.contiguous())
     got, want = results(fused, X), results(plain, X)
     assert_all_near(got, want, 1e-4)
     assert got["out"].is_contiguous()
