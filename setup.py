@@ -24,7 +24,7 @@ STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020b000000000000"
 
 # Listed, and so linked, from the weakest up. Of several copies of a standard-library template the
 # linker keeps the first, so a kernel never calls a copy that its processor cannot run.
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi"]
 INSTRUCTION_SETS = {
     "portable": [],
     "avx2": AVX2,

@@ -98,6 +98,12 @@ struct TileSums {
     beside(matrix, stride, [](Vec& sum, const float* at, auto lanes) { sum += load(at, lanes); });
   }
 
+  CDK_INLINE void finish(const Product& p, auto& extras) {
+    if (p.start) add(p.start, p.start_stride);
+    extras.after(p, *this);
+    beside(p.out, p.out_stride, [](Vec sum, float* at, auto lanes) { store(at, sum, lanes); });
+  }
+
   CDK_INLINE void request_beside(const float* matrix, int64_t stride) const {
     const float* line = matrix + first_row * stride;
 #pragma GCC unroll 6
@@ -183,9 +189,7 @@ CDK_LOOP void multiply_tiles(const Product& p, int64_t first, int64_t last, Lane
     for (int64_t odd = p.depth & 3; odd > 0; --odd) add_terms(1);
     while (left[0] != end) extras.with_terms(p), add_terms(4);
 
-    if (p.start) sums.add(p.start, p.start_stride);
-    extras.after(p, sums);
-    sums.beside(p.out, p.out_stride, [](Vec sum, float* at, auto lanes) { store(at, sum, lanes); });
+    sums.finish(p, extras);
   }
 }
 

@@ -61,7 +61,7 @@ class Moments {
  public:
   explicit Moments(int64_t channels) : counts_(channels), means_(channels), squares_(channels) {}
 
-  // For a few dozen pixels. They are summed about the first, so a large mean does not cancel.
+  // For one block of pixels. They are summed about the first, so a large mean does not cancel.
   CDK_LOOP void add(const float* map, Range pixels, Range channels) {
     const int64_t stride = counts_.size();
     for_each_vector(channels.count, [&](int64_t offset, auto lanes) {
@@ -150,6 +150,24 @@ class PartialSums {
 CDK_INLINE void copy(const float* from, int64_t count, float* to) {
   for_each_vector(count,
                   [&](int64_t i, auto lanes) { store(to + i, load(from + i, lanes), lanes); });
+}
+
+CDK_LOOP inline void transpose_block(const float* in, int64_t in_stride, int64_t rows,
+                                     int64_t columns, float* out, int64_t out_stride) {
+  for_each_vector(columns, [&](int64_t column, auto width) {
+    for_each_vector(rows, [&](int64_t row, auto height) {
+      Square square;
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] = i < height ? load(in + (row + i) * in_stride + column, width) : Vec{};
+      }
+      square = transposed(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < width) store(out + (column + i) * out_stride + row, square[i], height);
+      }
+    });
+  });
 }
 
 // The threads worth starting for this many multiplications.

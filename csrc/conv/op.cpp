@@ -13,6 +13,8 @@ namespace {
 
 using Window = std::vector<int64_t>;
 
+constexpr int64_t kSparse = 3;  // in a window: the direct algorithm, which may skip zeros
+
 Planes planes_of(const Tensor& t, const char* name) {
   STD_TORCH_CHECK(size_of(t, name, 4, 0) > 0 && t.numel() > 0, name,
                   ": expected at least one value");
@@ -63,13 +65,14 @@ struct Layer {
   Scratch scratch;
 
   Layer(const Window& window, const Tensor& x, const Tensor& y, const Tensor& weight) {
-    STD_TORCH_CHECK(window.size() == 4 && 0 <= window[0] && window[0] <= 2 && 0 < window[2] &&
+    STD_TORCH_CHECK(window.size() == 4 && 0 <= window[0] && window[0] <= kSparse && 0 < window[2] &&
                         window[2] < 256 && 0 <= window[3] && window[3] < window[1] &&
                         window[1] < 256,
                     "window: expected an algorithm, a side, a stride and a smaller padding, got ",
                     describe(window));
-    algorithm = static_cast<Algorithm>(window[0]);
+    algorithm = window[0] == kSparse ? Algorithm::direct : static_cast<Algorithm>(window[0]);
     g = {planes_of(x, "x"), planes_of(y, "y"), window[1], window[2], window[3], dtype_of(x, "x")};
+    g.skips_zeros = window[0] == kSparse;
     g.taps_last = weight.dim() == 4 && weight.is_contiguous();
     if (algorithm == Algorithm::winograd && weight.dim() == 4 && weight.size(1) > 0)
       g.groups = std::max<int64_t>(1, g.in.channels / weight.size(1));

@@ -26,7 +26,8 @@ struct Geometry {
   int64_t kernel, stride, padding;
   Dtype dtype;
   bool taps_last = false, is_packed = false;
-  int64_t groups = 1;  // for winograd
+  int64_t groups = 1;        // for winograd
+  bool skips_zeros = false;  // whether direct may, if a map has enough: Note [Skipping zeros]
 };
 
 // out = activation(sums scale + shift + residual). Any pointer may be null, but a scale has a

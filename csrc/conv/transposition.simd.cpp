@@ -6,24 +6,6 @@ namespace {
 
 constexpr int64_t kSide = 64;  // a block's lines, in and out, fit the first-level cache
 
-CDK_LOOP void transpose_block(const float* in, int64_t in_stride, int64_t rows, int64_t columns,
-                              float* out, int64_t out_stride) {
-  for_each_vector(columns, [&](int64_t column, auto width) {
-    for_each_vector(rows, [&](int64_t row, auto height) {
-      Square square;
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) {
-        square[i] = i < height ? load(in + (row + i) * in_stride + column, width) : Vec{};
-      }
-      square = transposed(square);
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) {
-        if (i < width) store(out + (column + i) * out_stride + row, square[i], height);
-      }
-    });
-  });
-}
-
 }  // namespace
 
 template <Isa>

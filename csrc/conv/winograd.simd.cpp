@@ -293,12 +293,14 @@ struct FewPatches {
 constexpr int kStripVectors = kStrip / kLanes;
 
 // One row of the points, for the filters between a few inputs and one strip of outputs. It stays in
-// the first-level cache while every tile meets it.
+// the first-level cache while every tile meets it, or in registers if one pass takes all tiles.
 class FilterRow {
  public:
   // `filters` is [input][tap][kStrip]. The next as many are requested while these are used.
   FilterRow(const float* filters, int64_t inputs, int64_t tiles)
-      : filters_(filters), inputs_(inputs) {
+      : filters_(filters),
+        inputs_(inputs),
+        is_one_pass_(kLanes == 16 && (tiles == 2 || tiles == 4)) {
     const int64_t passes =
         tiles / 4 * 6 / columns_for(4) + tiles % 4 / 2 * 6 / columns_for(2) + tiles % 2;
     next_ = {filters + inputs * 9 * kStrip, inputs * 9 * kStrip,
@@ -308,51 +310,72 @@ class FilterRow {
   // Adds the products with every tile, one row of the points after another.
   template <int kRow = 0>
   void add_to(const Transformed& sums, const FewPatches& patches) {
-    transform<kRow>();
-    int64_t tile = 0;
-    for (; tile + 4 <= patches.tiles; tile += 4) add_row<4>(kRow, patches, tile, sums);
-    for (; tile + 2 <= patches.tiles; tile += 2) add_row<2>(kRow, patches, tile, sums);
-    if (tile < patches.tiles) add_row<1>(kRow, patches, tile, sums);
+    if (is_one_pass_) {
+      const auto fresh = [this](int64_t i, Upcoming& next) {
+        Points points;
+        transform<kRow>(i, next, points);
+        return points;
+      };
+      patches.tiles == 4 ? add_row<4>(kRow, patches, 0, sums, fresh)
+                         : add_row<2>(kRow, patches, 0, sums, fresh);
+    } else {
+      keep_row<kRow>();
+      add_kept_row(kRow, patches, sums);
+    }
     if constexpr (kRow < 5) add_to<kRow + 1>(sums, patches);
   }
 
  private:
+  using Points = std::array<Line<kStripVectors>, 6>;
+
   // The points that fill the registers with this many tiles.
   static constexpr int columns_for(int tiles) {
     return std::clamp(kTileRows * kTileVectors / (tiles * kStripVectors), 1, 6);
   }
 
-  // The denominators are left to `add_row`.
+  // Of one input's filters. The denominators are left to `add_row`.
   template <int kRow>
-  CDK_LOOP void transform() {
-    Upcoming next = next_;
-    const float* taps = filters_;
-    for (int64_t i = 0; i < inputs_; ++i, taps += 9 * kStrip) {
-      for (int v = 0; v < kStripVectors; ++v) {
-        next.advance();
-        const auto down = [&](int x) {
-          const auto tap = [&](int y) { return load(taps + (3 * y + x) * kStrip + v * kLanes); };
-          return at_points({tap(0), tap(1), tap(2)})[kRow];
-        };
-        const Line<6> row = at_points({down(0), down(1), down(2)});
-        for (int column = 0; column < 6; ++column) points_[i][column][v] = row[column];
-      }
+  CDK_INLINE void transform(int64_t input, Upcoming& next, Points& out) const {
+    const float* const taps = filters_ + input * 9 * kStrip;
+    for (int v = 0; v < kStripVectors; ++v) {
+      next.advance();
+      const auto down = [&](int x) {
+        const auto tap = [&](int y) { return load(taps + (3 * y + x) * kStrip + v * kLanes); };
+        return at_points({tap(0), tap(1), tap(2)})[kRow];
+      };
+      const Line<6> row = at_points({down(0), down(1), down(2)});
+      for (int column = 0; column < 6; ++column) out[column][v] = row[column];
     }
+  }
+
+  template <int kRow>
+  CDK_LOOP void keep_row() {
+    Upcoming next = next_;
+    for (int64_t i = 0; i < inputs_; ++i) transform<kRow>(i, next, kept_[i]);
     next_ = next;
   }
 
+  void add_kept_row(int row, const FewPatches& patches, const Transformed& sums) {
+    const auto kept = [this](int64_t i, Upcoming&) -> const Points& { return kept_[i]; };
+    int64_t tile = 0;
+    for (; tile + 4 <= patches.tiles; tile += 4) add_row<4>(row, patches, tile, sums, kept);
+    for (; tile + 2 <= patches.tiles; tile += 2) add_row<2>(row, patches, tile, sums, kept);
+    if (tile < patches.tiles) add_row<1>(row, patches, tile, sums, kept);
+  }
+
   template <int kTiles>
-  CDK_LOOP void add_row(int row, const FewPatches& patches, int64_t tile, const Transformed& sums) {
+  CDK_LOOP void add_row(int row, const FewPatches& patches, int64_t tile, const Transformed& sums,
+                        const auto& points_of) {
     Upcoming next = next_;
     for (int first = 0; first < 6; first += columns_for(kTiles)) {
       const float* const values = patches.at(6 * row, tile, 0) + first * kFewInputs;
       TileSums<columns_for(kTiles), kTiles * kStripVectors> products;
       for (int64_t i = 0; i < inputs_; ++i) {
         next.advance();
+        const Points& points = points_of(i, next);
         products.for_each([&](Vec& sum, int column, int place) {
           const float value = values[(place / kStripVectors * 6 + column) * kFewInputs + i];
-          sum = plus_product(sum, broadcast(value),
-                             points_[i][first + column][place % kStripVectors]);
+          sum = plus_product(sum, broadcast(value), points[first + column][place % kStripVectors]);
         });
       }
       products.for_each([&](Vec sum, int column, int place) {
@@ -366,26 +389,31 @@ class FilterRow {
 
   const float* const filters_;
   const int64_t inputs_;
+  const bool is_one_pass_;
   Upcoming next_;
-  Vec points_[kFewInputs][6][kStripVectors];
+  Points kept_[kFewInputs];
 };
 
 // With few tiles, the filters' transforms are most of the work, and the patches' all fit in cache.
 void convolve_packed(const Task& p) {
-  const int64_t tiles = tile_count(p.planes), width = p.inputs.total(), outputs = p.outputs.total();
-  const int64_t jobs =
-      std::min(threads_for(tiles * kPoints * width * outputs), ceil_div(outputs, kStrip));
-  for_each_job(jobs, [&](int64_t job) {
+  const int64_t all = tile_count(p.planes), width = p.inputs.total(), outputs = p.outputs.total();
+  const int64_t threads = threads_for(all * kPoints * width * outputs);
+  // Threads share the outputs. Where the patches outweigh the filters, they also halve the tiles.
+  const int64_t down = threads % 2 == 0 && all >= 8 && all * kPoints >= outputs * 9 ? 2 : 1;
+  const int64_t across = std::min(threads / down, ceil_div(outputs, kStrip));
+  for_each_job(down * across, [&](int64_t job) {
+    const Range own_tiles = share(job / across, down, all, 4);
+    const int64_t tiles = own_tiles.count;
     const Floats memory(tiles * kPoints * round_up(width, kFewInputs));
     const auto patches_from = [&](int64_t input) {
       return FewPatches{memory.data() + input * kPoints * tiles, tiles};
     };
     for (int64_t i = 0; i < width; i += kBand) {
       read_tiles<float, 6, from_patch>(p.planes, p.x, width, part(i / kBand, kBand, width),
-                                       {0, tiles}, patches_from(i));
+                                       own_tiles, patches_from(i));
     }
     const Transformed sums(tiles);
-    const Range own = share(job, jobs, outputs, kStrip);
+    const Range own = share(job % across, across, outputs, kStrip);
     for (int64_t o = own.first; o < own.last(); o += kStrip) {
       for (int point = 0; point < kPoints; ++point) {
         for (int64_t t = 0; t < tiles; ++t) std::fill_n(sums.at(point, t), kStrip, 0.0f);
@@ -395,7 +423,7 @@ void convolve_packed(const Task& p) {
         const int64_t inputs = std::min<int64_t>(kFewInputs, width - i);
         FilterRow(strip + i * 9 * kStrip, inputs, tiles).add_to(sums, patches_from(i));
       }
-      write_tiles<float>(p, part(o / kStrip, kStrip, outputs), {0, tiles}, sums, 0);
+      write_tiles<float>(p, part(o / kStrip, kStrip, outputs), own_tiles, sums, 0);
     }
   });
 }

@@ -26,7 +26,7 @@ from cdkernels.ops import _relayout
 from cdkernels.ops import conv as convolution
 from cdkernels.ops._activations import ACTIVATIONS, activated
 from cdkernels.ops._samples import LAYOUTS, evaluate, with_layout
-from cdkernels.ops.conv import DEPTHWISE, DIRECT, WINOGRAD, Window, reference
+from cdkernels.ops.conv import DEPTHWISE, DIRECT, SPARSE, WINOGRAD, Window, reference
 
 pytestmark = needs_convolution_kernels
 BUILDS = [target for target in TARGETS if target.isa in ("avx2", "avx512")]
@@ -51,19 +51,26 @@ SHAPES = {
     "stem": (Window(DIRECT, 7, 2, 3), 3, 3, 64, 37, 20),
     "strided": (Window(DIRECT, 3, 2, 1), 4, 40, 24, 10, 7),
     "patches": (Window(DIRECT, 4, 4, 0), 2, 3, 40, 18, 13),
+    "sparse, few rows": (Window(SPARSE, 1, 1, 0), 1, 70, 64, 17, 1),
+    "sparse, shallow": (Window(SPARSE, 1, 1, 0), 3, 5, 112, 13, 11),
+    "sparse, ragged": (Window(SPARSE, 1, 1, 0), 3, 333, 277, 15, 11),
+    "sparse, deep": (Window(SPARSE, 1, 1, 0), 1, 1152, 384, 5, 7),
+    "sparse, strided": (Window(SPARSE, 3, 2, 1), 3, 24, 83, 17, 13),
     "depthwise": (Window(DEPTHWISE, 3, 1, 1), 6, 40, 40, 19, 9),
     "depthwise, strided": (Window(DEPTHWISE, 5, 2, 2), 3, 256, 256, 12, 7),
     "depthwise, unpadded": (Window(DEPTHWISE, 3, 2, 0), 2, 7, 7, 8, 10),
     "depthwise, tiny map": (Window(DEPTHWISE, 7, 1, 3), 2, 19, 19, 2, 1),
 }
 
-# One tile, then tiles that go in fours, twos and ones.
+# One tile, then tiles that go in fours, twos and ones, then two and four that take one pass.
 PACKED_SHAPES = [
     SHAPES["one pixel"],
     (THREE_BY_THREE, 1, 80, 48, 25, 3),
     (THREE_BY_THREE, 5, 144, 96, 7, 9),
+    (THREE_BY_THREE, 1, 70, 40, 8, 4),
+    (THREE_BY_THREE, 1, 70, 40, 7, 7),
     *(SHAPES[name] for name in ("odd channels", "odd channels in several bands")),
-    *(SHAPES[name] for name in ("stem", "pointwise, narrow", "strided")),
+    *(SHAPES[name] for name in ("stem", "pointwise, narrow", "strided", "sparse, ragged")),
 ]
 
 
@@ -118,7 +125,9 @@ def test_values_and_gradients_match_float64(build, shape, poisoned_outputs):
 
 
 @pytest.mark.parametrize("build", BUILDS, ids=str)
-@pytest.mark.parametrize("name", ["pointwise, narrow", "pointwise, wide", "stem", "depthwise"])
+@pytest.mark.parametrize(
+    "name", ["pointwise, narrow", "pointwise, wide", "stem", "sparse, ragged", "depthwise"]
+)
 def test_the_gathered_statistics_survive_a_large_mean(build, name):
     x, weight, bias = layer_of(*SHAPES[name]).values()
     with build.active(), threads(3):
@@ -129,7 +138,8 @@ def test_the_gathered_statistics_survive_a_large_mean(build, name):
 
 @pytest.mark.parametrize("build", BUILDS, ids=str)
 @pytest.mark.parametrize(
-    "name", ["ragged tiles", "odd channels", "groups", "pointwise, wide", "depthwise"]
+    "name",
+    ["ragged tiles", "odd channels", "groups", "pointwise, wide", "sparse, ragged", "depthwise"],
 )
 def test_the_epilogue_with_each_activation_keeps_a_nan(build, name):
     (x, weight, bias), window = layer_of(*SHAPES[name]).values(), SHAPES[name][0]
@@ -156,12 +166,13 @@ def test_the_epilogue_with_each_activation_keeps_a_nan(build, name):
 @pytest.mark.parametrize("build", BUILDS, ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", PACKED_SHAPES, ids=str)
-def test_packed_filters_match_float64(build, layout, shape):
+@pytest.mark.parametrize("count", [3, 4])
+def test_packed_filters_match_float64(build, layout, shape, count):
     (x, weight, bias), window = layer_of(*shape).values(), shape[0]
     want = reference.convolve(x.double(), weight, bias, *window[2:])
     got = torch.full_like(maps(*want.shape), torch.nan)
     assert convolution.gains_by_packing(x, weight, window)
-    with build.active(), threads(3):
+    with build.active(), threads(count):
         filters = convolution.packed(with_layout(weight, layout), window)
         convolution.convolve_into(got, x, window, filters, bias, (), 0.0, None, 0, None)
     assert (got - want).norm() <= 2e-6 * want.norm()
@@ -233,6 +244,62 @@ def test_a_nan_stays_in_its_group():
     spoilt = convolved(x, weight).isnan().any((2, 3))
     assert spoilt[0].nonzero().flatten().tolist() == [*range(19, 39)]
     assert spoilt[1].nonzero().flatten().tolist() == [38]
+
+
+def passes_of(convolve, x, weight, upstream):
+    leaves = [leaf.detach().requires_grad_() for leaf in (x, weight)]
+    out = convolve(*leaves)
+    return out.detach(), *torch.autograd.grad(out, leaves, upstream)
+
+
+@pytest.mark.parametrize("build", BUILDS, ids=str)
+@pytest.mark.parametrize("outputs", [64, 80, 96, 100, 128, 130])
+@pytest.mark.parametrize("density", [0, 0.03, 0.45, 1])
+def test_zeros_are_skipped_where_there_are_many(build, outputs, density, poisoned_outputs):
+    """The sparse product sums in another order, so its last bits show that it ran."""
+    x, upstream = (maps(3, channels, 9, 7) for channels in (200, outputs))
+    x, upstream = (tensor * (torch.rand_like(tensor) < density) for tensor in (x, upstream))
+    weight = torch.randn(outputs, 200, 1, 1)
+    want = passes_of(torch.conv2d, x.double(), weight.double(), upstream.double())
+    with build.active():
+        sparse, dense = (
+            passes_of(
+                functools.partial(convolved, window=Window(kind, 1, 1, 0)), x, weight, upstream
+            )
+            for kind in (SPARSE, DIRECT)
+        )
+    for got, usual, exact in zip(sparse, dense, want, strict=True):
+        assert (got - exact).norm() <= 5e-7 * exact.norm()
+        assert density == 0.03 or torch.equal(got, usual) == (density != 0.45)
+
+
+@pytest.mark.parametrize("build", BUILDS, ids=str)
+@pytest.mark.parametrize("spoilt", ["x", "weight", "upstream"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_skipped_zero_still_makes_a_nan_of_an_infinity(build, spoilt, value):
+    x, upstream = maps(3, 150, 9, 7).relu(), maps(3, 140, 9, 7).relu()
+    x[:, 70] = upstream[:, 70] = 0  # as a dead channel is
+    tensors = {"x": x, "weight": torch.randn(140, 150, 1, 1), "upstream": upstream}
+    tensors[spoilt][1, 70, -1, -1] = tensors["weight"][70, 3] = value
+    want = passes_of(torch.conv2d, *(tensor.double() for tensor in tensors.values()))
+    with build.active():
+        got = passes_of(functools.partial(convolved, window=Window(SPARSE, 1, 1, 0)), **tensors)
+    for ours, exact in zip(got, want, strict=True):
+        torch.testing.assert_close(ours.double(), exact, atol=1e-4, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("facts", "algorithm"),
+    [
+        ({"cpu_name": "AMD EPYC", "avx512_f": True, "l1d_cache_size": 48 << 10}, SPARSE),
+        ({"cpu_name": "AMD EPYC", "avx512_f": False, "l1d_cache_size": 32 << 10}, SPARSE),
+        ({"cpu_name": "AMD EPYC", "avx512_f": True, "l1d_cache_size": 32 << 10}, DIRECT),
+        ({"cpu_name": "Intel Xeon", "avx512_f": True, "l1d_cache_size": 48 << 10}, DIRECT),
+    ],
+)
+def test_the_processor_decides_whether_zeros_may_be_skipped(facts, algorithm, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: facts)
+    assert convolution.product_algorithm() == algorithm
 
 
 def sequence(**options):

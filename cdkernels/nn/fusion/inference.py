@@ -1,20 +1,20 @@
-"""What a convolution needs where there are no gradients: packed weights, and memory for its map."""
+"""What a convolution's kernel takes from its layers where there are no gradients.
+
+The weights are read anew in each call, unless the model is frozen. Then they are packed once.
+"""
 
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
+from torch.overrides import has_torch_function
 
-from cdkernels._internals import is_only_reference, version_of
+from cdkernels._internals import is_observed, parameter_of, version_of
 from cdkernels.ops import conv as convolution
-
-MOST_KEPT = 256 << 20  # bytes of buffers
-SMALLEST_KEPT = 1 << 18  # the allocator has a smaller one at hand, sooner than we find ours
-
-# By a frozen module: a convolution's packed weights, or the buffers of a model's last call.
-_frozen: Any = weakref.WeakKeyDictionary()
+from cdkernels.ops._tensors import dense_float
 
 
 @dataclass(slots=True)
@@ -39,81 +39,88 @@ class Fixed:
         )
 
 
-def forget_frozen(module: nn.Module) -> None:
-    _frozen.pop(module, None)
+class Operands(NamedTuple):
+    """The shape of the output, and then the arguments of `convolve_into` that follow x."""
+
+    shape: tuple[int, ...]
+    window: convolution.Window
+    filters: Tensor
+    bias: Tensor | None
+    norm: Sequence[Tensor] = ()
+    eps: float = 0.0
 
 
-class Workspace:
-    """Serves one forward pass. `frozen` is its model, if the user has said that the weights stay.
+@dataclass(slots=True)
+class _Prepared:
+    """What a frozen layer has made of its weight, while that had this address and version."""
 
-    Fresh memory is slow, since the system must clear it. So a map that nothing refers to any more gives
-    its memory to a later one, and a frozen model keeps those buffers for its next call.
-    """
+    stamp: tuple[int, int]
+    filters: dict[Any, Tensor] = field(default_factory=dict)  # by their form
+    # All that the last call's operands depend on, those operands, and the objects whose ids are among
+    # the former, so that no other gets one. It is one tuple, since another thread may replace it.
+    last_call: tuple[Any, Operands | None, Any] = None, None, None
 
-    def __init__(self, frozen: nn.Module | None) -> None:
-        self._model, self._most_in_use = frozen, 0
-        self.is_frozen = frozen is not None
-        # By their size, each with its address. A call in another thread finds none, and makes its own.
-        self._storages: dict[int, list[tuple[UntypedStorage, int]]] = (
-            {} if frozen is None else _frozen.pop(frozen, {})
-        )
 
-    def filters(
-        self, layer: nn.Module, weight: Tensor, x: Tensor, window: convolution.Window
-    ) -> Tensor:
-        """The weight itself, or what a frozen model has made of it while it had this version."""
-        if self._model is None:
-            return weight
-        stamp = weight.data_ptr(), version_of(weight)
-        if (known := _frozen.get(layer)) is None or known[0] != stamp:
-            known = _frozen[layer] = stamp, {}
-        packs = convolution.gains_by_packing(x, weight, window)
-        if (filters := known[1].get(form := (x.dtype, window.algorithm, packs))) is None:
-            cast = weight.to(x.dtype)
-            filters = known[1][form] = convolution.packed(cast, window) if packs else cast
-        return filters
+_prepared: Any = weakref.WeakKeyDictionary()  # by their layer
 
-    def new_map(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        """Uninitialised, and channels-last."""
-        rows, channels, height, width = shape
-        strides = height * width * channels, 1, width * channels, channels
-        size = rows * strides[0] * like.itemsize
-        if size < SMALLEST_KEPT:
-            return like.new_empty_strided(shape, strides)
-        for storage, address in self._storages.setdefault(size, []):
-            # `resize_` and `share_memory_` move a storage, and another process may then read it.
-            if is_only_reference(storage) and storage.data_ptr() == address:
-                vars(storage).clear()  # of its layout's mark
-                return like.new_empty(0).set_(storage, 0, shape, strides)
-        if self._held_bytes() + size > self._limit(size):
-            self._keep_buffers(are_free=False)
-        out = like.new_empty_strided(shape, strides)
-        self._storages[size].append((out.untyped_storage(), out.data_ptr()))
-        return out
 
-    def close(self) -> None:
-        """Whatever is still in use now belongs to the caller."""
-        if self._model is not None:
-            self._keep_buffers(are_free=True)
-            if self._held_bytes() <= MOST_KEPT:
-                _frozen[self._model] = self._storages
+def forget_weights(layer: nn.Module) -> None:
+    _prepared.pop(layer, None)
 
-    def _limit(self, wanted: int) -> float:
-        """Without the user's word, spare buffers take about what torch's separate norms would."""
-        if self._model is not None:
-            return MOST_KEPT
-        in_use = [
-            size
-            for size, own in self._storages.items()
-            for storage, _ in own
-            if not is_only_reference(storage)
-        ]
-        self._most_in_use = max(self._most_in_use, sum(in_use) + wanted)
-        return min(MOST_KEPT, 1.4 * self._most_in_use)
 
-    def _held_bytes(self) -> int:
-        return sum(size * len(buffers) for size, buffers in self._storages.items())
+def _prepared_for(layer: nn.Module, weight: Tensor) -> _Prepared:
+    stamp = weight.data_ptr(), version_of(weight)
+    if (known := _prepared.get(layer)) is None or known.stamp != stamp:
+        known = _prepared[layer] = _Prepared(stamp)
+    return known
 
-    def _keep_buffers(self, are_free: bool) -> None:
-        for buffers in self._storages.values():
-            buffers[:] = [buffer for buffer in buffers if is_only_reference(buffer[0]) == are_free]
+
+def frozen_filters(
+    layer: nn.Module, weight: Tensor, x: Tensor, window: convolution.Window
+) -> Tensor:
+    known, packs = _prepared_for(layer, weight), convolution.gains_by_packing(x, weight, window)
+    if (filters := known.filters.get(form := (x.dtype, window.algorithm, packs))) is None:
+        cast = convolution.as_filters(weight, x.dtype)
+        filters = known.filters[form] = convolution.packed(cast, window) if packs else cast
+    return filters
+
+
+def _read(conv: nn.Conv2d, x: Tensor, norm: Fixed | None, is_frozen: bool) -> Operands | None:
+    weight, bias = parameter_of(conv, "weight"), parameter_of(conv, "bias")
+    if (window := convolution.window_of_layer(conv, x, weight, bias)) is None:
+        return None
+    shape = convolution.output_shape(x, window, outputs := weight.shape[0])
+    if is_frozen:
+        filters = frozen_filters(conv, weight, x, window)
+    else:
+        filters = convolution.as_filters(weight, x.dtype)
+    bias = None if bias is None else dense_float(bias)
+    if norm is None:
+        return Operands(shape, window, filters, bias)
+    if norm.mean.shape != (outputs,):
+        return None
+    vectors = list(map(dense_float, (norm.mean, norm.variance, *norm.affine())))
+    return Operands(shape, window, filters, bias, vectors, norm.eps)
+
+
+def operands_of(conv: nn.Conv2d, x: Tensor, norm: Fixed | None, is_frozen: bool) -> Operands | None:
+    """None where the kernel cannot compute norm(conv(x))."""
+    weight = parameter_of(conv, "weight")
+    if (
+        not is_frozen
+        or torch.is_autocast_enabled("cpu")
+        or is_observed()
+        or has_torch_function((x, weight))
+    ):
+        return _read(conv, x, norm, is_frozen)
+    # On one image, reading a layer takes a share of its time. So a frozen one repeats its last call.
+    geometry = conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
+    sources: tuple[Any, ...] = (parameter_of(conv, "bias"),)
+    if norm is not None:
+        sources += norm.mean, norm.variance, norm.weight, norm.bias, norm.eps
+    call, known = (x.shape, x.dtype, geometry, *map(id, sources)), _prepared_for(conv, weight)
+    last_call, operands, _ = known.last_call
+    if last_call != call:
+        operands = _read(conv, x, norm, is_frozen)
+        known.last_call = call, operands, sources
+    return operands

@@ -22,9 +22,10 @@ from torch.nn.utils.parametrize import is_parametrized
 from cdkernels import _internals
 from cdkernels._internals import SetAside
 from cdkernels.nn.fusion import layers, links
-from cdkernels.nn.fusion.inference import Workspace, forget_frozen
+from cdkernels.nn.fusion.inference import forget_weights
 from cdkernels.nn.fusion.layouts import Layouts, backend_and_rank, is_channels_last, tensors_in
 from cdkernels.nn.fusion.pending import Options, state
+from cdkernels.nn.fusion.workspace import Workspace, forget_buffers
 from cdkernels.ops._recipes import Recipes, is_strided, outer_pack_hook
 from cdkernels.ops.conv import linear
 
@@ -223,7 +224,8 @@ def is_any_norm(module: nn.Module) -> bool:
 
 
 def uninstall(module: nn.Module) -> None:
-    forget_frozen(module)
+    forget_weights(module)
+    forget_buffers(module)
     if "_fused_from" in vars(type(module)):
         module.__class__ = original_class(module)
     elif isinstance(module, Fused):

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from cdkernels._internals import SetAside, convolve_as_torch, parameter_of
 from cdkernels.nn.dsbn import normalize_branches
-from cdkernels.nn.fusion.inference import Fixed, Workspace
+from cdkernels.nn.fusion.inference import Fixed, operands_of
 from cdkernels.nn.fusion.layouts import Layouts, is_channels_last
+from cdkernels.nn.fusion.workspace import Workspace
 from cdkernels.ops import conv as convolution
 from cdkernels.ops._activations import ACTIVATIONS, NONE, RELU, activated
 from cdkernels.ops._recipes import Recipes, outer_pack_hook
@@ -140,30 +141,25 @@ class Pending:
         self, conv: nn.Conv2d, may_be_channels_last: bool, activation: int, slopes: Any
     ) -> Tensor:
         x, norm, window = self.x, self.norm, None
+        if may_be_channels_last and not (isinstance(norm, Training) or torch.is_grad_enabled()):
+            workspace = state.workspace or Workspace(
+                None
+            )  # a checkpoint runs again outside the pass
+            operands = operands_of(conv, x, norm, workspace.is_frozen)
+            if operands is not None and self._is_addend(operands.shape, x):
+                out = workspace.new_map(operands.shape, x)
+                epilogue = self.residual, activation, _per_channel(slopes, out)
+                convolution.convolve_into(out, x, *operands[1:], *epilogue)
+                self._note(self.residual is not None, activation)
+                return out
         weight, bias = parameter_of(conv, "weight"), parameter_of(conv, "bias")
-        if may_be_channels_last and conv.dilation == (1, 1) and conv.padding_mode == "zeros":
-            window = convolution.window_for(x, weight, bias, conv.stride, conv.padding, conv.groups)
+        if may_be_channels_last:
+            window = convolution.window_of_layer(conv, x, weight, bias)
         if window is None:
             if may_be_channels_last and norm is not None and not is_channels_last(x):
                 x = _as_channels_last(x)
             convolve = narrow.convolve_subsampled if narrow.is_at_risk(conv) else convolve_as_torch
             return self._normalized(convolve(conv, x), None, activation, slopes)
-        if not (isinstance(norm, Training) or torch.is_grad_enabled()):
-            shape = convolution.output_shape(x, window, outputs := weight.shape[0])
-            if (norm is None or norm.mean.shape == (outputs,)) and self._is_addend(shape, x):
-                # A checkpoint runs its code again outside the pass.
-                workspace = state.workspace or Workspace(None)
-                filters, out = (
-                    workspace.filters(conv, weight, x, window),
-                    workspace.new_map(shape, x),
-                )
-                vectors = () if norm is None else (norm.mean, norm.variance, *norm.affine())
-                convolution.convolve_into(
-                    out, x, window, filters, bias, vectors, 0.0 if norm is None else norm.eps,
-                    self.residual, activation, _per_channel(slopes, out),
-                )  # fmt: skip
-                self._note(self.residual is not None, activation)
-                return out
         gathers = isinstance(norm, Training) and len(norm.branches) == 1 and norm.group_size is None
         return self._normalized(
             *convolution.convolve(x, weight, bias, window, gathers), activation, slopes

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from cdkernels._internals import SetAside, every_child, parameter_of
+from cdkernels.nn.fusion.inference import frozen_filters
 from cdkernels.nn.fusion.pending import state
 from cdkernels.ops.conv import linear
 
@@ -30,5 +31,5 @@ def of_layer(layer: nn.Linear, x: Any) -> Tensor | None:
     with SetAside(state.layouts, None):
         if not linear.gains(x, weight, bias, is_packed=True):
             return None
-        filters = workspace.filters(layer, linear.as_map(weight), x, linear.POINTWISE)
+        filters = frozen_filters(layer, linear.as_map(weight), x, linear.POINTWISE)
         return linear.product(x.contiguous(), filters, bias, len(weight))

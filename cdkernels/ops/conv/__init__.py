@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
 from cdkernels._backends import FUSED_DTYPES, has_amx, instruction_set_is_portable, select
@@ -21,6 +21,7 @@ from cdkernels.ops._tensors import dense_float, dense_map, memory_format
 from cdkernels.ops.conv import reference
 
 DIRECT, DEPTHWISE, WINOGRAD = range(3)
+SPARSE = 3  # as DIRECT, but it skips the zeros of a map that has enough of them
 STRIP = 16
 FEW_TILES = 32  # up to this many, Winograd's kernel gains by filters that were packed beforehand
 
@@ -81,6 +82,24 @@ def window_for(
     return _best_window(x.shape, weight.shape, geometry, is_float32)
 
 
+def window_of_layer(
+    conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Window | None:
+    if conv.dilation != (1, 1) or conv.padding_mode != "zeros":
+        return None
+    return window_for(x, weight, bias, conv.stride, conv.padding, conv.groups)
+
+
+def product_algorithm() -> int:
+    """Skipping zeros needs 32 KiB of filters to stay in the first-level cache, or 12 without AVX-512.
+
+    It has been measured on an AMD processor alone.
+    """
+    facts = torch.cpu.get_capabilities()
+    has_room = not facts.get("avx512_f") or facts.get("l1d_cache_size", 0) >= 48 << 10
+    return SPARSE if "AMD" in facts.get("cpu_name", "") and has_room else DIRECT
+
+
 def _tiles(height: int, width: int) -> int:
     return math.ceil(height / 4) * math.ceil(width / 4)
 
@@ -110,7 +129,7 @@ def _best_window(
     if form == (3, 1, 1) and is_wide and height * width >= 8 * _tiles(height, width):
         return Window(WINOGRAD, *form)
     if is_float32 and groups == 1:
-        return Window(DIRECT, *form)
+        return Window(product_algorithm(), *form)
     is_depthwise = groups == inputs == outputs and side in (3, 5, 7) and form[1] <= 2
     return Window(DEPTHWISE, *form) if is_float32 and is_depthwise else None
 
@@ -125,14 +144,14 @@ def _new_map(like: Tensor, shape: Sequence[int]) -> Tensor:
     )
 
 
-def _as_filters(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def as_filters(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Autocast's cast is made here, so the weight's gradient need not pass through 16 bits."""
     return dense_map(weight if weight.dtype is dtype else weight.to(dtype))
 
 
 def gains_by_packing(x: Tensor, weight: Tensor, window: Window) -> bool:
     if window.algorithm != WINOGRAD:
-        return window.algorithm == DIRECT
+        return window.algorithm != DEPTHWISE
     rows, inputs, height, width = x.shape
     has_few_tiles = rows * _tiles(height, width) <= FEW_TILES
     return has_few_tiles and x.dtype is torch.float32 and weight.shape[1] == inputs
@@ -152,7 +171,7 @@ def conv_forward(
     """conv(x) + bias and, with `gathers`, its mean and variance."""
     out = _new_map(x, output_shape(x, window, weight.shape[0]))
     moments = x.new_empty(2, weight.shape[0]) if gathers else None
-    filters = _as_filters(weight, x.dtype)
+    filters = as_filters(weight, x.dtype)
     launch(_channels_last(x), filters, window, bias, (), 0.0, None, NONE, None, out, moments)
     return [out] if moments is None else [out, moments]
 
@@ -163,11 +182,11 @@ def convolve_into(
 ) -> None:  # fmt: skip
     """out = activation(norm(conv(x) + bias) + residual), for inference that no tracer observes.
 
-    `norm` is empty, or its mean, variance, weight and bias.
+    `weight` comes from `as_filters` or `packed`. `norm` is empty, or its mean, variance, weight and bias.
+    Every vector is dense, and in float32.
     """
     cpu_kernel("conv_forward")(
-        _channels_last(x), _as_filters(weight, x.dtype), window,
-        None if bias is None else dense_float(bias), list(map(dense_float, norm)), eps,
+        _channels_last(x), weight, window, bias, norm, eps,
         None if residual is None else _channels_last(residual), activation, slopes, out, None,
     )  # fmt: skip
 
@@ -176,7 +195,7 @@ def convolve_into(
 def conv_input_gradient(
     launch: Launch, upstream: Tensor, weight: Tensor, window: Sequence[int], out: Tensor
 ) -> None:
-    launch(upstream, _as_filters(weight, upstream.dtype), window, out)
+    launch(upstream, as_filters(weight, upstream.dtype), window, out)
 
 
 @fused_op(mutates=("out",))

@@ -13,15 +13,15 @@ from cdkernels.ops._activations import NONE
 from cdkernels.ops._fused import apply
 from cdkernels.ops._recipes import is_strided
 from cdkernels.ops.conv import (
-    DIRECT,
     STRIP,
     Window,
     conv_filter_gradient,
     conv_input_gradient,
     convolve_into,
+    product_algorithm,
 )
 
-POINTWISE = Window(DIRECT, 1, 1, 0)
+POINTWISE = Window(product_algorithm(), 1, 1, 0)
 FEWEST_ROWS = 128  # with fewer, packing the weight in each call can take what the product saves
 LEAST_WORK = 8_000_000  # multiplications, below which our call's own time shows
 MOST_WEIGHTS = 1 << 24  # a packed copy of more would cost too much memory
@@ -72,6 +72,7 @@ def gains(x: Any, weight: Any, bias: Any, is_packed: bool) -> bool:
 def product(x: Tensor, filters: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
     """Without gradients. `filters` is the weight as a map, or packed."""
     out = x.new_empty((*x.shape[:-1], outputs))
+    bias = None if bias is None else bias.contiguous()
     convolve_into(as_map(out), as_map(x), POINTWISE, filters, bias, (), 0.0, None, NONE, None)
     return out
 

@@ -1,12 +1,12 @@
 import pytest
 
-from cdkernels.nn.fusion import inference, layouts
+from cdkernels.nn.fusion import layouts, workspace
 
 
 @pytest.fixture(autouse=True)
 def _reuses_small_buffers(monkeypatch):
     """These tests' maps are tiny, and should take the way of large ones."""
-    monkeypatch.setattr(inference, "SMALLEST_KEPT", 0)
+    monkeypatch.setattr(workspace, "SMALLEST_KEPT", 0)
 
 
 @pytest.fixture

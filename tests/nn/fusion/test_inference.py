@@ -14,7 +14,8 @@ import cdkernels
 from cdkernels.models.agra import AgraNetwork
 from cdkernels.models.catalogue import create
 from cdkernels.models.dgd import DgdNetwork
-from cdkernels.nn.fusion import frozen_copy, inference
+from cdkernels.nn.fusion import frozen_copy
+from cdkernels.nn.fusion.workspace import Workspace
 from cdkernels.ops import conv as convolution
 
 DEVICE = "cuda" if GPU else "cpu"
@@ -58,6 +59,32 @@ def test_a_frozen_model_follows_a_loaded_state():
     assert_near(model(X), other(X))
 
 
+CHANGES = {
+    "a stride": lambda conv, norm: setattr(conv, "stride", (2, 2)),
+    "a padding": lambda conv, norm: setattr(conv, "padding", (0, 0)),
+    "a padding mode": lambda conv, norm: setattr(conv, "padding_mode", "reflect"),
+    "a dilation": lambda conv, norm: setattr(conv, "dilation", (2, 2)),
+    "no bias": lambda conv, norm: setattr(conv, "bias", None),
+    "another mean": lambda conv, norm: setattr(norm, "running_mean", norm.running_mean + 1),
+    "a variance in place": lambda conv, norm: norm.running_var.data.mul_(3),
+    "eps": lambda conv, norm: setattr(norm, "eps", 0.5),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@torch.no_grad()
+def test_a_frozen_layer_repeats_its_last_call_only_if_nothing_changed(change):
+    layers = torch.nn.Conv2d(blocks.WIDTH, 8, 3, padding=1), torch.nn.BatchNorm2d(8)
+    pair = twins(torch.nn.Sequential(*layers).eval(), frozen=True)
+    for x in (X, X, X[:1], X[..., 1:], X):
+        assert_near(*(model(x) for model in pair))
+    for model in pair:
+        change(*model)
+    assert_near(*(model(X) for model in pair))
+    with torch.autocast("cpu"):
+        assert [model(X).dtype for model in pair] == [torch.bfloat16] * 2
+
+
 @pytest.mark.parametrize("keep", [lambda x: x, lambda x: x[1], torch.Tensor.numpy])
 def test_a_later_call_overwrites_nothing_that_the_user_holds(keep):
     model, held = (
@@ -72,13 +99,13 @@ def test_a_later_call_overwrites_nothing_that_the_user_holds(keep):
 
 
 def test_a_buffer_is_used_again_unless_it_was_shared_or_would_pass_the_limit(monkeypatch):
-    workspace = inference.Workspace(None)
+    workspace = Workspace(None)
     first = workspace.new_map(X.shape, X).untyped_storage()
     assert workspace.new_map(X.shape, X).untyped_storage() is first
     first.share_memory_()
     second = weakref.ref(workspace.new_map(X.shape, X).untyped_storage())
     assert second() not in (first, None)
-    monkeypatch.setattr(inference, "MOST_KEPT", X.nbytes)
+    monkeypatch.setattr("cdkernels.nn.fusion.workspace.MOST_KEPT", X.nbytes)
     workspace.new_map(X[:1].shape, X)
     assert second() is None
 

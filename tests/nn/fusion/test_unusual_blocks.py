@@ -18,7 +18,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import cdkernels
 from cdkernels._internals import written_arguments
-from cdkernels.nn.fusion.inference import Workspace
+from cdkernels.nn.fusion.workspace import Workspace
 
 X = torch.randn(4, 8, 6, 5, generator=torch.Generator().manual_seed(0))
 

@@ -1,0 +1,186 @@
+// Note [Skipping zeros]
+// After a ReLU, about half of a map is zero. This product takes two rows of its left side at a
+// time, and visits only the terms that are not zero. A load of the right side then serves two sums
+// at most. But a core loads two vectors in a cycle, as many as it multiplies, so the sums keep
+// nearly their full speed while that side stays in the first-level cache.
+//
+// Zero times infinity is NaN, and must stay so. The first rows therefore take every term, and
+// unless their sums are finite, all other rows do too.
+#pragma once
+
+#include "common/product.h"
+#include "conv/params.h"
+
+namespace cdk {
+inline namespace CDK_ISA {
+
+// Bit k is set where a row's term k is not zero.
+using Nonzeros = uint64_t;
+
+constexpr int kSparseTerms = 64;  // the depth of one product
+// Its width. The sums of two rows fit the registers, and are whole cache lines.
+constexpr int kSparseColumns = kLanes == 16 ? 128 : kLanes == 8 ? 48 : 16;
+
+CDK_INLINE uint32_t nonzero_lanes(Vec v) {
+  return at_most(absolute(v), Vec{}) ^ ((1 << kLanes) - 1);
+}
+
+// Whether a layer's products gain by skipping the zeros of its input, by a sample of them.
+inline bool gains_by_skipping(const Geometry& g, const void* x) {
+  constexpr int64_t kSampled = 1024;
+  const int64_t count = g.in.pixels() * g.in.channels, width = g.out.channels;
+  if (!g.skips_zeros || width < 4 * kLanes || g.out.pixels() < 16 || count < kLanes) return false;
+  int64_t nonzeros = 0;
+  for (uint32_t i = 0; i < kSampled / kLanes; ++i) {
+    // Steps of the golden ratio fall evenly on the channels, however many there are.
+    const int64_t place = i * 0x9e3779b9u * 0x1p-32 * (count - kLanes);
+    nonzeros += std::popcount(nonzero_lanes(load(static_cast<const float*>(x) + place)));
+  }
+  // Where the two products tie. A narrow one has fewer sums to set against a term's other work.
+  const int64_t panel = width / ceil_div(width, kSparseColumns);
+  return nonzeros < (0.45 + 0.33 * panel / kSparseColumns) * kSampled;
+}
+
+// Writes one word for each row of a product's left side.
+template <Form kForm>
+CDK_LOOP void find_nonzeros(const Product& p, Nonzeros* __restrict out) {
+  if constexpr (kForm == Form::turned) {
+    for_each_vector(p.rows, [&](int64_t row, auto lanes) {
+      const auto half = [&](int64_t first) {
+        BitsVec bit = BitsVec{} + 1, bits = {};
+        for (int64_t k = first; k < std::min(p.depth, first + 32); ++k, bit += bit)
+          bits = load(p.left + k * p.left_stride + row, lanes) != 0 ? bits | bit : bits;
+        return bits;
+      };
+      const BitsVec low = half(0), high = half(32);
+      for (int i = 0; i < lanes; ++i) out[row + i] = Nonzeros{high[i]} << 32 | low[i];
+    });
+  } else {
+    for (int64_t row = 0; row < p.rows; ++row) {
+      Nonzeros bits = 0;
+      for_each_vector(p.depth, [&](int64_t k, auto lanes) {
+        bits |= Nonzeros{nonzero_lanes(load(p.left + row * p.left_stride + k, lanes))} << k;
+      });
+      out[row] = bits;
+    }
+  }
+}
+
+// sum + a b, with the load of b in the same instruction.
+CDK_INLINE Vec plus_product(Vec sum, Vec a, const float* b) {
+#ifdef __FMA__
+  const auto& stored = *reinterpret_cast<const float (*)[kLanes]>(b);
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "m"(stored));
+  return sum;
+#else
+  return sum + a * load(b);
+#endif
+}
+
+// Finds one term's vectors in a product's right side.
+template <Form kForm>
+class RightSide {
+ public:
+  CDK_INLINE explicit RightSide(const Product& p)
+      : first_(p.right), one_(p.right_stride * sizeof(float)), three_(3 * one_) {
+    hide(one_), hide(three_);
+  }
+
+  // Calls f(sum, address, vector). Eight strips take two registers, in x86's forms of address.
+  template <class F>
+  CDK_INLINE void beside(auto& sums, int64_t term, const F& f) const {
+    constexpr bool kIsPacked = kForm == Form::packed;
+    const char* a = reinterpret_cast<const char*>(first_) + term * (kIsPacked ? 4 * kLine : one_);
+    hide(a);
+    const char* b = a + one_;
+    if (kIsPacked) hide(b);
+    const char* const strips[] = {
+        a, b, a + 2 * one_, a + three_, a + 4 * one_, b + 4 * one_, a + 2 * three_, b + 2 * three_};
+    sums.for_each([&](Vec& sum, int, int v) {
+      const int strip = kIsPacked ? v * kLanes / kLine : 0;
+      f(sum, reinterpret_cast<const float*>(strips[strip]) + v * kLanes - strip * kLine, v);
+    });
+  }
+
+ private:
+  const float* first_;
+  int64_t one_, three_;
+};
+
+// Makes GCC read its pointers and strides from memory again. It would keep them in spare vector
+// registers, from which they come back only after all the sums that are under way.
+CDK_INLINE void forget_loads() {
+  asm volatile("" ::: "memory");
+#ifdef __AVX512F__
+  asm volatile("" ::
+                   : "xmm19", "xmm20", "xmm21", "xmm22", "xmm23", "xmm24", "xmm25", "xmm26",
+                     "xmm27", "xmm28", "xmm29", "xmm30", "xmm31");
+#endif
+}
+
+template <int kVectors, Form kForm, class Lanes, class Extras>
+CDK_LOOP void multiply_pairs(const Product& p, const Nonzeros* nonzeros, Lanes last_lanes,
+                             Extras& extras) {
+  constexpr bool kIsTurned = kForm == Form::turned;
+  Nonzeros taken_anyway = ~Nonzeros{} >> (kSparseTerms - p.depth);
+  for (int64_t row = 0; row < p.rows; row += 2) {
+    forget_loads();
+    // An odd last row is paired with itself.
+    TileSums<1, kVectors, Lanes> upper(row, last_lanes),
+        lower(std::min(row + 1, p.rows - 1), last_lanes);
+    extras.before(p, upper);
+
+    const RightSide<kForm> right(p);
+    const int64_t next_row = kIsTurned ? 1 : p.left_stride, step = kIsTurned ? p.left_stride : 1;
+    const float *above = p.left + row * next_row, *below = p.left + lower.first_row * next_row;
+    const auto take = [](Nonzeros& terms) -> int64_t {
+      return unsigned(__builtin_ctzll(std::exchange(terms, terms & (terms - 1))));
+    };
+    const auto add_alone = [&](auto& sums, const float* left, int64_t term) {
+      const Vec value = broadcast(left[term * step]);
+      right.beside(sums, term,
+                   [&](Vec& sum, const float* at, int) { sum = plus_product(sum, value, at); });
+    };
+
+    // The rows take turns with the terms that only one has. Then both take all that are left.
+    const Nonzeros of_upper = nonzeros[row] | taken_anyway;
+    const Nonzeros of_lower = nonzeros[lower.first_row] | taken_anyway;
+    Nonzeros only_upper = of_upper & ~of_lower, only_lower = of_lower & ~of_upper;
+    for (int n = std::min(std::popcount(only_upper), std::popcount(only_lower)); n > 0; --n)
+      add_alone(upper, above, take(only_upper)), add_alone(lower, below, take(only_lower));
+    forget_loads();
+    extras.before(p,
+                  lower);  // not beside the other, since a burst of requests would stall the sums
+    for (Nonzeros rest = (of_upper & of_lower) | only_upper | only_lower; rest;) {
+      const int64_t term = take(rest);
+      const Vec first = broadcast(above[term * step]), second = broadcast(below[term * step]);
+      right.beside(upper, term, [&](Vec& sum, const float* at, int v) {
+        const Vec shared = load(at);
+        sum = plus_product(sum, first, shared);
+        lower.values[0][v] = plus_product(lower.values[0][v], second, shared);
+      });
+    }
+
+    forget_loads();
+    if (row == 0) {
+      Vec probe = {};
+      upper.for_each([&](Vec& sum, int, int) { probe += sum - sum; });
+      if (!nonzero_lanes(probe)) taken_anyway = 0;
+    }
+    upper.finish(p, extras);
+    if (lower.first_row > row) lower.finish(p, extras);
+  }
+}
+
+// A product of at most kSparseTerms terms and kSparseColumns columns. `extras` has no `with_terms`.
+template <Form kForm, int kVectors = kSparseColumns / kLanes, class Lanes, class Extras>
+void multiply_sparse(const Product& p, const Nonzeros* nonzeros, Lanes last_lanes, Extras& extras) {
+  if constexpr (kVectors > 1) {
+    if (p.width <= (kVectors - 1) * kLanes)
+      return multiply_sparse<kForm, kVectors - 1>(p, nonzeros, last_lanes, extras);
+  }
+  multiply_pairs<kVectors, kForm>(p, nonzeros, last_lanes, extras);
+}
+
+}  // namespace CDK_ISA
+}  // namespace cdk
