@@ -16,6 +16,7 @@ LAYERS = {
     "7x7-stem": (3, 64, 7, 2, 1, 256),
     "1x1-64-256": (64, 256, 1, 1, 1, 64),
     "1x1-1024-256": (1024, 256, 1, 1, 1, 16),
+    "1x1-1024-256-relu": (1024, 256, 1, 1, 1, 16),  # half of its input is zero
     "1x1-16-96": (16, 96, 1, 1, 1, 128),
     "depthwise-3x3-144": (144, 144, 3, 1, 144, 64),
     "depthwise-5x5-672": (672, 672, 5, 1, 672, 16),
@@ -30,6 +31,8 @@ def test_convolution(compare, layer):
         torch.randn(size).to(memory_format=torch.channels_last).requires_grad_()
         for size in [(16, inputs, height, height // 2), (outputs, inputs // groups, side, side)]
     )
+    if layer.endswith("relu"):
+        x = x.detach().relu()
     leaves = [weight] if inputs == 3 else [x, weight]
     x.requires_grad_(inputs != 3)
     if (window := window_for(x, weight, None, [stride], [side // 2], groups)) is None:

@@ -54,10 +54,9 @@ def contenders_for(plain, images, dtype=torch.float32):
 @pytest.mark.filterwarnings("ignore:cdkernels.fuse fused nothing")
 @pytest.mark.parametrize("name", [headline(7, "resnet18"), *MODELS])
 def test_fused_step(compare, device, name):
-    plain, images = (
-        build(name, device),
-        torch.randn(64 if device == "cuda" else 16, 3, 256, 128, device=device),
-    )
+    size = (224, 224) if name == "swin_t" else (256, 128)  # at which its windows need no padding
+    plain = build(name, device)
+    images = torch.randn(64 if device == "cuda" else 16, 3, *size, device=device)
     steps, saving = (
         contenders_for(plain, images),
         cdkernels.fuse(copy.deepcopy(plain), save_memory=True),
@@ -65,7 +64,9 @@ def test_fused_step(compare, device, name):
     steps["cdkernels, save_memory"] = stepper(saving, images)
     ours, eagers = (activation_bytes(model, images) for model in (saving, plain))
     note = f"save_memory holds {ours[0] / eagers[0]:.3f}, with a peak of {ours[1] / eagers[1]:.3f}"
-    compare(steps, device, rounds=3, warm_up=WARM_UP, note=note, measures_memory=False)
+    compare(
+        steps, device, rounds=3, warm_up=WARM_UP, note=note, lead_in=True, measures_memory=False
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -78,4 +79,4 @@ def test_fused_step_of_32(compare, device, name, dtype):
         compiled = torch.compile(plain.to(memory_format=torch.channels_last), dynamic=False)
         steps["compiled"] = stepper(compiled, images.to(memory_format=torch.channels_last))
         steps["compiled"]()
-    compare(steps, device, rounds=5, warm_up=WARM_UP, measures_memory=False)
+    compare(steps, device, rounds=9, warm_up=WARM_UP, lead_in=True, measures_memory=False)

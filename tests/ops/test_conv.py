@@ -62,13 +62,15 @@ SHAPES = {
     "depthwise, tiny map": (Window(DEPTHWISE, 7, 1, 3), 2, 19, 19, 2, 1),
 }
 
-# One tile, then tiles that go in fours, twos and ones, then two and four that take one pass.
+# One tile, then tiles that go in fours, twos and ones, two and four that take one pass, and a dozen
+# that threads divide.
 PACKED_SHAPES = [
     SHAPES["one pixel"],
     (THREE_BY_THREE, 1, 80, 48, 25, 3),
     (THREE_BY_THREE, 5, 144, 96, 7, 9),
     (THREE_BY_THREE, 1, 70, 40, 8, 4),
     (THREE_BY_THREE, 1, 70, 40, 7, 7),
+    (THREE_BY_THREE, 1, 70, 40, 11, 13),
     *(SHAPES[name] for name in ("odd channels", "odd channels in several bands")),
     *(SHAPES[name] for name in ("stem", "pointwise, narrow", "strided", "sparse, ragged")),
 ]

@@ -3,7 +3,9 @@
 import copy
 import ctypes
 import dataclasses
+import sys
 import weakref
+from typing import TYPE_CHECKING
 
 import pytest
 import torch
@@ -19,6 +21,9 @@ from torchvision.ops import FrozenBatchNorm2d
 import cdkernels
 from cdkernels._internals import written_arguments
 from cdkernels.nn.fusion.workspace import Workspace
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 X = torch.randn(4, 8, 6, 5, generator=torch.Generator().manual_seed(0))
 
@@ -427,3 +432,16 @@ class TrainsWithOptions(AddsInPlace):
 def test_a_models_own_arguments_reach_its_train_method():
     model = cdkernels.fuse(TrainsWithOptions()).train(True, freeze_norm=True)
     assert (model.training, model.bn.training) == (True, False)
+
+
+@pytest.mark.skipif(
+    sys.version_info < (3, 14), reason="annotations are deferred from Python 3.14 on"
+)
+def test_an_annotation_may_name_what_only_a_type_checker_imports():
+    class Annotated(Layers):
+        def forward(self, x: Tensor) -> Tensor:
+            return self.bn(self.first(x)).relu()
+
+    fused, plain = twins(Annotated())
+    assert_same_function(fused, plain, X)
+    assert cdkernels.fusion_report(fused).fused == {"bn": "norm + ReLU"}
