@@ -99,6 +99,50 @@ int64_t tile_count(const Planes& p) {
   return p.rows * ceil_div(p.height, 4) * ceil_div(p.width, 4);
 }
 
+// A band of the pixels that a block will write, and of their residual, to be requested during its
+// products. It takes the lines of the image whose first tile is in the block.
+template <class T>
+class NextOutputs {
+ public:
+  NextOutputs(const Task& p, Range band, Range tiles) : p_(p), band_(band) {
+    const int64_t across = ceil_div(p.planes.width, 4), down = ceil_div(p.planes.height, 4);
+    const auto first_pixel = [&](int64_t tile) {
+      const int64_t row = ceil_div(tile, across);
+      return (row / down * p.planes.height + row % down * 4) * p.planes.width;
+    };
+    next_ = first_pixel(tiles.first), last_ = first_pixel(tiles.last());
+    const int64_t turns =
+        kPoints * ceil_div(tiles.count, kTileRows) * ceil_div(band.count, kTileColumns);
+    each_ = turns ? ceil_div(last_ - next_, turns) : 0;
+  }
+
+  CDK_INLINE void advance() {
+    const T* const residual = static_cast<const T*>(p_.epilogue.residual);
+    for (int64_t n = each_; n > 0 && next_ < last_; --n, ++next_) {
+      const int64_t first = next_ * p_.outputs.total() + band_.first;
+      for (int64_t at = first; at < first + band_.count; at += 64 / sizeof(T)) {
+        request(static_cast<const T*>(p_.out) + at);
+        if (residual) request(residual + at);
+      }
+    }
+  }
+
+ private:
+  const Task& p_;
+  const Range band_;
+  int64_t next_, last_, each_;
+};
+
+template <class T>
+struct NextPointAndOutputs : NextPoint {
+  CDK_INLINE void before(const Product& p, const auto& sums) const {
+    NextPoint::before(p, sums);
+    outputs.advance();
+  }
+
+  NextOutputs<T>& outputs;
+};
+
 // The pixels of a tile (4) or its patch (6), row by row. Those outside the image are -1.
 template <int kSide>
 std::array<int64_t, kSide * kSide> pixels_of(const Planes& p, int64_t tile) {
@@ -259,13 +303,16 @@ class Convolver {
         const Range tiles{job.first + done, std::min(kTilesPerBlock, job.count - done)};
         const int64_t row = is_one_band_ ? 0 : done;
         read_tiles<T, 6, from_patch>(p_.planes, p_.x, p_.inputs.total(), inputs, tiles, patches_);
+        const bool is_last = band == bands - 1;
+        NextOutputs<T> upcoming(p_, outputs, is_last ? tiles : Range{});
         for (int point = 0; point < kPoints; ++point) {
           float* const sums = sums_.at(point, row);
-          multiply({tiles.count, outputs.count, inputs.count, patches_.at(point), kBand,
-                    filters_.at(point), kBand, sums, kBand, band ? sums : nullptr, kBand},
-                   NextPoint(patches_, filters_, sums_, point, tiles.count));
+          multiply(
+              {tiles.count, outputs.count, inputs.count, patches_.at(point), kBand,
+               filters_.at(point), kBand, sums, kBand, band ? sums : nullptr, kBand},
+              NextPointAndOutputs<T>{{patches_, filters_, sums_, point, tiles.count}, upcoming});
         }
-        if (band == bands - 1) write_tiles<T>(p_, outputs, tiles, sums_, row);
+        if (is_last) write_tiles<T>(p_, outputs, tiles, sums_, row);
       }
     }
   }
