@@ -139,6 +139,15 @@ def is_authors_dsbn(module: Any, forward: Any) -> bool:
     )
 
 
+def lone_norm(norm: Any) -> Fixed | Training:
+    """What torch's batch norm would compute now."""
+    if not norm.training:
+        weight, bias, mean, variance, _ = norm_state(norm)
+        if mean is not None:
+            return Fixed(weight, bias, mean, variance, norm.eps)
+    return Training((norm,), None)
+
+
 def norm_of(layer: Any, kind: str) -> Fixed | Training | str:
     """What a norm layer would compute now, or why the kernel cannot."""
     if "frozen" in kind:
@@ -163,10 +172,8 @@ def norm_of(layer: Any, kind: str) -> Fixed | Training | str:
             for b in branches
         ):
             return "its branches have hooks, differ, or do more than normalise"
-    if len(branches) == 1 and not branches[0].training:
-        weight, bias, mean, variance, _ = norm_state(branches[0])
-        if mean is not None:
-            return Fixed(weight, bias, mean, variance, branches[0].eps)
+    if len(branches) == 1 and isinstance(lone := lone_norm(branches[0]), Fixed):
+        return lone
     return Training(
         branches, layer.group_size if layer.training and isinstance(layer, _NormLayer) else None
     )

@@ -111,7 +111,7 @@ def _call_convolution(conv: nn.Conv2d, kind: str, x: Any) -> Any:
     backend, rank = backend_and_rank(x := force(x))
     if backend == "reference" or rank != 4:
         return None
-    (pending := Pending(x, backend)).conv = conv
+    state.waiting.append(pending := Pending(x, backend, conv))
     return pending
 
 
@@ -142,8 +142,7 @@ def _normalized(
     if isinstance(norm, str):
         note(owner, norm)
         return None
-    pending = Pending(x, backend)
-    pending.norm, pending.owner = norm, owner
+    state.waiting.append(pending := Pending(x, backend, None, norm, owner))
     return pending
 
 
@@ -159,8 +158,8 @@ def _activated(x: Any, activation: layers.Activation | None) -> Tensor | None:
 
 
 def call_norm(layer: Any, kind: str, x: Any) -> Any:
-    if type(layer) is nn.BatchNorm2d and layer.training and kind == "norm":  # the usual case
-        return _normalized(layer, Training((layer,), None), x, (4,))
+    if type(layer) is nn.BatchNorm2d and kind == "norm":  # the usual case
+        return _normalized(layer, layers.lone_norm(layer), x, (4,))
     first = layer if isinstance(layer, nn.BatchNorm2d) else getattr(layer, "BN_T", layer)
     ranks = (4,) if "frozen" in kind else ranks_of(first)
     if (pending := _normalized(layer, layers.norm_of(layer, kind), x, ranks)) is None:

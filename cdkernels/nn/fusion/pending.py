@@ -1,5 +1,6 @@
 """A convolution, a norm and an add that wait for what follows, and then run in as few kernels as can be."""
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -71,21 +72,19 @@ def _active_layouts() -> Layouts | None:
     return None
 
 
+@dataclass(slots=True, eq=False)
 class Pending:
     """Stands for combine(norm(conv(x)), residual), of which any step may be missing."""
 
+    x: Any
+    backend: str
     conv: nn.Conv2d | None = None
     norm: Fixed | Training | None = None
     owner: Any = None  # what the report knows the norm by
     residual: Tensor | None = None
-    combine: Callable[[Tensor, Tensor], Tensor]  # the user's own operator
-    residual_leads = False  # whether it is the sum's first operand, which decides the layout
+    combine: Callable[[Tensor, Tensor], Tensor] = operator.add  # the user's own operator
+    residual_leads: bool = False  # whether it is the sum's first operand, which decides the layout
     value: Tensor | None = None
-
-    def __init__(self, x: Tensor, backend: str) -> None:
-        self.x: Any = x
-        self.backend = backend
-        state.waiting.append(self)
 
     def takes_activation(self, activation: int) -> bool:
         if self.value is not None or (self.norm is None and self.backend != "cpu"):
