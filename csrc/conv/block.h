@@ -1,8 +1,6 @@
 // The product of a block of rows and packed filters, with its epilogue.
 #pragma once
 
-#include <optional>
-
 #include "conv/epilogue.h"
 #include "conv/sparse_product.h"
 
@@ -80,7 +78,8 @@ struct SparseScratch {
   SparseScratch(int64_t rows, int64_t depth)
       : sums(rows * kSparseColumns), nonzeros(new Nonzeros[rows * ceil_div(depth, kSparseTerms)]) {}
 
-  // A panel's sums wait here. In the map, two threads' prefetchers would fight over their lines.
+  // A panel's sums wait here. If they waited in the output, each thread's prefetcher would keep
+  // taking its neighbour's cache lines.
   const Floats sums;
   const std::unique_ptr<Nonzeros[]> nonzeros;
 };
@@ -98,7 +97,7 @@ struct Block {
 
   // Calls done(columns) when all rows have them. With `sparse`, it skips the zeros of `left`.
   template <class Done>
-  void run(const std::optional<SparseScratch>& sparse, const Done& done) const {
+  void run(const SparseScratch* sparse, const Done& done) const {
     const auto end_panel = [&](Range panel) {
       if (!is_clamp(epilogue.activation)) apply(epilogue, out, out_stride, {0, rows}, panel);
       done(panel);

@@ -1,8 +1,11 @@
 // A convolution as a product: [pixels, taps x inputs] times [taps x inputs, outputs]. For a
 // pointwise one the left side is the map itself. Otherwise a few of its rows at a time are gathered
 // in cache.
+#include <optional>
+
 #include "conv/block.h"
 #include "conv/patches.h"
+#include "conv/sparse_images.h"
 
 namespace cdk {
 namespace {
@@ -84,15 +87,15 @@ void Convolution<Algorithm::direct>::run() const {
   const float* const input = static_cast<const float*>(x);
   float* const map = static_cast<float*>(out);
   const Grid grid(g.out.pixels(), outputs, depth);
-  const bool is_sparse = gains_by_skipping(g, x);
-  const int64_t size = block_pixels(is_sparse, depth);
+  const SparseImages images(g, input);
+  const int64_t size = block_pixels(images.any(), depth);
   std::vector<Moments> gathered(grid.jobs(), Moments(moments ? outputs : 0));
   for_each_job(grid.jobs(), [&](int64_t job) {
     const int64_t stride = is_pointwise(g) ? depth : padded(depth);
     const Floats patches(is_pointwise(g) ? 0 : 2 * size * stride);
     std::optional<SparseScratch> sparse;
-    if (is_sparse) sparse.emplace(2 * size, depth);
-    grid.for_each_block(job, size, [&](Range pixels, Range columns) {
+    if (images.any()) sparse.emplace(2 * size, depth);
+    const auto convolve = [&](Range pixels, Range columns, bool is_sparse) {
       if (!is_pointwise(g)) gather(g, input, pixels, {0, depth}, patches.data(), stride);
       Epilogue own = epilogue;
       if (own.residual)
@@ -106,9 +109,13 @@ void Convolution<Algorithm::direct>::run() const {
                         map + pixels.first * outputs,
                         outputs,
                         own};
-      block.run(sparse, [&](Range panel) {
+      block.run(is_sparse ? &*sparse : nullptr, [&](Range panel) {
         if (moments) gathered[job].add(map, pixels, panel);
       });
+    };
+    grid.for_each_block(job, size, [&](Range block, Range columns) {
+      images.for_each_run(block,
+                          [&](Range run, bool is_sparse) { convolve(run, columns, is_sparse); });
     });
   });
   if (moments) Moments::finish(gathered, moments);
@@ -143,7 +150,7 @@ void InputGradient<Algorithm::direct>::run() const {
                         {0, depth},
                         patches.data(),
                         stride};
-      block.run({}, [](Range) {});
+      block.run(nullptr, [](Range) {});
       scatter(g, patches.data(), stride, pixels, map);
     }
   });

@@ -110,7 +110,9 @@ void FilterGradient<Algorithm::direct>::run() const {
   const int64_t threads = threads_for(g.out.pixels() * depth * outputs);
   const int64_t parts =
       std::min(squares >= 4 * threads ? 1 : threads / std::gcd(threads, squares), g.out.pixels());
-  const bool is_sparse = gains_by_skipping(g, x);
+  const bool is_sparse =
+      g.skips_zeros && g.out.pixels() >= 16 &&
+      gains_by_skipping(static_cast<const float*>(x), g.in.pixels() * g.in.channels, outputs);
   // Vectors run along the outputs where terms are skipped, or would leave more of their lanes idle.
   const auto used = [](int64_t count) {
     return count / double(round_up(count, count > kTileColumns ? kTileColumns / 2 : kTileColumns));

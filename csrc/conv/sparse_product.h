@@ -4,12 +4,13 @@
 // at most. But a core loads two vectors in a cycle, as many as it multiplies, so the sums keep
 // nearly their full speed while that side stays in the first-level cache.
 //
-// Zero times infinity is NaN, and must stay so. The first rows therefore take every term, and
-// unless their sums are finite, all other rows do too.
+// The order of a row's terms, and so its last bits, depend on the other row of its pair.
+//
+// Zero times infinity is NaN, and must stay so. The first pair therefore also takes the terms that
+// neither row has. If its sums are not all finite, the product starts again, and skips nothing.
 #pragma once
 
 #include "common/product.h"
-#include "conv/params.h"
 
 namespace cdk {
 inline namespace CDK_ISA {
@@ -25,16 +26,15 @@ CDK_INLINE uint32_t nonzero_lanes(Vec v) {
   return at_most(absolute(v), Vec{}) ^ ((1 << kLanes) - 1);
 }
 
-// Whether a layer's products gain by skipping the zeros of its input, by a sample of them.
-inline bool gains_by_skipping(const Geometry& g, const void* x) {
+// Whether a product of this width gains by skipping the zeros of `left`, by a sample of them.
+inline bool gains_by_skipping(const float* left, int64_t count, int64_t width) {
   constexpr int64_t kSampled = 1024;
-  const int64_t count = g.in.pixels() * g.in.channels, width = g.out.channels;
-  if (!g.skips_zeros || width < 4 * kLanes || g.out.pixels() < 16 || count < kLanes) return false;
+  if (kIsa == Isa::portable || width < 4 * kLanes || count < kSampled) return false;
   int64_t nonzeros = 0;
   for (uint32_t i = 0; i < kSampled / kLanes; ++i) {
     // Steps of the golden ratio fall evenly on the channels, however many there are.
     const int64_t place = i * 0x9e3779b9u * 0x1p-32 * (count - kLanes);
-    nonzeros += std::popcount(nonzero_lanes(load(static_cast<const float*>(x) + place)));
+    nonzeros += std::popcount(nonzero_lanes(load(left + place)));
   }
   // Where the two products tie. A narrow one has fewer sums to set against a term's other work.
   const int64_t panel = width / ceil_div(width, kSparseColumns);
@@ -77,7 +77,7 @@ CDK_INLINE Vec plus_product(Vec sum, Vec a, const float* b) {
 #endif
 }
 
-// Finds one term's vectors in a product's right side.
+// Finds one term's vectors in a product's right side. A packed one must start with a whole strip.
 template <Form kForm>
 class RightSide {
  public:
@@ -86,7 +86,8 @@ class RightSide {
     hide(one_), hide(three_);
   }
 
-  // Calls f(sum, address, vector). Eight strips take two registers, in x86's forms of address.
+  // Calls f(sum, address, vector). x86's forms of address reach eight strips from two pointers and
+  // two strides.
   template <class F>
   CDK_INLINE void beside(auto& sums, int64_t term, const F& f) const {
     constexpr bool kIsPacked = kForm == Form::packed;
@@ -122,7 +123,8 @@ template <int kVectors, Form kForm, class Lanes, class Extras>
 CDK_LOOP void multiply_pairs(const Product& p, const Nonzeros* nonzeros, Lanes last_lanes,
                              Extras& extras) {
   constexpr bool kIsTurned = kForm == Form::turned;
-  Nonzeros taken_anyway = ~Nonzeros{} >> (kSparseTerms - p.depth);
+  const Nonzeros all = ~Nonzeros{} >> (kSparseTerms - p.depth);
+  Nonzeros taken_anyway = 0;
   for (int64_t row = 0; row < p.rows; row += 2) {
     forget_loads();
     // An odd last row is paired with itself.
@@ -151,7 +153,8 @@ CDK_LOOP void multiply_pairs(const Product& p, const Nonzeros* nonzeros, Lanes l
     forget_loads();
     extras.before(p,
                   lower);  // not beside the other, since a burst of requests would stall the sums
-    for (Nonzeros rest = (of_upper & of_lower) | only_upper | only_lower; rest;) {
+    const Nonzeros of_neither = row == 0 ? all & ~(of_upper | of_lower) : 0;
+    for (Nonzeros rest = (of_upper & of_lower) | only_upper | only_lower | of_neither; rest;) {
       const int64_t term = take(rest);
       const Vec first = broadcast(above[term * step]), second = broadcast(below[term * step]);
       right.beside(upper, term, [&](Vec& sum, const float* at, int v) {
@@ -162,10 +165,14 @@ CDK_LOOP void multiply_pairs(const Product& p, const Nonzeros* nonzeros, Lanes l
     }
 
     forget_loads();
-    if (row == 0) {
+    if (row == 0 && !taken_anyway) {
       Vec probe = {};
-      upper.for_each([&](Vec& sum, int, int) { probe += sum - sum; });
-      if (!nonzero_lanes(probe)) taken_anyway = 0;
+      const auto add_to_probe = [&](Vec& sum, int, int) { probe += sum - sum; };
+      upper.for_each(add_to_probe), lower.for_each(add_to_probe);
+      if (nonzero_lanes(probe)) {
+        taken_anyway = all, row -= 2;
+        continue;
+      }
     }
     upper.finish(p, extras);
     if (lower.first_row > row) lower.finish(p, extras);

@@ -100,7 +100,7 @@ int64_t tile_count(const Planes& p) {
 }
 
 // A band of the pixels that a block will write, and of their residual, to be requested during its
-// products. It takes the lines of the image whose first tile is in the block.
+// products. It takes each row of tiles that begins in the block.
 template <class T>
 class NextOutputs {
  public:
@@ -428,7 +428,8 @@ class FilterRow {
       products.for_each([&](Vec sum, int column, int place) {
         float* const to = sums.at(6 * row + first + column, tile + place / kStripVectors,
                                   place % kStripVectors * kLanes);
-        store(to, load(to) + sum * (kOver[row] * kOver[first + column]));
+        // Left to itself, GCC fuses this for some counts of tiles only, and equal images differ.
+        store(to, plus_product(load(to), sum, broadcast(kOver[row] * kOver[first + column])));
       });
     }
     next_ = next;

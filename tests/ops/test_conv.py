@@ -52,7 +52,7 @@ SHAPES = {
     "strided": (Window(DIRECT, 3, 2, 1), 4, 40, 24, 10, 7),
     "patches": (Window(DIRECT, 4, 4, 0), 2, 3, 40, 18, 13),
     "sparse, few rows": (Window(SPARSE, 1, 1, 0), 1, 70, 64, 17, 1),
-    "sparse, shallow": (Window(SPARSE, 1, 1, 0), 3, 5, 112, 13, 11),
+    "sparse, shallow": (Window(SPARSE, 1, 1, 0), 3, 9, 112, 13, 11),
     "sparse, ragged": (Window(SPARSE, 1, 1, 0), 3, 333, 277, 15, 11),
     "sparse, deep": (Window(SPARSE, 1, 1, 0), 1, 1152, 384, 5, 7),
     "sparse, strided": (Window(SPARSE, 3, 2, 1), 3, 24, 83, 17, 13),
@@ -230,7 +230,7 @@ def test_16_bit_maps_give_the_float32_result_rounded_once(
     assert_near(of_bias, wide[3], torch.finfo(dtype).eps)
 
 
-def test_an_images_result_depends_on_neither_its_batch_nor_the_threads():
+def test_an_images_result_by_winograd_depends_on_neither_its_batch_nor_the_threads():
     x, weight = maps(40, 128, 9, 8), maps(64, 128, 3, 3)
     x[1, 5, 4, 4] = torch.nan
     together = convolved(x, weight)
@@ -238,6 +238,34 @@ def test_an_images_result_depends_on_neither_its_batch_nor_the_threads():
         assert_identical(convolved(x[37:38], weight), together[37:38])
     assert together.isnan().flatten(1).any(1).nonzero().tolist() == [[1]]
     assert together[1, :, 3:6, 3:6].isnan().all()
+
+
+@pytest.mark.parametrize("build", BUILDS, ids=str)
+@pytest.mark.parametrize("window", [Window(SPARSE, 1, 1, 0), Window(SPARSE, 3, 2, 1)], ids=str)
+@pytest.mark.parametrize("size", [(8, 8), (9, 9), (21, 13)], ids=str)
+def test_an_image_whose_zeros_are_skipped_has_the_same_bits_in_any_batch(build, window, size):
+    densities = torch.tensor([0.4, 1, 0.5, 0.3, 0.6, 0.7, 0.75, 0.8, 1, 1, 0.4]).view(-1, 1, 1, 1)
+    x, weight = maps(11, 100, *size), torch.randn(200, 100, window.side, window.side)
+    x *= torch.rand_like(x) < densities
+    order = torch.randint(len(x), (30,))
+    with build.active():
+        alone = torch.cat([convolved(image, weight, window=window) for image in x.split(1)])
+        for count in (1, 2, 7):
+            with threads(count):
+                assert_identical(convolved(x[order], weight, window=window), alone[order])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("copies", [2, 3, 6, 8, 14])
+@torch.no_grad()
+def test_equal_images_give_equal_features(frozen, copies):
+    """Clustering knows the frames of a stuck camera by their bits."""
+    trunk = nn.Sequential(*list(torchvision.models.resnet50().children())[:-1]).eval()
+    with threads(2):
+        features = cdkernels.fuse(trunk, frozen=frozen)(
+            torch.randn(3, 128, 64).repeat(copies, 1, 1, 1)
+        )
+    assert len(features.unique(dim=0)) == 1
 
 
 def test_a_nan_stays_in_its_group():

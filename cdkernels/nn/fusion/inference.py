@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
+from cdkernels._backends import instruction_set_is_portable
 from cdkernels._internals import is_observed, parameter_of, version_of
 from cdkernels.ops import conv as convolution
 from cdkernels.ops._tensors import dense_float
@@ -56,8 +57,8 @@ class _Prepared:
 
     stamp: tuple[int, int]
     filters: dict[Any, Tensor] = field(default_factory=dict)  # by their form
-    # All that the last call's operands depend on, those operands, and the objects whose ids are among
-    # the former, so that no other gets one. It is one tuple, since another thread may replace it.
+    # The last call's description, its operands, and the objects whose ids describe it, which are kept
+    # so that no other gets such an id. They are one tuple, since another thread may replace them.
     last_call: tuple[Any, Operands | None, Any] = None, None, None
 
 
@@ -110,17 +111,21 @@ def operands_of(conv: nn.Conv2d, x: Tensor, norm: Fixed | None, is_frozen: bool)
         not is_frozen
         or torch.is_autocast_enabled("cpu")
         or is_observed()
+        or instruction_set_is_portable()
         or has_torch_function((x, weight))
     ):
         return _read(conv, x, norm, is_frozen)
-    # On one image, reading a layer takes a share of its time. So a frozen one repeats its last call.
+    # On one image, the time of `_read` shows. So a frozen layer remembers its last call's operands.
     geometry = conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
-    sources: tuple[Any, ...] = (parameter_of(conv, "bias"),)
+    vectors, eps = [parameter_of(conv, "bias")], None
     if norm is not None:
-        sources += norm.mean, norm.variance, norm.weight, norm.bias, norm.eps
-    call, known = (x.shape, x.dtype, geometry, *map(id, sources)), _prepared_for(conv, weight)
+        vectors += norm.mean, norm.variance, norm.weight, norm.bias
+        eps = norm.eps
+    call, known = (x.shape, x.dtype, geometry, eps, *map(id, vectors)), _prepared_for(conv, weight)
     last_call, operands, _ = known.last_call
     if last_call != call:
         operands = _read(conv, x, norm, is_frozen)
-        known.last_call = call, operands, sources
+        # A copy in float32 would miss a later change, as when a norm's statistics are estimated anew.
+        if all(vector is None or dense_float(vector) is vector for vector in vectors):
+            known.last_call = call, operands, vectors
     return operands

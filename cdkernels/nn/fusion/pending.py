@@ -74,7 +74,10 @@ def _active_layouts() -> Layouts | None:
 
 @dataclass(slots=True, eq=False)
 class Pending:
-    """Stands for combine(norm(conv(x)), residual), of which any step may be missing."""
+    """Stands for combine(norm(conv(x)), residual), of which any step may be missing.
+
+    It is in `state.waiting` until it is finished.
+    """
 
     x: Any
     backend: str
@@ -141,9 +144,8 @@ class Pending:
     ) -> Tensor:
         x, norm, window = self.x, self.norm, None
         if may_be_channels_last and not (isinstance(norm, Training) or torch.is_grad_enabled()):
-            workspace = state.workspace or Workspace(
-                None
-            )  # a checkpoint runs again outside the pass
+            # A checkpoint runs its code again outside the pass.
+            workspace = state.workspace or Workspace(None)
             operands = operands_of(conv, x, norm, workspace.is_frozen)
             if operands is not None and self._is_addend(operands.shape, x):
                 out = workspace.new_map(operands.shape, x)

@@ -1,6 +1,6 @@
 """Convolutions on the CPU, whose epilogue applies a norm or gathers its statistics.
 
-csrc/conv/params.h has the three algorithms. The GPU back ends call torch's convolution.
+csrc/conv/params.h has the algorithms. The GPU back ends call torch's convolution.
 """
 
 import functools
@@ -91,9 +91,9 @@ def window_of_layer(
 
 
 def product_algorithm() -> int:
-    """Skipping zeros needs 32 KiB of filters to stay in the first-level cache, or 12 without AVX-512.
+    """SPARSE on an AMD processor whose first-level cache has room for it. No other was measured.
 
-    It has been measured on an AMD processor alone.
+    That kernel keeps 32 KiB of filters there with AVX-512, and 12 KiB with AVX2.
     """
     facts = torch.cpu.get_capabilities()
     has_room = not facts.get("avx512_f") or facts.get("l1d_cache_size", 0) >= 48 << 10

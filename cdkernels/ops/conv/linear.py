@@ -13,15 +13,15 @@ from cdkernels.ops._activations import NONE
 from cdkernels.ops._fused import apply
 from cdkernels.ops._recipes import is_strided
 from cdkernels.ops.conv import (
+    DIRECT,
     STRIP,
     Window,
     conv_filter_gradient,
     conv_input_gradient,
     convolve_into,
-    product_algorithm,
 )
 
-POINTWISE = Window(product_algorithm(), 1, 1, 0)
+POINTWISE = Window(DIRECT, 1, 1, 0)
 FEWEST_ROWS = 128  # with fewer, packing the weight in each call can take what the product saves
 LEAST_WORK = 8_000_000  # multiplications, below which our call's own time shows
 MOST_WEIGHTS = 1 << 24  # a packed copy of more would cost too much memory

@@ -85,6 +85,31 @@ def test_a_frozen_layer_repeats_its_last_call_only_if_nothing_changed(change):
         assert [model(X).dtype for model in pair] == [torch.bfloat16] * 2
 
 
+@torch.no_grad()
+def test_a_frozen_16_bit_model_sees_its_norm_change():
+    layers = torch.nn.Conv2d(64, 64, 3, padding=1), torch.nn.BatchNorm2d(64)
+    pair = twins(torch.nn.Sequential(*layers).eval().bfloat16(), frozen=True)
+    x = torch.randn(2, 64, 8, 8).bfloat16()
+    for _ in range(2):
+        assert_near(*(model(x) for model in pair), 2 * torch.finfo(torch.bfloat16).eps)
+        for model in pair:
+            model[1].running_mean.data.sub_(2)
+
+
+@needs_convolution_kernels
+@torch.no_grad()
+def test_a_frozen_layer_follows_the_instruction_set():
+    frozen, plain = twins(
+        torch.nn.Sequential(torch.nn.Conv2d(256, 80, 1), torch.nn.BatchNorm2d(80)).eval(),
+        frozen=True,
+    )
+    x = torch.randn(1, 256, 4, 4).sub(0.3).relu()
+    first = frozen(x)
+    with cdkernels.instruction_set("portable"):
+        assert_near(frozen(x), plain(x))
+    assert_identical(frozen(x), first)
+
+
 @pytest.mark.parametrize("keep", [lambda x: x, lambda x: x[1], torch.Tensor.numpy])
 def test_a_later_call_overwrites_nothing_that_the_user_holds(keep):
     model, held = (
