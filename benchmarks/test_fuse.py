@@ -65,7 +65,7 @@ def test_fused_step(compare, device, name):
     ours, eagers = (activation_bytes(model, images) for model in (saving, plain))
     note = f"save_memory holds {ours[0] / eagers[0]:.3f}, with a peak of {ours[1] / eagers[1]:.3f}"
     compare(
-        steps, device, rounds=3, warm_up=WARM_UP, note=note, lead_in=True, measures_memory=False
+        steps, device, rounds=5, warm_up=WARM_UP, note=note, lead_in=True, measures_memory=False
     )
 
 

@@ -29,7 +29,7 @@ def session_of(contents):
 def in_turns(contenders, calls):
     """Each runtime's idle threads spin for a while, and would slow the other's turn."""
     samples = {name: [] for name in contenders}
-    for _ in range(5):
+    for _ in range(9):
         for name, contender in contenders.items():
             time.sleep(0.1)
             contender()
