@@ -151,8 +151,8 @@ CDK_LOOP void multiply_pairs(const Product& p, const Nonzeros* nonzeros, Lanes l
     for (int n = std::min(std::popcount(only_upper), std::popcount(only_lower)); n > 0; --n)
       add_alone(upper, above, take(only_upper)), add_alone(lower, below, take(only_lower));
     forget_loads();
-    extras.before(p,
-                  lower);  // not beside the other, since a burst of requests would stall the sums
+    // This row's requests come only now, since a longer burst would stall the sums.
+    extras.before(p, lower);
     const Nonzeros of_neither = row == 0 ? all & ~(of_upper | of_lower) : 0;
     for (Nonzeros rest = (of_upper & of_lower) | only_upper | only_lower | of_neither; rest;) {
       const int64_t term = take(rest);
