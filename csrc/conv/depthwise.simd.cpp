@@ -135,7 +135,7 @@ void convolve(const Convolution<Algorithm::depthwise>& p, int64_t spread) {
   const Geometry& g = p.geometry;
   const int64_t jobs = jobs_for(g), channels = g.out.channels, width = g.out.width;
   float* const map = static_cast<float*>(p.out);
-  std::vector<Moments> gathered(p.moments ? jobs : 0, Moments(channels));
+  std::vector<Moments> gathered(jobs, Moments(p.moments ? channels : 0));
   for_each_job(jobs, [&](int64_t job) {
     Lines input(g, static_cast<const float*>(p.x), spread);
     const Range own = share(job, jobs, g.out.rows * g.out.height);

@@ -107,6 +107,7 @@ def _read(conv: nn.Conv2d, x: Tensor, norm: Fixed | None, is_frozen: bool) -> Op
 def operands_of(conv: nn.Conv2d, x: Tensor, norm: Fixed | None, is_frozen: bool) -> Operands | None:
     """None where the kernel cannot compute norm(conv(x))."""
     weight = parameter_of(conv, "weight")
+    # `window_for` asks about these too, so what it says under any of them is not remembered.
     if (
         not is_frozen
         or torch.is_autocast_enabled("cpu")

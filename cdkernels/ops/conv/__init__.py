@@ -90,6 +90,10 @@ def window_of_layer(
     return window_for(x, weight, bias, conv.stride, conv.padding, conv.groups)
 
 
+def is_amd() -> bool:
+    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
 def product_algorithm() -> int:
     """SPARSE on an AMD processor whose first-level cache has room for it. No other was measured.
 
@@ -97,7 +101,7 @@ def product_algorithm() -> int:
     """
     facts = torch.cpu.get_capabilities()
     has_room = not facts.get("avx512_f") or facts.get("l1d_cache_size", 0) >= 48 << 10
-    return SPARSE if "AMD" in facts.get("cpu_name", "") and has_room else DIRECT
+    return SPARSE if is_amd() and has_room else DIRECT
 
 
 def _tiles(height: int, width: int) -> int:

@@ -12,6 +12,7 @@ from cdkernels._internals import is_batched, is_eager, take_saved_tensors
 from cdkernels.ops._activations import NONE
 from cdkernels.ops._fused import apply
 from cdkernels.ops._recipes import is_strided
+from cdkernels.ops._tensors import dense
 from cdkernels.ops.conv import (
     DIRECT,
     STRIP,
@@ -19,6 +20,7 @@ from cdkernels.ops.conv import (
     conv_filter_gradient,
     conv_input_gradient,
     convolve_into,
+    is_amd,
 )
 
 POINTWISE = Window(DIRECT, 1, 1, 0)
@@ -30,7 +32,7 @@ MOST_WEIGHTS = 1 << 24  # a packed copy of more would cost too much memory
 @functools.cache
 def suits_processor() -> bool:
     """torch's matrix product is Intel's, which leaves much of an AMD processor unused."""
-    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return is_amd()
 
 
 def as_map(rows: Tensor) -> Tensor:
@@ -72,8 +74,9 @@ def gains(x: Any, weight: Any, bias: Any, is_packed: bool) -> bool:
 def product(x: Tensor, filters: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
     """Without gradients. `filters` is the weight as a map, or packed."""
     out = x.new_empty((*x.shape[:-1], outputs))
-    bias = None if bias is None else bias.contiguous()
-    convolve_into(as_map(out), as_map(x), POINTWISE, filters, bias, (), 0.0, None, NONE, None)
+    convolve_into(
+        as_map(out), as_map(x), POINTWISE, filters, dense(bias), (), 0.0, None, NONE, None
+    )
     return out
 
 
