@@ -21,6 +21,11 @@ Planes planes_of(const Tensor& t, const char* name) {
   return {t.size(0), t.size(2), t.size(3), t.size(1)};
 }
 
+void* data_of(const Tensor& map, const char* name, const Planes& p, Dtype dtype) {
+  STD_TORCH_CHECK(size_of(map, name, 4, 2) == p.height, name, ": expected a height of ", p.height);
+  return map_data(map, name, {p.rows, p.channels, p.height * p.width, true, dtype});
+}
+
 // Uninitialised floats for one call, aligned to a cache line.
 class Scratch {
  public:
@@ -99,8 +104,7 @@ struct Layer {
   }
 
   void* map(const Tensor& t, const char* name, const Planes& p) const {
-    STD_TORCH_CHECK(size_of(t, name, 4, 2) == p.height, name, ": expected a height of ", p.height);
-    return map_data(t, name, {p.rows, p.channels, p.height * p.width, true, g.dtype});
+    return data_of(t, name, p, g.dtype);
   }
 
   void* output(const Tensor& t, const Planes& p) const {
@@ -220,6 +224,24 @@ void conv_filter_gradient(Tensor x, Tensor upstream, Window window, Tensor out) 
     Filters{sums, wanted.count, wanted.columns, wanted.rows}.transpose_to(wanted.data);
 }
 
+void max_pool(Tensor x, int64_t side, int64_t stride, int64_t padding, Tensor out) {
+  STD_TORCH_CHECK(0 <= padding && padding < side && side < 256 && 0 < stride && stride < 256,
+                  "expected a side, a stride and a smaller padding, got ", side, ", ", stride,
+                  " and ", padding);
+  const Geometry g{planes_of(x, "x"), planes_of(out, "out"), side, stride, padding, Dtype::float32};
+  const auto starts_within = [&](int64_t from, int64_t to) {
+    return (to - 1) * stride - padding < from;
+  };
+  STD_TORCH_CHECK(g.in.rows == g.out.rows && g.in.channels == g.out.channels &&
+                      starts_within(g.in.height, g.out.height) &&
+                      starts_within(g.in.width, g.out.width),
+                  "expected the shapes of a pool's two sides, got ", describe(x.sizes()), " and ",
+                  describe(out.sizes()));
+  float* const map = static_cast<float*>(data_of(out, "out", g.out, g.dtype));
+  prefer_huge_pages(map, out.numel() * sizeof(float));
+  dispatch(MaxPool{g, static_cast<const float*>(data_of(x, "x", g.in, g.dtype)), map});
+}
+
 // x is in the other memory format. It may have gaps between its images, and between its channels
 // (if contiguous) or pixels (if channels-last).
 void transpose_map(Tensor x, bool to_channels_last, Tensor out) {
@@ -246,6 +268,7 @@ CDK_SCHEMAS(m) {
       "()");
   m.def("conv_input_gradient(Tensor upstream, Tensor weight, int[] window, Tensor(a!) out) -> ()");
   m.def("conv_filter_gradient(Tensor x, Tensor upstream, int[] window, Tensor(a!) out) -> ()");
+  m.def("max_pool(Tensor x, int side, int stride, int padding, Tensor(a!) out) -> ()");
   m.def("transpose_map(Tensor x, bool to_channels_last, Tensor(a!) out) -> ()");
 }
 
@@ -254,6 +277,7 @@ CDK_KERNELS(m) {
   m.impl("conv_forward", TORCH_BOX(&conv_forward));
   m.impl("conv_input_gradient", TORCH_BOX(&conv_input_gradient));
   m.impl("conv_filter_gradient", TORCH_BOX(&conv_filter_gradient));
+  m.impl("max_pool", TORCH_BOX(&max_pool));
   m.impl("transpose_map", TORCH_BOX(&transpose_map));
 }
 

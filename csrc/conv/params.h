@@ -70,6 +70,16 @@ struct FilterGradient {
   void run() const;
 };
 
+// The padding takes no part. A last window may reach beyond it.
+struct MaxPool {
+  Geometry geometry;
+  const float* x;
+  float* out;
+
+  template <Isa>
+  void run() const;
+};
+
 // Cuts the right side of a product, [depth, columns], into strips: [strips, depth, kStrip], padded
 // with zeros. Forward's columns are the outputs, and the input gradient's are the taps and inputs.
 constexpr int64_t kStrip = 16;

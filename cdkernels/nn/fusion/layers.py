@@ -20,7 +20,7 @@ NORMS = "norm", "synced norm", "frozen norm", "timm norm", "frozen timm norm", "
 _KINDS = {
     "torch.nn.modules.conv": {"Conv2d": "convolution"},
     "torch.nn.modules.container": {"Sequential": "sequence"},
-    "torch.nn.modules.pooling": {"AvgPool2d": "pool", "MaxPool2d": "pool"},
+    "torch.nn.modules.pooling": {"AvgPool2d": "pool", "MaxPool2d": "max pool"},
     "torch.nn.modules.linear": {"Identity": "identity", "Linear": "linear"},
     "torch.nn.modules.dropout": {"Dropout": "dropout", "Dropout2d": "dropout"},
     "torch.nn.modules.batchnorm": {"_BatchNorm": "norm", "SyncBatchNorm": "synced norm"},

@@ -27,6 +27,7 @@ from cdkernels.nn.fusion import layers, products
 from cdkernels.nn.fusion.inference import Fixed
 from cdkernels.nn.fusion.layouts import backend_and_rank
 from cdkernels.nn.fusion.pending import Pending, Training, note, state
+from cdkernels.nn.fusion.pools import max_pooled
 from cdkernels.nn.fusion.rewrite import PREFIX, Rewriter
 from cdkernels.nn.fusion.source import Refusal, changed_copy
 from cdkernels.ops._activations import RELU
@@ -173,6 +174,12 @@ def _call_activation(layer: Any, kind: str, x: Any) -> Any:
     return _activated(x, layers.activation_of_layer(layer, kind))
 
 
+def _call_pool(layer: Any, kind: str, x: Any) -> Any:
+    """Leaves other values pending."""
+    out = max_pooled(layer, force(x)) if kind == "max pool" else None
+    return layer.forward(force(x)) if out is None else out
+
+
 def _call_dropout(layer: Any, kind: str, x: Any) -> Any:
     return None if layer.training and layer.p else x
 
@@ -198,7 +205,7 @@ _RULES: dict[str, Callable[[Any, str, Any], Any]] = {
     "linear": _call_linear,
     "identity": lambda layer, kind, x: x,
     "dropout": _call_dropout,
-    "pool": lambda layer, kind, x: layer.forward(force(x)),  # leaves other values pending
+    **dict.fromkeys(("pool", "max pool"), _call_pool),
     "fused": _call_fused,
     "sequence": lambda layer, kind, x: _or_nothing(_sequence_forward(layer, x)),
     **dict.fromkeys(layers.NORMS, call_norm),

@@ -63,7 +63,12 @@ def note(owner: Any, outcome: str) -> None:
     outcomes[key] = outcome
 
 
-def _active_layouts() -> Layouts | None:
+def current_workspace() -> Workspace:
+    """A checkpoint runs its code again outside the pass."""
+    return state.workspace or Workspace(None)
+
+
+def active_layouts() -> Layouts | None:
     if (layouts := state.layouts) is None or not layouts.may_mark():
         return None
     if layouts.hook is outer_pack_hook():
@@ -101,7 +106,7 @@ class Pending:
             layouts, recipes = state.layouts, state.recipes
             if layouts is not None or recipes is not None:
                 with SetAside(layouts, recipes):
-                    self.value = self._run(activation, slopes, _active_layouts())
+                    self.value = self._run(activation, slopes, active_layouts())
             else:
                 self.value = self._run(activation, slopes, None)
             self.x = self.residual = None
@@ -144,8 +149,7 @@ class Pending:
     ) -> Tensor:
         x, norm, window = self.x, self.norm, None
         if may_be_channels_last and not (isinstance(norm, Training) or torch.is_grad_enabled()):
-            # A checkpoint runs its code again outside the pass.
-            workspace = state.workspace or Workspace(None)
+            workspace = current_workspace()
             operands = operands_of(conv, x, norm, workspace.is_frozen)
             if operands is not None and self._is_addend(operands.shape, x):
                 out = workspace.new_map(operands.shape, x)
