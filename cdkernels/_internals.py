@@ -60,7 +60,8 @@ def is_eager() -> bool:
 def recogniser_of(*tensors: Tensor) -> Callable[..., bool]:
     """Tells whether as many others are distinct, and like these in all but their values and addresses.
 
-    It is the compiler's own guard, which takes a quarter of the time that Python needs to ask.
+    It is the compiler's own guard, which takes a quarter of the time that Python needs to ask. It also
+    says no where autocast, a dispatch mode or a tracer has been turned on or off since.
     """
     guards: Any = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

@@ -55,6 +55,11 @@ def test_a_guard_tells_tensors_apart_by_all_but_their_values():
     others += [x.clone().requires_grad_(), nn.Parameter(x, requires_grad=False), None]
     assert [other for other in others if recognises(other, vector)] == []
     assert not _internals.recogniser_of(x, x.clone())(x, x)
+    for context in (torch.autocast("cpu"), FlopCounterMode(display=False)):
+        with context:
+            assert not recognises(x, vector)
+    traced = torch.jit.trace(lambda x: x + int(recognises(x, vector)), x, check_trace=False)
+    assert traced(x).equal(x)
 
 
 def test_backward_can_be_called_without_its_wrapper():

@@ -44,11 +44,17 @@ CDK_LOOP inline void apply(const Epilogue& e, float* map, int64_t stride, Range 
       const Vec scale = e.scale ? load(e.scale + c, lanes) : broadcast(1);
       const Vec shift = e.shift ? load(e.shift + c, lanes) : Vec{};
       const Vec slope = e.slopes ? load(e.slopes + c, lanes) : Vec{};
-      for (int64_t at = pixels.first * stride + c; at < pixels.last() * stride; at += stride) {
-        Vec y = load(map + at, lanes) * scale + shift;
-        if (residual) y += load(residual + at, lanes);
-        store(map + at, activate(y, slope), lanes);
-      }
+      // A load waits long for a partial store to its cache line, so a few pixels load first.
+      for_each_block<4>(pixels.count, [&](int64_t pixel, auto block) {
+        const int64_t first = (pixels.first + pixel) * stride + c;
+        Vec y[block];
+        for (int r = 0; r < block; ++r) {
+          y[r] = load(map + first + r * stride, lanes) * scale + shift;
+          if (residual) y[r] += load(residual + first + r * stride, lanes);
+        }
+        for (int r = 0; r < block; ++r)
+          store(map + first + r * stride, activate(y[r], slope), lanes);
+      });
     });
   };
   if (is_clamp(e.activation))

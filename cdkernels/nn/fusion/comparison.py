@@ -57,7 +57,7 @@ def _results(model: nn.Module, example: Any, trains: bool) -> dict[str, dict[str
         for mode in ("eval", "training") * trains:
             model.train(mode == "training").zero_grad()
             with torch.enable_grad():
-                tracked = list(tensors_in(model(*_inputs(example))))
+                tracked = tensors_in(model(*_inputs(example)))
             results[f"in {mode} mode, output"] = {str(k): x.detach() for k, x in enumerate(tracked)}
             if tracked := [output for output in tracked if output.requires_grad]:
                 torch.autograd.backward(tracked, [torch.randn(x.shape).to(x) for x in tracked])

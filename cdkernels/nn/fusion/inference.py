@@ -3,17 +3,17 @@
 The weights are read anew in each call, unless the model is frozen. Then they are packed once.
 """
 
+import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import has_torch_function
 
 from cdkernels._backends import instruction_set_is_portable
-from cdkernels._internals import is_observed, parameter_of, version_of
+from cdkernels._internals import has_function_modes, parameter_of, recogniser_of, version_of
 from cdkernels.ops import conv as convolution
 from cdkernels.ops._tensors import dense_float
 
@@ -47,19 +47,27 @@ class Operands(NamedTuple):
     window: convolution.Window
     filters: Tensor
     bias: Tensor | None
-    norm: Sequence[Tensor] = ()
-    eps: float = 0.0
+    norm: Sequence[Tensor]
+
+
+@dataclass(slots=True)
+class _Plan:
+    """Serves every call that has these settings, and tensors of the kinds that it `recognises`."""
+
+    settings: tuple[Any, ...]
+    recognises: Callable[..., bool]
+    shape: tuple[int, ...]
+    window: convolution.Window
+    filters: Tensor | None  # a frozen layer's
 
 
 @dataclass(slots=True)
 class _Prepared:
-    """What a frozen layer has made of its weight, while that had this address and version."""
+    """What a layer has made of its weight, while that had this address and version."""
 
     stamp: tuple[int, int]
-    filters: dict[Any, Tensor] = field(default_factory=dict)  # by their form
-    # The last call's description, its operands, and the objects whose ids describe it, which are kept
-    # so that no other gets such an id. They are one tuple, since another thread may replace them.
-    last_call: tuple[Any, Operands | None, Any] = None, None, None
+    filters: dict[Any, Tensor] = field(default_factory=dict)  # a frozen layer's, by their form
+    plan: _Plan | None = None  # of the last call
 
 
 _prepared: Any = weakref.WeakKeyDictionary()  # by their layer
@@ -69,8 +77,12 @@ def forget_weights(layer: nn.Module) -> None:
     _prepared.pop(layer, None)
 
 
+def _stamp(weight: Tensor) -> tuple[int, int]:
+    return weight.data_ptr(), version_of(weight)
+
+
 def _prepared_for(layer: nn.Module, weight: Tensor) -> _Prepared:
-    stamp = weight.data_ptr(), version_of(weight)
+    stamp = _stamp(weight)
     if (known := _prepared.get(layer)) is None or known.stamp != stamp:
         known = _prepared[layer] = _Prepared(stamp)
     return known
@@ -86,47 +98,50 @@ def frozen_filters(
     return filters
 
 
-def _read(conv: nn.Conv2d, x: Tensor, norm: Fixed | None, is_frozen: bool) -> Operands | None:
+def _read(conv: nn.Conv2d, x: Tensor, norm: Sequence[Tensor], is_frozen: bool) -> Operands | None:
     weight, bias = parameter_of(conv, "weight"), parameter_of(conv, "bias")
-    if (window := convolution.window_of_layer(conv, x, weight, bias)) is None:
+    window = convolution.window_of_layer(conv, x, weight, bias)
+    if window is None or (norm and norm[0].shape != weight.shape[:1]):
         return None
-    shape = convolution.output_shape(x, window, outputs := weight.shape[0])
     if is_frozen:
         filters = frozen_filters(conv, weight, x, window)
     else:
         filters = convolution.as_filters(weight, x.dtype)
+    shape = convolution.output_shape(x, window, weight.shape[0])
     bias = None if bias is None else dense_float(bias)
-    if norm is None:
-        return Operands(shape, window, filters, bias)
-    if norm.mean.shape != (outputs,):
-        return None
-    vectors = list(map(dense_float, (norm.mean, norm.variance, *norm.affine())))
-    return Operands(shape, window, filters, bias, vectors, norm.eps)
+    return Operands(shape, window, filters, bias, list(map(dense_float, norm)))
 
 
 def operands_of(conv: nn.Conv2d, x: Tensor, norm: Fixed | None, is_frozen: bool) -> Operands | None:
-    """None where the kernel cannot compute norm(conv(x))."""
-    weight = parameter_of(conv, "weight")
-    # `window_for` asks about these too, so what it says under any of them is not remembered.
-    if (
-        not is_frozen
-        or torch.is_autocast_enabled("cpu")
-        or is_observed()
-        or instruction_set_is_portable()
-        or has_torch_function((x, weight))
-    ):
-        return _read(conv, x, norm, is_frozen)
-    # On one image, the time of `_read` shows. So a frozen layer remembers its last call's operands.
+    """None where the kernel cannot compute norm(conv(x)).
+
+    On a light model the time of `_read` shows, so a call that is like the last one repeats its plan.
+    """
+    weight, bias = parameter_of(conv, "weight"), parameter_of(conv, "bias")
+    vectors = () if norm is None else (norm.mean, norm.variance, *norm.affine())
+    tensors = (x, weight, *vectors) if bias is None else (x, weight, bias, *vectors)
     geometry = conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
-    vectors, eps = [parameter_of(conv, "bias")], None
-    if norm is not None:
-        vectors += norm.mean, norm.variance, norm.weight, norm.bias
-        eps = norm.eps
-    call, known = (x.shape, x.dtype, geometry, eps, *map(id, vectors)), _prepared_for(conv, weight)
-    last_call, operands, _ = known.last_call
-    if last_call != call:
-        operands = _read(conv, x, norm, is_frozen)
-        # A copy in float32 would miss a later change, as when a norm's statistics are estimated anew.
-        if all(vector is None or dense_float(vector) is vector for vector in vectors):
-            known.last_call = call, operands, vectors
+    settings = (
+        geometry,
+        len(tensors),
+        is_frozen,
+        has_function_modes(),
+        instruction_set_is_portable(),
+    )
+    known = _prepared.get(conv)
+    plan = None if known is None else known.plan
+    if plan is not None and plan.settings == settings and plan.recognises(*tensors):
+        if plan.filters is None:
+            return Operands(plan.shape, plan.window, weight, bias, vectors)
+        if known.stamp == _stamp(weight):
+            return Operands(plan.shape, plan.window, plan.filters, bias, vectors)
+    if (operands := _read(conv, x, vectors, is_frozen)) is None:
+        return None
+    shape, window, filters, *_ = operands
+    # A plan hands on its tensors as they are. Nor would it notice another dtype for autocast.
+    are_uncopied = all(map(operator.is_, (operands.bias, *operands.norm), (bias, *vectors)))
+    if are_uncopied and (is_frozen or filters is weight) and not torch.is_autocast_enabled("cpu"):
+        kept = None if filters is weight else filters
+        plan = _Plan(settings, recogniser_of(*tensors), shape, window, kept)
+        _prepared_for(conv, weight).plan = plan
     return operands

@@ -14,6 +14,7 @@ blocks run without it.
 
 import contextlib
 import dataclasses
+import operator
 import weakref
 from collections.abc import Iterable, Iterator
 from itertools import compress
@@ -48,7 +49,7 @@ from cdkernels.ops._relayout import copy_in
 from cdkernels.ops.conv import as_tuple, convolve, window_for
 from cdkernels.ops.conv.narrow import is_narrow_pointwise
 
-_SCALARS = {int, float, bool, slice, type(None)}
+_SCALARS, _CONTAINERS = {int, float, bool, slice, type(None)}, (list, tuple, dict)
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -78,16 +79,18 @@ def backend_and_rank(x: Any) -> tuple[str, int]:
     return "reference", 0
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
-    elif type(value) not in _SCALARS and dataclasses.is_dataclass(value):
-        yield from tensors_in(
-            [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        )
+def tensors_in(*values: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    for value in values:
+        if type(value) in _SCALARS:
+            continue
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, _CONTAINERS):
+            found += tensors_in(*(value.values() if isinstance(value, dict) else value))
+        elif dataclasses.is_dataclass(value):
+            found += tensors_in(*(getattr(value, f.name, None) for f in dataclasses.fields(value)))
+    return found
 
 
 class Layouts(TorchFunctionMode):
@@ -128,7 +131,7 @@ class Layouts(TorchFunctionMode):
         return is_strided(x) and getattr(x.untyped_storage(), "cdkernels_mark", None) is self._mark
 
     def is_seen_channels_last(self, x: Tensor) -> bool:
-        return is_channels_last(x) and not self.is_marked(x)
+        return not self.is_marked(x) and is_channels_last(x)
 
     def mark(self, x: Tensor) -> None:
         vars(storage := x.untyped_storage())["cdkernels_mark"] = self._mark
@@ -172,7 +175,7 @@ class Layouts(TorchFunctionMode):
     def restore_all(self, *others: Any) -> None:
         """Autograd holds aliases, so the tensors that are alive are those that a user may see."""
         with SetAside(self, None):
-            for tensor in tensors_in([[alive() for alive in self._tensors], others]):
+            for tensor in tensors_in(*map(operator.call, self._tensors), *others):
                 self._restore(tensor)
         self._tensors.clear()
 
@@ -217,13 +220,13 @@ class Layouts(TorchFunctionMode):
             return function(*args, **kwargs)
         if function is torch.conv2d and (out := self._convolved(*args, **kwargs)) is not None:
             return out
-        tensors = list(tensors_in(args[0] if function in AS_ANOTHER else (*args, *kwargs.values())))
-        marked = [self.is_marked(tensor) for tensor in tensors]
+        tensors = tensors_in(*args[:1] if function in AS_ANOTHER else (*args, *kwargs.values()))
+        marked = list(map(self.is_marked, tensors))
         if not any(marked):
             return function(*args, **kwargs)
         cuts = marked == [True] and is_slicing(function, args) and self._may_pass_marks(tensors)
         if cuts and (slices := slices_for(tensors[0])) is not None:
-            views = list(tensors_in(results := function(*args, **kwargs)))
+            views = tensors_in(results := function(*args, **kwargs))
             slices.add(views)
             self._tensors += map(weakref.ref, views)
             return results

@@ -288,6 +288,8 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         if function is checkpoint:
             layouts.restore_all()  # it will run again without the marks
         layouts.pause_if_idle()
+    if kind is BuiltinFunctionType and function is not torch.conv2d:  # such as a tensor's method
+        return function(x, *args, **kwargs)
     if (layouts is not None or state.recipes is not None) and is_compiled(function):
         return _call_unmarked(function, state.recipes, x, *args, **kwargs)  # no mode can follow it
     if layouts is not None and uses_torch_func(function):

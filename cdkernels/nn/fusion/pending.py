@@ -153,7 +153,8 @@ class Pending:
             operands = operands_of(conv, x, norm, workspace.is_frozen)
             if operands is not None and self._is_addend(operands.shape, x):
                 out = workspace.new_map(operands.shape, x)
-                epilogue = self.residual, activation, _per_channel(slopes, out)
+                eps = 0.0 if norm is None else norm.eps
+                epilogue = eps, self.residual, activation, _per_channel(slopes, out)
                 convolution.convolve_into(out, x, *operands[1:], *epilogue)
                 self._note(self.residual is not None, activation)
                 return out

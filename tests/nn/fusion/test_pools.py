@@ -64,6 +64,7 @@ def test_every_square_window_has_the_bits_of_torch(build, shape, poisoned_output
     "options",
     [
         {"kernel_size": (2, 3)},
+        {"kernel_size": torch.tensor(2)},
         {"kernel_size": 2, "stride": (1, 2)},
         {"kernel_size": 2, "stride": ()},
         {"kernel_size": 3, "padding": (1, 0)},
