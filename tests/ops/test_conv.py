@@ -268,6 +268,20 @@ def test_equal_images_give_equal_features(frozen, copies):
     assert len(features.unique(dim=0)) == 1
 
 
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2", sweep("resnet50")])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_whole_model_errs_at_most_twice_as_much_as_eager_and_keeps_a_nan(name, training):
+    plain, x = torchvision.models.get_model(name).train(training), torch.randn(4, 3, 128, 64)
+    for layer in plain.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0
+    fused = cdkernels.fuse(copy.deepcopy(plain), frozen=not training)
+    exact = copy.deepcopy(plain).double()(x.double())
+    assert (fused(x) - exact).norm() <= 2 * (plain(x) - exact).norm()
+    x[1, 2, 77, 30] = torch.nan
+    assert fused(x).square().mean().isnan()
+
+
 def test_a_nan_stays_in_its_group():
     x, weight = maps(2, 57, 6, 5), maps(57, 19, 3, 3)
     x[0, 19] = weight[38] = torch.nan

@@ -129,7 +129,7 @@ def _best_window(
     elif groups > 1:
         is_wide = narrower >= 16  # oneDNN is slow on groups
     else:
-        is_wide = narrower > 16  # at 16, the direct kernel is nearly as fast, and more exact
+        is_wide = inputs >= 8
     if form == (3, 1, 1) and is_wide and height * width >= 8 * _tiles(height, width):
         return Window(WINOGRAD, *form)
     if is_float32 and groups == 1:
