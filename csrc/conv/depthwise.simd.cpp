@@ -1,5 +1,5 @@
-// Each channel has a filter of its own, so a vector runs across the channels of one pixel. A thread
-// keeps the last few lines of the input in cache, padded with zeros, and its loops test no border.
+// Each channel has a filter of its own, so a vector runs across the channels of one pixel. The
+// loops read the map where it is, and skip the places that are padding.
 #include "conv/epilogue.h"
 
 namespace cdk {
@@ -7,46 +7,61 @@ namespace {
 
 constexpr int kPixels = 4;  // that share a load of the filter
 
-// An input's lines, as a convolution meets them. With a `spread` above 1, that many places lie
-// between neighbouring pixels, which turns a strided convolution's adjoint into a plain one.
-class Lines {
+// The places of an input line that lie under kPixels outputs.
+struct Run {
+  int64_t offset;    // of the first pixel among them
+  uint32_t present;  // bit k is set if place k has a pixel
+};
+
+// An input, as a convolution meets it. With a `spread` of 2, an empty place lies between
+// neighbouring pixels, which turns a strided convolution's adjoint into a plain one.
+class Input {
  public:
-  Lines(const Geometry& g, const float* map, int64_t spread)
-      : pitch(round_up(g.in.channels, kLanes) + (g.in.channels % 256 ? 0 : kLanes)),
-        g_(g),
-        map_(map),
-        spread_(spread),
-        width_((round_up(g.out.width, kPixels) - 1) * g.stride + g.kernel),
-        held_(g.kernel, -1),
-        data_(g.kernel * width_ * pitch) {
-    std::fill_n(data_.data(), g.kernel * width_ * pitch, 0.0f);
-  }
-
-  // The line under row `tap` of the filter for an output line, or null where that is all zeros.
-  CDK_LOOP const float* under(int64_t out_line, int64_t tap) {
-    const int64_t place = out_line % g_.out.height * g_.stride + tap - g_.padding;
-    if (place < 0 || place % spread_ || place / spread_ >= g_.in.height) return nullptr;
-    const int64_t line = out_line / g_.out.height * g_.in.height + place / spread_;
-    float* const slot = data_.data() + line % g_.kernel * width_ * pitch;
-    if (std::exchange(held_[line % g_.kernel], line) == line) return slot;
-    const float* from = map_ + line * g_.in.width * g_.in.channels;
-    for (int64_t x = 0; x < g_.in.width && x * spread_ + g_.padding < width_;
-         ++x, from += g_.in.channels) {
-      float* const to = slot + (x * spread_ + g_.padding) * pitch;
-      for_each_vector(g_.in.channels,
-                      [&](int64_t c, auto lanes) { store(to + c, load_ahead(from + c, lanes)); });
+  Input(const Geometry& g, const void* map, int64_t spread)
+      : g_(g), map_(static_cast<const float*>(map)), spread_(spread) {
+    for (int64_t x = 0; x < g.out.width; x += kPixels) {
+      Run& run = runs.emplace_back();
+      for (int64_t place = (kPixels - 1) * g.stride + g.kernel - 1; place >= 0; --place) {
+        if (const int64_t pixel = pixel_at(x, place, g.in.width); pixel >= 0)
+          run = {pixel * g.in.channels, run.present | 1u << place};
+      }
     }
-    return slot;
   }
 
-  const int64_t pitch;  // from one pixel to the next
+  // The lines under the filter's rows for an output line, or null where one is all zeros.
+  template <int kSide>
+  std::array<const float*, kSide> under(int64_t out_line) const {
+    std::array<const float*, kSide> lines;
+    for (int row = 0; row < kSide; ++row) {
+      const int64_t y = pixel_at(out_line % g_.out.height, row, g_.in.height);
+      lines[row] = y < 0 ? nullptr : line_at(out_line, y);
+    }
+    return lines;
+  }
+
+  // What the next output line will add to those, in so many requests for each run and vector.
+  Upcoming after(int64_t out_line, int64_t requests) const {
+    const int64_t place = out_line % g_.out.height * g_.stride + g_.kernel - g_.padding;
+    return {line_at(out_line, place / spread_), g_.stride * g_.in.width * g_.in.channels,
+            requests * std::ssize(runs) * ceil_div(g_.in.channels, kLanes)};
+  }
+
+  std::vector<Run> runs;  // along a line
 
  private:
+  const float* line_at(int64_t out_line, int64_t y) const {
+    return map_ + (out_line / g_.out.height * g_.in.height + y) * g_.in.width * g_.in.channels;
+  }
+
+  // In one direction, the pixel under an output's tap, or -1.
+  int64_t pixel_at(int64_t output, int64_t tap, int64_t count) const {
+    const int64_t place = output * g_.stride + tap - g_.padding, pixel = place >> (spread_ - 1);
+    return place >= 0 && pixel * spread_ == place && pixel < count ? pixel : -1;
+  }
+
   const Geometry g_;
   const float* const map_;
-  const int64_t spread_, width_;
-  std::vector<int64_t> held_;
-  const Floats data_;
+  const int64_t spread_;
 };
 
 // Calls f with the kernel's side and the stride as constants, so that loops over them unroll.
@@ -61,13 +76,18 @@ void with_window(const Geometry& g, const F& f) {
                 : with_side(std::integral_constant<int, 2>{});
 }
 
-// Calls f(pixel, tap, value) for kPixels outputs and one row of the filter, and loads each value
-// once.
+template <int kSide, int kStride>
+constexpr int kPlaces = (kPixels - 1) * kStride + kSide;
+
+// Calls f(pixel, tap, value) for a run and one row of the filter, and loads each value once.
 template <int kSide, int kStride, class F>
-CDK_INLINE void for_each_term(const float* first, int64_t pitch, const F& f) {
+CDK_INLINE void for_each_term(const float* at, uint32_t present, int64_t pitch, auto lanes,
+                              const F& f) {
 #pragma GCC unroll 16
-  for (int place = 0; place < (kPixels - 1) * kStride + kSide; ++place) {
-    const Vec value = load(first + place * pitch);
+  for (int place = 0; place < kPlaces<kSide, kStride>; ++place) {
+    if (!__builtin_expect(present >> place & 1, 1)) continue;
+    const Vec value = load(at, lanes);
+    at += pitch;
 #pragma GCC unroll 4
     for (int pixel = 0; pixel < kPixels; ++pixel) {
       if (const int tap = place - pixel * kStride; 0 <= tap && tap < kSide) f(pixel, tap, value);
@@ -75,54 +95,83 @@ CDK_INLINE void for_each_term(const float* first, int64_t pitch, const F& f) {
   }
 }
 
+// Applies the epilogue too, which must be a clamp. Its residual starts with this line.
 template <int kSide, int kStride>
-CDK_LOOP void convolve_line(const Planes& out, const float* const* lines, int64_t pitch,
-                            const float* filters, float* to) {
+CDK_LOOP void convolve_line(const Planes& out, const Input& input, int64_t line,
+                            const float* filters, const Epilogue e, float* to) {
   const int64_t channels = out.channels, width = out.width;
+  const auto lines = input.under<kSide>(line);
+  constexpr int kRequests = kPixels * kStride * kStride;
+  Upcoming next = input.after(line, kRequests);
+  const float* const residual = static_cast<const float*>(e.residual);
+  const Clamp clamp(e.activation);
   for (int64_t x = 0; x < width; x += kPixels) {
+    const Run run = input.runs[x / kPixels];
     for_each_vector(channels, [&](int64_t c, auto lanes) {
+      for (int k = 0; k < kRequests; ++k) next.advance();
+      const float* const strip = filters + c / kStrip * kSide * kSide * kStrip + c % kStrip;
       Vec sums[kPixels] = {};
       for (int row = 0; row < kSide; ++row) {
         if (!lines[row]) continue;
         Vec taps[kSide];
         for (int tap = 0; tap < kSide; ++tap)
-          taps[tap] = load(filters + (row * kSide + tap) * channels + c, lanes);
+          taps[tap] = load(strip + (row * kSide + tap) * kStrip);
         for_each_term<kSide, kStride>(
-            lines[row] + x * kStride * pitch + c, pitch,
+            lines[row] + run.offset + c, run.present, channels, lanes,
             [&](int pixel, int tap, Vec value) { sums[pixel] += value * taps[tap]; });
       }
+      const Vec scale = e.scale ? load(e.scale + c, lanes) : broadcast(1);
+      const Vec shift = e.shift ? load(e.shift + c, lanes) : Vec{};
 #pragma GCC unroll 4
       for (int pixel = 0; pixel < kPixels; ++pixel) {
         if (x + pixel >= width) break;
-        __builtin_prefetch(to + (x + pixel + 2 * kPixels) * channels + c, 1, 2);
-        store(to + (x + pixel) * channels + c, sums[pixel], lanes);
+        const int64_t at = (x + pixel) * channels + c;
+        request(to + at + 2 * kPixels * channels);
+        Vec y = sums[pixel] * scale + shift;
+        if (residual) y += load(residual + at, lanes);
+        store(to + at, clamp(y), lanes);
       }
     });
   }
 }
 
-// Adds one output line's share of the gradient of one row of the filters, [kSide, pitch].
+// Adds one output line's share of the filters' gradient, [vectors, kSide, kSide, kLanes].
 template <int kSide, int kStride>
-CDK_LOOP void sum_line(const Planes& out, const float* line, int64_t pitch, const float* upstream,
+CDK_LOOP void sum_line(const Planes& out, const Input& input, int64_t line, const float* upstream,
                        float* totals) {
+  // All rows of the filter at once, if their sums fit the registers.
+  constexpr int kRows = kSide * kSide + kPixels < (kLanes == 16 ? 32 : 16) ? kSide : 1;
+  constexpr int kRequests = ceil_div(kPixels * kStride * kStride * kRows, kSide);
   const int64_t channels = out.channels, width = out.width;
+  const auto lines = input.under<kSide>(line);
+  Upcoming next = input.after(line, kRequests * kSide / kRows);
+  Upcoming next_grads(upstream + width * channels, width * channels,
+                      kSide / kRows * round_up(width, kPixels) * ceil_div(channels, kLanes));
   for_each_vector(channels, [&](int64_t c, auto lanes) {
-    TileSums<2, kSide> tile;
-    auto& sums = tile.values;
-    for (int64_t x = 0; x < width; x += kPixels) {
-      Vec grads[kPixels];
-      for (int pixel = 0; pixel < kPixels; ++pixel) {
-        grads[pixel] =
-            x + pixel < width ? load(upstream + (x + pixel) * channels + c, lanes) : Vec{};
-        __builtin_prefetch(upstream + (width + x + pixel) * channels + c, 0, 2);
+    for (int first = 0; first < kSide; first += kRows) {
+      TileSums<kRows, kSide> sums;
+      for (int64_t x = 0; x < width; x += kPixels) {
+        for (int k = 0; k < kRequests; ++k) next.advance();
+        Vec grads[kPixels];
+        for (int pixel = 0; pixel < kPixels; ++pixel) {
+          grads[pixel] =
+              x + pixel < width ? load(upstream + (x + pixel) * channels + c, lanes) : Vec{};
+          next_grads.advance();
+        }
+        const Run run = input.runs[x / kPixels];
+#pragma GCC unroll 5
+        for (int row = 0; row < kRows; ++row) {
+          if (!lines[first + row]) continue;
+          for_each_term<kSide, kStride>(lines[first + row] + run.offset + c, run.present, channels,
+                                        lanes, [&](int pixel, int tap, Vec value) {
+                                          sums.values[row][tap] += value * grads[pixel];
+                                        });
+        }
       }
-      for_each_term<kSide, kStride>(
-          line + x * kStride * pitch + c, pitch,
-          [&](int pixel, int tap, Vec value) { sums[pixel % 2][tap] += value * grads[pixel]; });
-    }
-    for (int tap = 0; tap < kSide; ++tap) {
-      store(totals + tap * pitch + c,
-            load(totals + tap * pitch + c) + (sums[0][tap] + sums[1][tap]));
+      sums.for_each([&](Vec sum, int row, int tap) {
+        float* const total = totals + (c * kSide + (first + row) * kLanes) * kSide + tap * kLanes;
+        store(total, load(total) + sum);
+      });
     }
   });
 }
@@ -136,18 +185,19 @@ void convolve(const Convolution<Algorithm::depthwise>& p, int64_t spread) {
   const int64_t jobs = jobs_for(g), channels = g.out.channels, width = g.out.width;
   float* const map = static_cast<float*>(p.out);
   std::vector<Moments> gathered(jobs, Moments(p.moments ? channels : 0));
+  const Input input(g, p.x, spread);
+  const bool is_joined = is_clamp(p.epilogue.activation);
   for_each_job(jobs, [&](int64_t job) {
-    Lines input(g, static_cast<const float*>(p.x), spread);
     const Range own = share(job, jobs, g.out.rows * g.out.height);
     for (int64_t line = own.first, counted = line * width; line < own.last(); ++line) {
+      Epilogue joined = is_joined ? p.epilogue : Epilogue{};
+      if (joined.residual)
+        joined.residual = static_cast<const float*>(joined.residual) + line * width * channels;
       with_window(g, [&](auto side, auto stride) {
-        const float* lines[side];
-        for (int row = 0; row < side; ++row) lines[row] = input.under(line, row);
-        convolve_line<side, stride>(g.out, lines, input.pitch, static_cast<const float*>(p.filters),
-                                    map + line * width * channels);
+        convolve_line<side, stride>(g.out, input, line, static_cast<const float*>(p.filters),
+                                    joined, map + line * width * channels);
       });
-      if (!is_empty(p.epilogue))
-        apply(p.epilogue, map, channels, {line * width, width}, {0, channels});
+      if (!is_joined) apply(p.epilogue, map, channels, {line * width, width}, {0, channels});
       const int64_t waiting = (line + 1) * width - counted;
       if (p.moments && (waiting >= 32 || line + 1 == own.last())) {
         gathered[job].add(map, {counted, waiting}, {0, channels});
@@ -170,11 +220,13 @@ template <>
 template <Isa>
 void InputGradient<Algorithm::depthwise>::run() const {
   const Geometry& g = geometry;
-  const int64_t taps = g.kernel * g.kernel, channels = g.in.channels;
-  const Floats turned(taps * channels);
-  for (int64_t tap = 0; tap < taps; ++tap) {
-    copy(static_cast<const float*>(filters) + (taps - 1 - tap) * channels, channels,
-         turned.data() + tap * channels);
+  const int64_t taps = g.kernel * g.kernel, strips = ceil_div(g.in.channels, kStrip);
+  const Floats turned(strips * taps * kStrip);
+  for (int64_t first = 0; first < strips * taps; first += taps) {
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      copy(static_cast<const float*>(filters) + (first + taps - 1 - tap) * kStrip, kStrip,
+           turned.data() + (first + tap) * kStrip);
+    }
   }
   const Geometry backward{g.out, g.in, g.kernel, 1, g.kernel - 1 - g.padding, g.dtype};
   convolve({backward, upstream, turned.data(), {}, out, nullptr}, g.stride);
@@ -187,28 +239,24 @@ void FilterGradient<Algorithm::depthwise>::run() const {
   const Geometry& g = geometry;
   const int64_t jobs = jobs_for(g), taps = g.kernel * g.kernel, channels = g.in.channels;
   const PartialSums partials(out, taps * channels, jobs);
+  const Input input(g, x, 1);
   for_each_job(jobs, [&](int64_t job) {
-    Lines input(g, static_cast<const float*>(x), 1);
-    std::vector<float> recent(taps * input.pitch);
+    std::vector<float> recent(taps * round_up(channels, kLanes));
     std::vector<double> totals(recent.size());
     const Range own = share(job, jobs, g.out.rows * g.out.height);
     for (int64_t line = own.first; line < own.last(); ++line) {
       const float* const grads =
           static_cast<const float*>(upstream) + line * g.out.width * channels;
-      for (int64_t row = 0; row < g.kernel; ++row) {
-        const float* const values = input.under(line, row);
-        with_window(g, [&](auto side, auto stride) {
-          if (values)
-            sum_line<side, stride>(g.out, values, input.pitch, grads,
-                                   &recent[row * side * input.pitch]);
-        });
-      }
+      with_window(g, [&](auto side, auto stride) {
+        sum_line<side, stride>(g.out, input, line, grads, recent.data());
+      });
       if (line % 64 == 63 || line + 1 == own.last()) {
         for (size_t i = 0; i < recent.size(); ++i) totals[i] += std::exchange(recent[i], 0.0f);
       }
     }
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      std::copy_n(&totals[tap * input.pitch], channels, partials.at(job) + tap * channels);
+    for (int64_t c = 0; c < channels; ++c) {
+      for (int64_t tap = 0; tap < taps; ++tap)
+        partials.at(job)[c * taps + tap] = totals[(c / kLanes * taps + tap) * kLanes + c % kLanes];
     }
   });
   partials.finish();

@@ -79,6 +79,7 @@ struct Layer {
     g = {planes_of(x, "x"), planes_of(y, "y"), window[1], window[2], window[3], dtype_of(x, "x")};
     g.skips_zeros = window[0] == kSparse;
     g.taps_last = weight.dim() == 4 && weight.is_contiguous();
+    if (algorithm == Algorithm::depthwise) g.groups = g.in.channels;
     if (algorithm == Algorithm::winograd && weight.dim() == 4 && weight.size(1) > 0)
       g.groups = std::max<int64_t>(1, g.in.channels / weight.size(1));
     const auto gives = [&](int64_t from, int64_t to) {
@@ -119,9 +120,8 @@ struct Layer {
   // Winograd's kernel takes either format as it is.
   Filters filters(const Tensor& weight, Dtype dtype) const {
     const int64_t taps = g.kernel * g.kernel, outputs = g.out.channels;
-    const int64_t inputs = algorithm == Algorithm::depthwise ? 1 : g.in.channels / g.groups;
+    const int64_t inputs = g.in.channels / g.groups;
     float* const data = static_cast<float*>(weight_data(weight, outputs, inputs, g.kernel, dtype));
-    if (algorithm == Algorithm::depthwise) return {data, 1, outputs, taps};
     if (algorithm == Algorithm::direct && g.taps_last) return {data, outputs, inputs, taps};
     return {data, outputs, 1, depth()};
   }
@@ -129,7 +129,8 @@ struct Layer {
   // What the kernel reads for forward, or else for the input's gradient.
   const void* prepared(const Tensor& weight, bool is_forward) {
     const float* const ordered = filters(weight, g.dtype).transposed_data(scratch);
-    if (algorithm != Algorithm::direct) return ordered;
+    if (algorithm == Algorithm::winograd) return ordered;
+    is_forward |= algorithm == Algorithm::depthwise;
     const int64_t terms = is_forward ? depth() : g.out.channels;
     const int64_t columns = is_forward ? g.out.channels : depth();
     float* const strips = scratch.take(round_up(columns, kStrip) * terms);
@@ -139,8 +140,7 @@ struct Layer {
 
   // What `conv_pack` made.
   const void* packed(const Tensor& strips) {
-    STD_TORCH_CHECK(algorithm != Algorithm::depthwise && g.dtype == Dtype::float32,
-                    "weight: expected 4 dimensions");
+    STD_TORCH_CHECK(g.dtype == Dtype::float32, "weight: expected 4 dimensions");
     g.is_packed = true;
     return floats(strips, "weight", {ceil_div(g.out.channels, kStrip), depth(), kStrip});
   }

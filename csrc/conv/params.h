@@ -7,7 +7,7 @@ namespace cdk {
 
 // What each takes, and the form of its filters:
 //   direct     one group, float32; see `Packing`
-//   depthwise  one filter for each channel, float32; [kernel, kernel, channels]
+//   depthwise  one filter for each channel, float32; packed as for direct forward
 //   winograd   3 x 3, a stride and a padding of 1, any groups and dtype;
 //              [outputs, 3, 3, inputs], or with `taps_last` [outputs, inputs, 3, 3].
 //              With one group and in float32, forward also takes the latter packed, which is faster
@@ -26,7 +26,7 @@ struct Geometry {
   int64_t kernel, stride, padding;
   Dtype dtype;
   bool taps_last = false, is_packed = false;
-  int64_t groups = 1;        // for winograd
+  int64_t groups = 1;        // not for direct
   bool skips_zeros = false;  // whether direct may, if a map has enough: Note [Skipping zeros]
 };
 
@@ -64,7 +64,7 @@ template <Algorithm>
 struct FilterGradient {
   Geometry geometry;
   const void *x, *upstream;
-  float* out;  // for direct, [outputs, kernel, kernel, inputs]
+  float* out;  // except for winograd, [outputs, kernel, kernel, inputs]
 
   template <Isa>
   void run() const;

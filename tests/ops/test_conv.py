@@ -73,6 +73,7 @@ PACKED_SHAPES = [
     (THREE_BY_THREE, 1, 70, 40, 11, 13),
     *(SHAPES[name] for name in ("odd channels", "odd channels in several bands")),
     *(SHAPES[name] for name in ("stem", "pointwise, narrow", "strided", "sparse, ragged")),
+    *(SHAPES[name] for name in ("depthwise", "depthwise, tiny map")),
 ]
 
 

@@ -155,7 +155,7 @@ def as_filters(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 def gains_by_packing(x: Tensor, weight: Tensor, window: Window) -> bool:
     if window.algorithm != WINOGRAD:
-        return window.algorithm != DEPTHWISE
+        return True
     rows, inputs, height, width = x.shape
     has_few_tiles = rows * _tiles(height, width) <= FEW_TILES
     return has_few_tiles and x.dtype is torch.float32 and weight.shape[1] == inputs
