@@ -21,9 +21,11 @@ class Input {
       : g_(g), map_(static_cast<const float*>(map)), spread_(spread) {
     for (int64_t x = 0; x < g.out.width; x += kPixels) {
       Run& run = runs.emplace_back();
-      for (int64_t place = (kPixels - 1) * g.stride + g.kernel - 1; place >= 0; --place) {
-        if (const int64_t pixel = pixel_at(x, place, g.in.width); pixel >= 0)
-          run = {pixel * g.in.channels, run.present | 1u << place};
+      for (int64_t place = 0; place < (kPixels - 1) * g.stride + g.kernel; ++place) {
+        const int64_t pixel = pixel_at(x, place, g.in.width);
+        if (pixel < 0) continue;
+        if (!run.present) run.offset = pixel * g.in.channels;
+        run.present |= 1u << place;
       }
     }
   }
@@ -55,7 +57,8 @@ class Input {
 
   // In one direction, the pixel under an output's tap, or -1.
   int64_t pixel_at(int64_t output, int64_t tap, int64_t count) const {
-    const int64_t place = output * g_.stride + tap - g_.padding, pixel = place >> (spread_ - 1);
+    const int64_t place = output * g_.stride + tap - g_.padding,
+                  pixel = spread_ == 2 ? place / 2 : place;
     return place >= 0 && pixel * spread_ == place && pixel < count ? pixel : -1;
   }
 
@@ -76,15 +79,12 @@ void with_window(const Geometry& g, const F& f) {
                 : with_side(std::integral_constant<int, 2>{});
 }
 
-template <int kSide, int kStride>
-constexpr int kPlaces = (kPixels - 1) * kStride + kSide;
-
 // Calls f(pixel, tap, value) for a run and one row of the filter, and loads each value once.
 template <int kSide, int kStride, class F>
 CDK_INLINE void for_each_term(const float* at, uint32_t present, int64_t pitch, auto lanes,
                               const F& f) {
 #pragma GCC unroll 16
-  for (int place = 0; place < kPlaces<kSide, kStride>; ++place) {
+  for (int place = 0; place < (kPixels - 1) * kStride + kSide; ++place) {
     if (!__builtin_expect(present >> place & 1, 1)) continue;
     const Vec value = load(at, lanes);
     at += pitch;
@@ -150,12 +150,13 @@ CDK_LOOP void sum_line(const Planes& out, const Input& input, int64_t line, cons
   for_each_vector(channels, [&](int64_t c, auto lanes) {
     for (int first = 0; first < kSide; first += kRows) {
       TileSums<kRows, kSide> sums;
-      for (int64_t x = 0; x < width; x += kPixels) {
+      // A short run takes no product beyond its end, since zero times infinity would be NaN.
+      const auto add_run = [&](int64_t x, auto pixels) {
         for (int k = 0; k < kRequests; ++k) next.advance();
         Vec grads[kPixels];
         for (int pixel = 0; pixel < kPixels; ++pixel) {
           grads[pixel] =
-              x + pixel < width ? load(upstream + (x + pixel) * channels + c, lanes) : Vec{};
+              pixel < pixels ? load(upstream + (x + pixel) * channels + c, lanes) : Vec{};
           next_grads.advance();
         }
         const Run run = input.runs[x / kPixels];
@@ -164,10 +165,14 @@ CDK_LOOP void sum_line(const Planes& out, const Input& input, int64_t line, cons
           if (!lines[first + row]) continue;
           for_each_term<kSide, kStride>(lines[first + row] + run.offset + c, run.present, channels,
                                         lanes, [&](int pixel, int tap, Vec value) {
-                                          sums.values[row][tap] += value * grads[pixel];
+                                          if (pixel < pixels)
+                                            sums.values[row][tap] += value * grads[pixel];
                                         });
         }
-      }
+      };
+      int64_t x = 0;
+      for (; x + kPixels <= width; x += kPixels) add_run(x, std::integral_constant<int, kPixels>{});
+      if (x < width) add_run(x, width - x);
       sums.for_each([&](Vec sum, int row, int tap) {
         float* const total = totals + (c * kSide + (first + row) * kLanes) * kSide + tap * kLanes;
         store(total, load(total) + sum);

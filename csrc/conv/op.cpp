@@ -130,11 +130,11 @@ struct Layer {
   const void* prepared(const Tensor& weight, bool is_forward) {
     const float* const ordered = filters(weight, g.dtype).transposed_data(scratch);
     if (algorithm == Algorithm::winograd) return ordered;
-    is_forward |= algorithm == Algorithm::depthwise;
-    const int64_t terms = is_forward ? depth() : g.out.channels;
-    const int64_t columns = is_forward ? g.out.channels : depth();
+    const bool has_output_columns = is_forward || algorithm == Algorithm::depthwise;
+    const int64_t terms = has_output_columns ? depth() : g.out.channels;
+    const int64_t columns = has_output_columns ? g.out.channels : depth();
     float* const strips = scratch.take(round_up(columns, kStrip) * terms);
-    dispatch(Packing{ordered, terms, columns, is_forward, strips});
+    dispatch(Packing{ordered, terms, columns, has_output_columns, strips});
     return strips;
   }
 

@@ -283,6 +283,21 @@ def test_a_whole_model_errs_at_most_twice_as_much_as_eager_and_keeps_a_nan(name,
     assert fused(x).square().mean().isnan()
 
 
+@pytest.mark.parametrize("build", BUILDS, ids=str)
+@pytest.mark.parametrize("side", [3, 5, 7])
+def test_a_nan_that_no_window_reads_reaches_no_depthwise_gradient(build, side):
+    x, weight, upstream = maps(2, 8, side + 2, side + 3), maps(8, 1, side, side), maps(2, 8, 2, 2)
+    x[..., -1] = torch.nan
+    want = passes_of(
+        functools.partial(torch.conv2d, stride=2, groups=8), x[..., :-1], weight, upstream
+    )
+    with build.active():
+        got = passes_of(
+            functools.partial(convolved, window=Window(DEPTHWISE, side, 2, 0)), x, weight, upstream
+        )
+    assert_near(got[2], want[2])
+
+
 def test_a_nan_stays_in_its_group():
     x, weight = maps(2, 57, 6, 5), maps(57, 19, 3, 3)
     x[0, 19] = weight[38] = torch.nan

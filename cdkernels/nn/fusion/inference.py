@@ -3,6 +3,7 @@
 The weights are read anew in each call, unless the model is frozen. Then they are packed once.
 """
 
+import copy
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -58,7 +59,7 @@ class _Plan:
     recognises: Callable[..., bool]
     shape: tuple[int, ...]
     window: convolution.Window
-    filters: Tensor | None  # a frozen layer's
+    filters: Tensor | None  # what a frozen layer made of its weight; None for the weight itself
 
 
 @dataclass(slots=True)
@@ -142,6 +143,7 @@ def operands_of(conv: nn.Conv2d, x: Tensor, norm: Fixed | None, is_frozen: bool)
     are_uncopied = all(map(operator.is_, (operands.bias, *operands.norm), (bias, *vectors)))
     if are_uncopied and (is_frozen or filters is weight) and not torch.is_autocast_enabled("cpu"):
         kept = None if filters is weight else filters
-        plan = _Plan(settings, recogniser_of(*tensors), shape, window, kept)
+        # A stride may be a list, which its owner can change.
+        plan = _Plan(copy.deepcopy(settings), recogniser_of(*tensors), shape, window, kept)
         _prepared_for(conv, weight).plan = plan
     return operands

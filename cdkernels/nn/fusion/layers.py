@@ -26,6 +26,7 @@ _KINDS = {
     "torch.nn.modules.batchnorm": {"_BatchNorm": "norm", "SyncBatchNorm": "synced norm"},
     "torch.nn.modules.activation": {name: name for name in ACTIVATIONS},
     "torchvision.ops.misc": {"FrozenBatchNorm2d": "frozen norm"},
+    "timm.layers.activations": {"GELU": "GELU"},
     "timm.layers.norm_act": {
         "BatchNormAct2d": "timm norm",
         "FrozenBatchNormAct2d": "frozen timm norm",
@@ -65,7 +66,7 @@ def activation_of_layer(layer: Any, kind: str) -> Activation | None:
             return PRELU, layer.weight
         case "SiLU" | "Hardswish":
             return SILU if kind == "SiLU" else HARDSWISH, None
-        case "GELU" if layer.approximate == "none":
+        case "GELU" if getattr(layer, "approximate", "none") == "none":  # timm's has no choice
             return GELU, None
     return None
 

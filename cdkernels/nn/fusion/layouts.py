@@ -49,15 +49,17 @@ from cdkernels.ops._relayout import copy_in
 from cdkernels.ops.conv import as_tuple, convolve, window_for
 from cdkernels.ops.conv.narrow import is_narrow_pointwise
 
-_SCALARS, _CONTAINERS = {int, float, bool, slice, type(None)}, (list, tuple, dict)
+_SCALARS = {int, float, bool, slice, type(None)}
+_CONTAINERS = list, tuple, dict
 
 
 def is_channels_last(x: Tensor) -> bool:
     """As torch's convolution judges a map or a weight, also where it is dense in both layouts."""
-    strides = x.stride()
-    if len(strides) != 4 or strides[1] != 1 or not strides[0] >= strides[2] >= strides[3]:
+    if len(strides := x.stride()) != 4:
         return False
-    return strides[2] > 1 and (strides[3] > 1 or x.shape[2] > 1)
+    (_, channels, height, width), (image, channel, line, pixel) = x.shape, strides
+    are_in_order = channel * channels <= pixel and pixel * width <= line and line * height <= image
+    return are_in_order and 0 < channel < line * height
 
 
 def _gives_contiguous_results(x: Tensor) -> bool:
@@ -80,16 +82,19 @@ def backend_and_rank(x: Any) -> tuple[str, int]:
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    for value in values:
-        if type(value) in _SCALARS:
+    """Also within containers and dataclasses, which may refer to each other."""
+    found, waiting, opened = [], list(values), set()
+    for value in waiting:
+        if type(value) in _SCALARS or id(value) in opened:
             continue
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, _CONTAINERS):
-            found += tensors_in(*(value.values() if isinstance(value, dict) else value))
+            opened.add(id(value))
+            waiting += value.values() if isinstance(value, dict) else value
         elif dataclasses.is_dataclass(value):
-            found += tensors_in(*(getattr(value, f.name, None) for f in dataclasses.fields(value)))
+            opened.add(id(value))
+            waiting += [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     return found
 
 
@@ -220,7 +225,8 @@ class Layouts(TorchFunctionMode):
             return function(*args, **kwargs)
         if function is torch.conv2d and (out := self._convolved(*args, **kwargs)) is not None:
             return out
-        tensors = tensors_in(*args[:1] if function in AS_ANOTHER else (*args, *kwargs.values()))
+        operands = args[:1] if function in AS_ANOTHER else (*args, *kwargs.values())
+        tensors = tensors_in(*operands)
         marked = list(map(self.is_marked, tensors))
         if not any(marked):
             return function(*args, **kwargs)

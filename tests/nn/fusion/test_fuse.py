@@ -91,6 +91,7 @@ WHOLE = {"bn1": "norm + ReLU", "bn2": "norm + add + ReLU", "downsample.1": "norm
         (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.LeakyReLU(0.2)), {"0": "norm + leaky ReLU"}),
         (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.PReLU()), {"0": "norm + PReLU"}),
         (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.GELU()), {"0": "norm + GELU"}),
+        (lambda: nn.Sequential(nn.BatchNorm2d(4), timm.layers.GELU()), {"0": "norm + GELU"}),
         (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.GELU("tanh")), {"0": "norm"}),
         (
             lambda: nn.Sequential(torchvision.ops.FrozenBatchNorm2d(4), nn.ReLU()),

@@ -64,6 +64,13 @@ CHANGES = {
     "a padding": lambda conv, norm: setattr(conv, "padding", (0, 0)),
     "a padding mode": lambda conv, norm: setattr(conv, "padding_mode", "reflect"),
     "a dilation": lambda conv, norm: setattr(conv, "dilation", (2, 2)),
+    "a stride in place": lambda conv, norm: conv.stride.__setitem__(0, 2),
+    "another weight": lambda conv, norm: setattr(
+        conv, "weight", torch.nn.Parameter(conv.weight * 2)
+    ),
+    "a turned weight": lambda conv, norm: setattr(
+        conv, "weight", torch.nn.Parameter(conv.weight.mT.clone())
+    ),
     "no bias": lambda conv, norm: setattr(conv, "bias", None),
     "another mean": lambda conv, norm: setattr(norm, "running_mean", norm.running_mean + 1),
     "a variance in place": lambda conv, norm: norm.running_var.data.mul_(3),
@@ -72,10 +79,12 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("frozen", [False, True])
 @torch.no_grad()
-def test_a_frozen_layer_repeats_its_last_call_only_if_nothing_changed(change):
+def test_a_layer_repeats_its_last_call_only_if_nothing_changed(change, frozen):
     layers = torch.nn.Conv2d(blocks.WIDTH, 8, 3, padding=1), torch.nn.BatchNorm2d(8)
-    pair = twins(torch.nn.Sequential(*layers).eval(), frozen=True)
+    layers[0].stride = [1, 1]
+    pair = twins(torch.nn.Sequential(*layers).eval(), frozen=frozen)
     for x in (X, X, X[:1], X[..., 1:], X):
         assert_near(*(model(x) for model in pair))
     for model in pair:

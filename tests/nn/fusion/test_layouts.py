@@ -1,10 +1,11 @@
 """A contiguous model runs channels-last within, and its code sees the strides that it always saw."""
 
+import itertools
 from functools import partial
 
 import pytest
 import torch
-from support import assert_all_near, assert_identical
+from support import assert_all_near, assert_identical, assert_near
 from support.fusing import results, twins
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
@@ -337,3 +338,23 @@ def attends_to_the_map_itself(_, y):
 def test_flex_attention_may_run_while_a_map_is_marked(step):
     fused, plain = twins(Between(step))
     torch.testing.assert_close(fused(X), plain(X))
+
+
+def test_a_layout_is_judged_as_torchs_convolution_does():
+    for shape in itertools.product((1, 2), (1, 3), (1, 4), (1, 5)):
+        for order, gap in itertools.product(itertools.permutations(range(4)), (1, 2)):
+            stored = torch.zeros(*(shape[dim] for dim in order), gap)[..., 0]
+            x = stored.permute(*map(order.index, range(4)))
+            out = torch.conv2d(x, torch.zeros(2, shape[1], 3, 3), padding=2)
+            assert layouts.is_channels_last(x) != out.is_contiguous(), (shape, x.stride())
+
+
+def test_an_argument_may_refer_to_itself():
+    class TakesNotes(nn.Sequential):
+        def forward(self, x, notes):
+            return self[0](x) * len(notes)
+
+    notes = {"x": X.to(memory_format=torch.channels_last)}
+    notes["all"] = [notes]
+    pair = twins(TakesNotes(nn.Conv2d(X.shape[1], 8, 1)))
+    assert_near(*(model(notes["x"], notes) for model in pair))
