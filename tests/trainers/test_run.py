@@ -168,7 +168,8 @@ def test_one_process_under_torchrun_matches_a_plain_run(method, tmp_path):
 def test_two_processes_match_one_with_the_same_groups(method, tmp_path):
     # Adam turns rounding in a near-zero gradient into a whole step, so the rates are small.
     own = {
-        "idm": "--warmup-iters 0 --use-xbm --ratio 0.2 --lr 2e-5",  # the memory wraps in step 3
+        # The memory wraps in step 3. With the first seed, rounding decides whether an image is an outlier.
+        "idm": "--warmup-iters 0 --use-xbm --ratio 0.2 --lr 2e-5 --seed 2",
         "dgd": "--lr 1e-4",
         "supervised": "--lr 2e-5",
         "cluster-contrast": "--lr 2e-5 --jaccard camera",

@@ -18,7 +18,7 @@ from cdkernels.nn.fusion.workspace import Workspace
 from cdkernels.ops import conv as convolution
 from cdkernels.ops._activations import ACTIVATIONS, NONE, RELU, activated
 from cdkernels.ops._recipes import Recipes, outer_pack_hook
-from cdkernels.ops._relayout import in_layout
+from cdkernels.ops._relayout import copy_in, in_layout
 from cdkernels.ops._tensors import dense_float
 from cdkernels.ops.conv import narrow
 from cdkernels.ops.dsbn import normalize_domains
@@ -117,7 +117,7 @@ class Pending:
         x, conv = self.x, self.conv
         if conv is not None and self.backend != "cpu":  # a GPU's convolutions are torch's
             x, conv = convolve_as_torch(conv, x), None
-        if conv is None and layouts is None and not self.residual_leads:
+        if conv is None and self.backend != "cpu" and layouts is None and not self.residual_leads:
             return self._normalized(x, None, activation, slopes)
 
         is_seen_channels_last = layouts.is_seen_channels_last if layouts else is_channels_last
@@ -128,6 +128,9 @@ class Pending:
             out = self._normalized(x, None, activation, slopes)
         else:
             out = self._convolved(conv, wanted or layouts is not None, activation, slopes)
+        if wanted and self.norm is not None and self.backend == "cpu" and out.is_contiguous():
+            # If it is dense in both layouts, torch's norm gives contiguous strides.
+            wanted = not out.is_contiguous(memory_format=torch.channels_last)
         if self.residual_leads and self.residual is not None and self.residual.shape == out.shape:
             wanted = is_seen_channels_last(self.residual)
         if out.dim() != 4 or wanted == is_channels_last(out):
@@ -135,7 +138,7 @@ class Pending:
         if layouts is not None and not wanted:
             layouts.mark(out)
             return out
-        return in_layout(out, torch.channels_last if wanted else torch.contiguous_format)
+        return copy_in(out, torch.channels_last if wanted else torch.contiguous_format)
 
     def _is_addend(self, shape: Sequence[int], like: Tensor) -> bool:
         if (added := self.residual) is None:

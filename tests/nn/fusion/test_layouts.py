@@ -358,3 +358,15 @@ def test_an_argument_may_refer_to_itself():
     notes["all"] = [notes]
     pair = twins(TakesNotes(nn.Conv2d(X.shape[1], 8, 1)))
     assert_near(*(model(notes["x"], notes) for model in pair))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("convolutions", [0, 1])
+def test_a_norm_makes_a_pooled_channels_last_map_contiguous(training, convolutions):
+    """Its strides show once it is enlarged, as in a pyramid pooling."""
+    layers = [stage(3), nn.AdaptiveAvgPool2d(1), *[nn.Conv2d(8, 8, 1)] * convolutions]
+    model = nn.Sequential(*layers, nn.BatchNorm2d(8), nn.ReLU(), nn.Upsample(4)).train(training)
+    with torch.set_grad_enabled(training):
+        got, want = (twin(X.to(memory_format=torch.channels_last)) for twin in twins(model))
+    assert_near(got, want, 1e-4)
+    assert got.stride() == want.stride()
