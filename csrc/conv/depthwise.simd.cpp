@@ -163,11 +163,11 @@ CDK_LOOP void sum_line(const Planes& out, const Input& input, int64_t line, cons
 #pragma GCC unroll 5
         for (int row = 0; row < kRows; ++row) {
           if (!lines[first + row]) continue;
-          for_each_term<kSide, kStride>(lines[first + row] + run.offset + c, run.present, channels,
-                                        lanes, [&](int pixel, int tap, Vec value) {
-                                          if (pixel < pixels)
-                                            sums.values[row][tap] += value * grads[pixel];
-                                        });
+          const auto add_term = [&](int pixel, int tap, Vec value) {
+            if (pixel < pixels) sums.values[row][tap] += value * grads[pixel];
+          };
+          const float* const at = lines[first + row] + run.offset + c;
+          for_each_term<kSide, kStride>(at, run.present, channels, lanes, add_term);
         }
       };
       int64_t x = 0;

@@ -122,13 +122,8 @@ def operands_of(conv: nn.Conv2d, x: Tensor, norm: Fixed | None, is_frozen: bool)
     vectors = () if norm is None else (norm.mean, norm.variance, *norm.affine())
     tensors = (x, weight, *vectors) if bias is None else (x, weight, bias, *vectors)
     geometry = conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
-    settings = (
-        geometry,
-        len(tensors),
-        is_frozen,
-        has_function_modes(),
-        instruction_set_is_portable(),
-    )
+    context = is_frozen, has_function_modes(), instruction_set_is_portable()
+    settings = geometry, len(tensors), context
     known = _prepared.get(conv)
     plan = None if known is None else known.plan
     if plan is not None and plan.settings == settings and plan.recognises(*tensors):
@@ -143,7 +138,7 @@ def operands_of(conv: nn.Conv2d, x: Tensor, norm: Fixed | None, is_frozen: bool)
     are_uncopied = all(map(operator.is_, (operands.bias, *operands.norm), (bias, *vectors)))
     if are_uncopied and (is_frozen or filters is weight) and not torch.is_autocast_enabled("cpu"):
         kept = None if filters is weight else filters
-        # A stride may be a list, which its owner can change.
-        plan = _Plan(copy.deepcopy(settings), recogniser_of(*tensors), shape, window, kept)
+        settings = copy.deepcopy(settings)  # a stride may be a list, which its owner can change
+        plan = _Plan(settings, recogniser_of(*tensors), shape, window, kept)
         _prepared_for(conv, weight).plan = plan
     return operands
