@@ -195,9 +195,8 @@ void convolve(const Convolution<Algorithm::depthwise>& p, int64_t spread) {
   for_each_job(jobs, [&](int64_t job) {
     const Range own = share(job, jobs, g.out.rows * g.out.height);
     for (int64_t line = own.first, counted = line * width; line < own.last(); ++line) {
-      Epilogue joined = is_joined ? p.epilogue : Epilogue{};
-      if (joined.residual)
-        joined.residual = static_cast<const float*>(joined.residual) + line * width * channels;
+      const Epilogue joined =
+          is_joined ? starting_at(p.epilogue, line * width * channels) : Epilogue{};
       with_window(g, [&](auto side, auto stride) {
         convolve_line<side, stride>(g.out, input, line, static_cast<const float*>(p.filters),
                                     joined, map + line * width * channels);

@@ -97,9 +97,6 @@ void Convolution<Algorithm::direct>::run() const {
     if (images.any()) sparse.emplace(2 * size, depth);
     const auto convolve = [&](Range pixels, Range columns, bool is_sparse) {
       if (!is_pointwise(g)) gather(g, input, pixels, {0, depth}, patches.data(), stride);
-      Epilogue own = epilogue;
-      if (own.residual)
-        own.residual = static_cast<const float*>(own.residual) + pixels.first * outputs;
       const Block block{is_pointwise(g) ? input + pixels.first * depth : patches.data(),
                         stride,
                         pixels.count,
@@ -108,7 +105,7 @@ void Convolution<Algorithm::direct>::run() const {
                         columns,
                         map + pixels.first * outputs,
                         outputs,
-                        own};
+                        starting_at(epilogue, pixels.first * outputs)};
       block.run(is_sparse ? &*sparse : nullptr, [&](Range panel) {
         if (moments) gathered[job].add(map, pixels, panel);
       });

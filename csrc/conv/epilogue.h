@@ -30,8 +30,10 @@ inline Range share(int64_t index, int64_t parts, int64_t total, int64_t unit = 1
   return {start(index), start(index + 1) - start(index)};
 }
 
-inline bool is_empty(const Epilogue& e) {
-  return !e.scale && !e.shift && !e.residual && e.activation == Activation::none;
+// The same epilogue, for the part of a float32 map that starts at this value.
+inline Epilogue starting_at(Epilogue e, int64_t offset) {
+  if (e.residual) e.residual = static_cast<const float*>(e.residual) + offset;
+  return e;
 }
 
 // Applies an epilogue in place, to some channels of some pixels of a map.
