@@ -12,7 +12,6 @@ import functools
 import inspect
 import itertools
 import warnings
-from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import torch
@@ -21,6 +20,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from cdkernels import _internals
 from cdkernels._internals import SetAside
+from cdkernels._stack import call_with_room
 from cdkernels.nn.fusion import layers, links
 from cdkernels.nn.fusion.inference import forget_weights
 from cdkernels.nn.fusion.layouts import Layouts, backend_and_rank, is_channels_last, tensors_in
@@ -60,12 +60,10 @@ def _hand_over(results: Any, recipes: Any) -> None:
             recipes.release(result)
 
 
-@contextlib.contextmanager
-def _new_pass(module: Any, inputs: Any) -> Iterator[list[Any]]:
-    """Sets up what a forward pass shares with the modules within it. Yields a list for its results."""
-    options = module._fuse_options
+def _run_new_pass(module: Any, *inputs: Any) -> Any:
+    """`_run`, with all that a forward pass shares with the modules within it."""
+    options, results = module._fuse_options, None
     outer = state.options, state.hook, state.layouts, state.recipes, state.workspace
-    results: list[Any] = []
     with contextlib.ExitStack() as stack:
         if state.layouts is not None:
             state.layouts.restore_all(inputs)
@@ -86,7 +84,7 @@ def _new_pass(module: Any, inputs: Any) -> Iterator[list[Any]]:
         state.layouts, state.recipes = layouts, recipes
         state.workspace = workspace = Workspace(module if options.frozen else None)
         try:
-            yield results
+            return (results := _run(module, *inputs))
         finally:
             state.waiting.clear()  # only an exception leaves any
             state.options, state.hook, state.layouts, state.recipes, state.workspace = outer
@@ -129,9 +127,7 @@ class Fused(nn.Module):
             return self._fused_from.forward(self, *args, **kwargs)
         if state.options is options and state.hook is outer_pack_hook():
             return _run(self, args, kwargs)
-        with _new_pass(self, (args, kwargs)) as results:
-            results.append(_run(self, args, kwargs))
-        return results[0]
+        return call_with_room(_run_new_pass, self, args, kwargs)
 
     def train(self, mode: bool = True, *args: Any, **kwargs: Any) -> Self:
         if mode and self._fuse_options.frozen:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import resource
 import weakref
 
 import pytest
@@ -171,3 +172,19 @@ def test_a_frozen_copy_gives_the_features_and_leaves_the_network(build):
     assert network.training
     assert_identical(network.state_dict(), before.state_dict())
     assert_near(got[0], before.eval()(*inputs)[0], 1e-4)
+
+
+@torch.no_grad()
+def test_no_depth_of_the_callers_stack_makes_each_layer_map_memory():
+    blocks_in_a_row = torch.nn.Sequential(*(blocks.Block() for _ in range(20)))
+    model = cdkernels.fuse(blocks_in_a_row, frozen=True)
+
+    def page_faults(depth):
+        if depth:
+            return page_faults(depth - 1)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        model(X)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    depths = range(0, 200, 4)  # more than one block of Python's stack
+    assert max(min(page_faults(depth) for _ in range(3)) for depth in depths) < 20
