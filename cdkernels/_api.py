@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from cdkernels._errors import InputError
+from cdkernels._files import user_path
 
 if TYPE_CHECKING:
     from cdkernels.inference.model import LoadedModel
@@ -106,8 +107,10 @@ class Model:
         from cdkernels.data import read_domain
         from cdkernels.data.summary import announce
         from cdkernels.inference.evaluation import evaluate
+        from cdkernels.inference.outputs import refuse_overwriting
 
-        picture = None if plot is None else Path(plot)
+        picture = None if plot is None else user_path(plot)
+        refuse_overwriting([picture], [self._loaded.path, Path(data)])
         return evaluate(self._loaded, announce(read_domain(Path(data))), rerank, picture)
 
     def search(
@@ -143,11 +146,11 @@ class Model:
             The file's largest error on random input, relative to the largest output.
 
         Raises:
-            InputError: That error is above 1e-4. Nothing is written then.
+            InputError: That error is above 1e-4, or the file belongs to a run. Nothing is written then.
         """
         from cdkernels.inference.export import export
 
-        return export(self._loaded, Path(path))
+        return export(self._loaded, user_path(path))
 
 
 def load(
@@ -188,7 +191,7 @@ def load(
     """
     from cdkernels.inference.model import open_model
 
-    return Model(open_model(Path(path), device, domain, precision, height, width))
+    return Model(open_model(user_path(path), device, domain, precision, height, width))
 
 
 @dataclass(frozen=True)
@@ -259,5 +262,5 @@ def train(
             f"expected a path as `out` and True or False as `resume`, got {out!r} and {resume!r}"
         )
     given = settings if recipe is None else settings | {"recipe": recipe}
-    folder = Path(out).expanduser()
+    folder = user_path(out)
     return Result(folder, *launch.train(method_named(method), folder, resume, given))

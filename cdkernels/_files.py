@@ -18,6 +18,12 @@ if sys.platform != "win32":
     import fcntl
 
 
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """With ~ expanded, as a shell does not after = or `LAYOUT:`. A path that exists wins."""
+    # `Path.expanduser` would raise for a name such as ~draft.csv.
+    return Path(given if Path(given).exists() else os.path.expanduser(given))  # noqa: PTH111
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("CDKERNELS_CACHE"):
         return Path(chosen).expanduser()
@@ -94,6 +100,14 @@ def read_text(path: Path, newline: str | None = None) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error
+
+
+def is_matrix_file(path: Path) -> bool:
+    """Whether it is named .npy, or is such a file under another name."""
+    if path.is_file() and path.suffix.lower() != ".npy":
+        with path.open("rb") as contents:
+            return contents.read(6) == np.lib.format.MAGIC_PREFIX
+    return path.suffix.lower() == ".npy"
 
 
 def open_matrix(path: Path) -> np.ndarray:

@@ -7,6 +7,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cdkernels._files import user_path
+
 if TYPE_CHECKING:
     from cdkernels.inference.model import LoadedModel
 
@@ -30,13 +32,21 @@ def number_or_auto(text: str) -> float | str:
     return "auto" if text.lower() == "auto" else float(text)
 
 
+def output_file(text: str) -> Path:
+    if (path := user_path(text)).is_dir():
+        raise argparse.ArgumentTypeError(f"expected the name of a file, and {path} is a folder")
+    return path
+
+
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "run", type=Path, help="a run folder, a checkpoint of ours or the authors', or timm/NAME"
+        "run",
+        type=user_path,
+        help="a run folder, a checkpoint of ours or the authors', or timm/NAME",
     )
     parser.add_argument(
         "--domain",
@@ -63,7 +73,7 @@ def add_inference_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_image_arguments(parser: argparse.ArgumentParser) -> None:
     add_inference_arguments(parser)
-    parser.add_argument("images", type=Path, help="an image, a folder of them or any data set")
+    parser.add_argument("images", type=user_path, help="an image, a folder of them or any data set")
     parser.add_argument("--split", help="only this split of a data set")
 
 

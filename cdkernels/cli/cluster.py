@@ -8,15 +8,11 @@ from torch import Tensor
 
 from cdkernels._console import say
 from cdkernels._errors import InputError
-from cdkernels._files import as_text_cell, open_matrix, write_csv
-from cdkernels.cli._outputs import (
-    check_is_new_folder,
-    check_is_outside,
-    link_into_folders,
-    refuse_overwriting,
-)
-from cdkernels.cli._shared import number_or_auto
+from cdkernels._files import as_text_cell, open_matrix, user_path, write_csv
+from cdkernels.cli._folders import check_is_new_folder, check_is_outside, link_into_folders
+from cdkernels.cli._shared import number_or_auto, output_file
 from cdkernels.inference.devices import resolve_device
+from cdkernels.inference.outputs import refuse_overwriting
 from cdkernels.retrieval._inputs import as_matrix, check_counts
 from cdkernels.retrieval.automatic import centred, cluster_counts, suited_neighbours, widest_radius
 from cdkernels.retrieval.index import Neighbourhoods, neighbourhoods
@@ -30,8 +26,10 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("features", type=Path, help="an N x D .npy file")
-    parser.add_argument("--out", type=Path, required=True, help="a CSV file; -1 marks an outlier")
+    parser.add_argument("features", type=user_path, help="an N x D .npy file")
+    parser.add_argument(
+        "--out", type=output_file, required=True, help="a CSV file; -1 marks an outlier"
+    )
     parser.add_argument(
         "--eps",
         type=number_or_auto,
@@ -61,10 +59,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--data", help="the images that were embedded, for their names and cameras")
     parser.add_argument("--split", help="the part of --data; by default the one that embed noted")
-    parser.add_argument("--plot", type=Path, help="draw the first radius's clusters; needs --data")
+    parser.add_argument(
+        "--plot", type=output_file, help="draw the first radius's clusters; needs --data"
+    )
     parser.add_argument(
         "--folders",
-        type=Path,
+        type=user_path,
         help="link the images into a new folder, with one in it for each cluster",
     )
 

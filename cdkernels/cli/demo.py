@@ -6,6 +6,7 @@ import torch
 
 import cdkernels
 from cdkernels._console import say
+from cdkernels._files import user_path
 from cdkernels._timing import median_seconds
 from cdkernels.data import digits
 from cdkernels.inference.devices import resolve_device
@@ -14,7 +15,9 @@ from cdkernels.trainers.registry import method_named
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, help="the run folder (runs/demo-N, the first unused)")
+    parser.add_argument(
+        "--out", type=user_path, help="the run folder (runs/demo-N, the first unused)"
+    )
     parser.add_argument("--seed", type=int, default=1)
 
 

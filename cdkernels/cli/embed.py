@@ -1,15 +1,14 @@
 import argparse
-from pathlib import Path
 
-from cdkernels.cli._outputs import refuse_overwriting
-from cdkernels.cli._shared import add_image_arguments, opened_model
+from cdkernels.cli._shared import add_image_arguments, opened_model, output_file
 from cdkernels.inference import embeddings
+from cdkernels.inference.outputs import refuse_overwriting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_image_arguments(parser)
     parser.add_argument(
-        "--out", type=Path, required=True, help="NAME.npy; NAME.names.csv lists its rows"
+        "--out", type=output_file, required=True, help="NAME.npy; NAME.names.csv lists its rows"
     )
 
 

@@ -1,10 +1,14 @@
 import argparse
-from pathlib import Path
 
 import cdkernels
 from cdkernels._errors import InputError
-from cdkernels.cli._outputs import refuse_overwriting
-from cdkernels.cli._shared import add_inference_arguments, add_json_flag, opened_model, print_scores
+from cdkernels.cli._shared import (
+    add_inference_arguments,
+    add_json_flag,
+    opened_model,
+    output_file,
+    print_scores,
+)
 from cdkernels.plots.figures import picture_format
 from cdkernels.retrieval.variants import VARIANTS
 
@@ -19,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with --rerank: camera for CA-Jaccard; IDM and SpCL re-rank alike (idm)",
     )
     parser.add_argument(
-        "--plot", type=Path, help="draw the nearest images, or the confusions, to this file"
+        "--plot", type=output_file, help="draw the nearest images, or the confusions, to this file"
     )
     add_json_flag(parser)
 
@@ -30,7 +34,6 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.jaccard and not arguments.rerank:
         raise InputError("--jaccard chooses how to re-rank, so it needs --rerank")
     rerank = "camera" if arguments.jaccard == "camera" else arguments.rerank
-    refuse_overwriting([arguments.plot], [arguments.run, arguments.data])
     model = opened_model(arguments)
     scores = cdkernels.Model(model).evaluate(arguments.data, rerank, plot=arguments.plot)
     print_scores(scores, arguments.json)

@@ -1,8 +1,6 @@
 import argparse
-from pathlib import Path
 
-from cdkernels.cli._outputs import refuse_overwriting
-from cdkernels.cli._shared import add_model_arguments
+from cdkernels.cli._shared import add_model_arguments, output_file
 from cdkernels.inference.export import check_format, export
 from cdkernels.inference.model import open_model
 
@@ -11,7 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument(
         "--out",
-        type=Path,
+        type=output_file,
         required=True,
         help="NAME.onnx, NAME.pt2 for torch.export.load, or NAME.pt for a plain state dict",
     )
@@ -19,7 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     check_format(arguments.out)
-    refuse_overwriting([arguments.out], [arguments.run])
     model = open_model(
         arguments.run, "cpu", arguments.domain, height=arguments.height, width=arguments.width
     )

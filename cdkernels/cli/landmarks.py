@@ -2,27 +2,35 @@ import argparse
 import os
 from pathlib import Path
 
+import numpy as np
+
 from cdkernels._console import progress, say, warn
 from cdkernels._errors import InputError
-from cdkernels._files import as_text_cell, write_csv
-from cdkernels.cli._outputs import refuse_overwriting
+from cdkernels._files import as_text_cell, user_path, write_csv
+from cdkernels.cli._shared import output_file
 from cdkernels.data import read_domain, read_images
 from cdkernels.data.faces.detector import Detector, Face
 from cdkernels.data.image_set import Domain, ImageSet
+from cdkernels.data.readers.columns import BOX
 from cdkernels.data.readers.listing import is_image
-from cdkernels.data.readers.manifest import BOX, LANDMARKS
+from cdkernels.data.readers.manifest import LANDMARKS
 from cdkernels.data.summary import remark_on
+from cdkernels.inference.outputs import refuse_overwriting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("images", type=Path, help="a photograph, a folder of them or a data set")
+    parser.add_argument(
+        "images", type=user_path, help="a photograph, a folder of them or a data set"
+    )
     parser.add_argument(
         "--out",
-        type=Path,
+        type=output_file,
         required=True,
         help="NAME.csv; NAME.no-face.csv lists the images left out",
     )
-    parser.add_argument("--detector", type=Path, help="a YuNet .onnx file, instead of the download")
+    parser.add_argument(
+        "--detector", type=user_path, help="a YuNet .onnx file, instead of the download"
+    )
     parser.add_argument("--threshold", type=float, default=0.6, help="a face's least score (0.6)")
 
 
@@ -55,8 +63,11 @@ def _labels(domain: Domain, part: ImageSet, row: int) -> list[object]:
     return [identity, "" if part.cameras is None else part.cameras[row]]
 
 
-def _pixels(face: Face) -> list[str]:
-    return [f"{value:.1f}" for value in (*face.box, *face.landmarks.flat)]
+def _pixels(face: Face, searched: np.ndarray | None) -> list[str]:
+    """In the whole photograph, for a face that was found within the box `searched`."""
+    corner = 0 if searched is None else searched[:2].round().clip(0)
+    points = np.concatenate([face.box.reshape(2, 2), face.landmarks]) + corner
+    return [f"{value:.1f}" for value in points.flat]
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -74,9 +85,10 @@ def run(arguments: argparse.Namespace) -> None:
         for split, part in domain.splits.items():
             for row in range(len(part)):
                 path = _path_cell(part.name(row), out.parent)
-                faces = detector.faces(part.picture(row))
+                faces = detector.faces(part.subject(row))
                 if faces:
-                    rows.append([path, *_labels(domain, part, row), split, *_pixels(faces[0])])
+                    pixels = _pixels(faces[0], part.box(row))
+                    rows.append([path, *_labels(domain, part, row), split, *pixels])
                 else:
                     faceless.append([path])
                 crowded += len(faces) > 1

@@ -1,16 +1,15 @@
 import argparse
-from pathlib import Path
 
 import cdkernels
 from cdkernels._files import as_text_cell, write_csv
-from cdkernels.cli._outputs import refuse_overwriting
-from cdkernels.cli._shared import add_image_arguments, opened_model
+from cdkernels.cli._shared import add_image_arguments, opened_model, output_file
+from cdkernels.inference.outputs import refuse_overwriting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_image_arguments(parser)
     parser.add_argument(
-        "--out", type=Path, required=True, help="a CSV file of path, class and probability"
+        "--out", type=output_file, required=True, help="a CSV file of path, class and probability"
     )
 
 

@@ -1,13 +1,12 @@
 import argparse
 from collections.abc import Iterator
-from pathlib import Path
 
 from cdkernels._errors import InputError
-from cdkernels._files import as_text_cell, write_csv
-from cdkernels.cli._outputs import refuse_overwriting
-from cdkernels.cli._shared import add_image_arguments, opened_model
+from cdkernels._files import as_text_cell, user_path, write_csv
+from cdkernels.cli._shared import add_image_arguments, opened_model, output_file
 from cdkernels.inference.embeddings import features_of
 from cdkernels.inference.matches import check_can_be_drawn, plot_matches
+from cdkernels.inference.outputs import refuse_overwriting
 from cdkernels.plots.figures import picture_format, try_drawing
 from cdkernels.retrieval.knn.search import most_similar
 
@@ -16,16 +15,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_image_arguments(parser)
     parser.add_argument(
         "--gallery",
-        type=Path,
+        type=user_path,
         required=True,
         help="images to search, or the .npy file that embed wrote",
     )
     parser.add_argument("--gallery-split", help="only this split of the gallery's data set")
     parser.add_argument(
-        "--out", type=Path, required=True, help="a CSV file of query, rank, match and similarity"
+        "--out",
+        type=output_file,
+        required=True,
+        help="a CSV file of query, rank, match and similarity",
     )
     parser.add_argument("--top", type=int, default=10, help="matches per query (10)")
-    parser.add_argument("--plot", type=Path, help="draw the queries and their matches to this file")
+    parser.add_argument(
+        "--plot", type=output_file, help="draw the queries and their matches to this file"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -46,13 +50,17 @@ def run(arguments: argparse.Namespace) -> None:
         queries.values, gallery.values, arguments.top, model.loading.device
     )
 
-    def lines() -> Iterator[tuple[str, int, str, str]]:
+    # Several boxes may share a photograph, and then only their rows tell them apart.
+    names_repeat = any(len(set(side.names)) < len(side.names) for side in (queries, gallery))
+    header = ["query", "rank", "match", "similarity"] + ["query_row", "match_row"] * names_repeat
+
+    def lines() -> Iterator[tuple[object, ...]]:
         for query, name in enumerate(queries.names):
             for rank, row in enumerate(rows[query]):
-                match = as_text_cell(gallery.names[row])
-                yield as_text_cell(name), rank + 1, match, f"{similarities[query, rank]:.8f}"
+                match, score = as_text_cell(gallery.names[row]), f"{similarities[query, rank]:.8f}"
+                yield (as_text_cell(name), rank + 1, match, score, query, row)[: len(header)]
 
-    write_csv(arguments.out, ["query", "rank", "match", "similarity"], lines())
+    write_csv(arguments.out, header, lines())
     print(f"{arguments.out}: {rows.shape[1]} matches for each of {len(rows)} queries")
     if arguments.plot:
         try_drawing(arguments.plot, plot_matches, queries, gallery, rows, similarities)

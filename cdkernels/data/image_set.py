@@ -71,10 +71,13 @@ class ImageSet:
             return upright_rgb(Image.fromarray(stored), self.name(row))
         return open_picture(str(stored))
 
+    def box(self, row: int) -> np.ndarray | None:
+        return None if self.boxes is None or np.isnan(self.boxes[row]).any() else self.boxes[row]
+
     def subject(self, row: int) -> Image.Image:
         """The part of an image that its box holds, or all of it."""
         picture = self.picture(row)
-        if self.boxes is None or np.isnan(box := self.boxes[row]).any():
+        if (box := self.box(row)) is None:
             return picture
         left, top, right, bottom = box.round().clip(0, picture.size * 2).astype(int).tolist()
         if min(right - left, bottom - top) < 2:

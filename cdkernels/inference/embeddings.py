@@ -19,7 +19,9 @@ from cdkernels._files import (
     atomic_files,
     csv_text,
     from_text_cell,
+    is_matrix_file,
     open_matrix,
+    user_path,
 )
 from cdkernels.data.named import NamedImages, named_images
 from cdkernels.data.readers.layouts import split_layout, with_layout
@@ -167,10 +169,10 @@ def images_behind(path: Path, count: int, data: str | None, split: str | None) -
 
 def features_of(model: LoadedModel, given: Any, split: str | None = None) -> Embeddings:
     """Of images, or of what `embed` returned or wrote."""
-    if isinstance(given, str | os.PathLike) and Path(given).suffix.lower() == ".npy":
+    if isinstance(given, str | os.PathLike) and is_matrix_file(path := user_path(given)):
         if split is not None:
             raise InputError(f"{given} holds features, which have no splits")
-        return _read(Path(given), model)
+        return _read(path, model)
     if (
         isinstance(given, tuple | list)
         and len(given) == 2

@@ -20,6 +20,7 @@ from cdkernels._files import atomic_file
 from cdkernels.data.loading.face_preparation import FacePreparation
 from cdkernels.inference.model import LoadedModel
 from cdkernels.inference.networks import inference_weights
+from cdkernels.inference.outputs import refuse_overwriting
 
 TOLERANCE = 1e-4
 Exported = tuple[bytes, Callable[..., Any]]  # a file's contents, and the model read back from them
@@ -115,6 +116,7 @@ def _largest_error(got: Any, want: Any) -> float:
 def export(model: LoadedModel, path: Path) -> float:
     """Returns the file's largest error on random input, relative to the largest output."""
     check_format(path)
+    refuse_overwriting([path], [model.path])
     network = copy.deepcopy(model.network).to("cpu").eval().requires_grad_(False)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         torch.default_generator.manual_seed(0)

@@ -38,6 +38,7 @@ DOMAINS, PRECISIONS = ("target", "source"), ("float32", "bfloat16", "float16")
 class LoadedModel:
     """A trained network for one domain, in eval mode, and the way to prepare its input."""
 
+    path: Path  # that it was opened from
     network: nn.Module
     loading: LoaderOptions
     digest: str  # of the weights and the domain: equal digests give comparable features
@@ -136,6 +137,7 @@ def open_model(
     warn_of_slow_precision(place, precision)
     load_weights(network, weights := weights_in(checkpoint), path)
     return LoadedModel(
+        path.absolute(),
         install_all(for_domain(network, architecture, domain).eval().to(place)),
         LoaderOptions(preparation, place, batch_size=settings.get("test_batch_size", 256)),
         _digest(weights, f"{domain}{other_size or checkpoint.get('size', '')}"),

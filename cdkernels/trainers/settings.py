@@ -9,6 +9,7 @@ import torch
 
 from cdkernels._console import say
 from cdkernels._errors import InputError, suggestion
+from cdkernels._files import user_path
 from cdkernels.data.image_set import Domain
 from cdkernels.data.loading.levels import NORMALIZATIONS
 from cdkernels.data.loading.loader import LoaderOptions
@@ -158,7 +159,7 @@ class Settings:
         named = {e.name: values.get(e.name) for e in fields(cls) if option_of(e).is_data}
         if missing := [f"`{name}`" for name, value in named.items() if not value]:
             raise InputError(f"train {cls.method} needs {' and '.join(missing)}")
-        folder = values.get("data_dir", "")
+        folder = user_path(values.get("data_dir", ""))
 
         def located(given: str) -> Path:
             if (whole := Path(folder, given)).exists():

@@ -47,6 +47,21 @@ def test_the_manifest_keeps_classes_and_splits_and_lists_the_rest(tmp_path, monk
         assert part.landmarks.tolist() == [[[400, 100]] * 5]
 
 
+def test_each_box_of_a_photograph_gets_its_own_face(tmp_path, monkeypatch):
+    network = SimpleNamespace(detect=find_the_white_square)
+    monkeypatch.setattr(cv2, "FaceDetectorYN", SimpleNamespace(create=lambda *_: network))
+    picture, faces = Image.new("RGB", (512, 300)), [[40, 60, 200, 220], [300, 80, 380, 160]]
+    for face in faces:
+        picture.paste("white", face)
+    picture.save(tmp_path / "two.png")
+    (boxes := tmp_path / "boxes.csv").write_text(
+        "path,bbox\ntwo.png,0 20 256 256\ntwo.png,256 20 256 256"
+    )
+    (model := tmp_path / "model.onnx").touch()
+    assert call("landmarks", boxes, "--out", tmp_path / "m.csv", "--detector", model)[0] == 0
+    assert read_domain(tmp_path / "m.csv").splits["train"].boxes.tolist() == faces
+
+
 def test_a_file_that_is_no_model(tmp_path):
     Image.new("RGB", (8, 8)).save(image := tmp_path / "a.png")
     assert "not a YuNet model" in failure(
