@@ -35,8 +35,12 @@ def printable(name: str) -> str:
 
 
 def _one_form(text: str) -> str:
-    """Without what typing leaves unseen: other spaces, full-width letters, marks of no width."""
+    """Without what typing leaves unseen: other spaces, full-width letters, marks of no width.
+
+    Nor does a whole number keep the ".0" that pandas gives it beside a blank.
+    """
     normal = unicodedata.normalize("NFKC", printable(text))
+    normal = re.sub(r"^(-?\d+)\.0+$", r"\1", normal)
     return re.sub("[\u200b\u200e\u200f\u2060\ufeff]", "", normal)
 
 
@@ -59,7 +63,7 @@ def numbered(
     forms = {text: _one_form(text) for text in set().union(*texts.values())}
     forms |= {text: "-1" for text, form in forms.items() if re.fullmatch(f"(?i){junk}|0+-1", form)}
     names = sorted(set(forms.values()))
-    whole = {n: int(found[1]) for n in names if (found := re.fullmatch(r"(-?\d{1,18})(\.0+)?", n))}
+    whole = {name: int(name) for name in names if re.fullmatch(r"-?\d{1,18}", name)}
     are_numbers = len(set(whole.values())) == len(names)
     names = [name for name in names if name != "-1"]
     codes = whole if are_numbers else {"-1": -1} | {name: i for i, name in enumerate(names)}

@@ -11,6 +11,7 @@ from cdkernels._errors import InputError
 
 FOURTEEN_BITS = 2**14
 _HEIC_CURE = "it is in the HEIC format; convert it to JPEG, as heif-convert does"
+_DEEP = re.compile(r"(RGBA?|LA);16|'RGB', 65535")  # among a decoder's arguments
 # What each value of the EXIF orientation asks for.
 _TURNS = dict(zip((2, 4, 8, 3, 6, 5, 7), Image.Transpose, strict=True))
 
@@ -42,21 +43,24 @@ def _as_8_bits(image: Image.Image, name: str, is_16_bits: bool) -> np.ndarray:
             f"{name}: its grey levels run from {darkest:g} to {brightest:g}, which shows no range from "
             "black to white; save it with 8 or 16 bits"
         )
-    _refuse_dark(name, brightest)
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        levels = 65535 - levels  # a TIFF whose 0 is white, which Pillow inverts only at 8 bits
+    _refuse_dark(name, levels[levels < 65535].max(initial=0))  # a stuck pixel does not count
     return np.where(levels == image.info.get("transparency"), 255, levels >> 8).astype(np.uint8)
 
 
 def upright_rgb(image: Image.Image, name: str) -> Image.Image:
     """Transparent pixels become white, as a viewer shows them."""
     is_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
-    is_deep_colour = image.mode == "RGB" and "RGB;16" in str(getattr(image, "tile", ""))
+    is_deep_colour = image.mode[:3] == "RGB" and _DEEP.search(str(getattr(image, "tile", "")))
     image.load()  # a TIFF turns itself here, and drops its tag
     if is_deep_colour:  # of which Pillow keeps the upper 8 bits
-        _refuse_dark(name, int(np.asarray(image).max()) << 8)
-    if (turn := _turn_of(image)) is not None:
-        image = image.transpose(turn)
+        _refuse_dark(name, int(np.asarray(image)[..., :3].max()) << 8)
+    turn = _turn_of(image)
     if image.mode[0] in "IF":
         image = Image.fromarray(_as_8_bits(image, name, is_16_bits))
+    if turn is not None:
+        image = image.transpose(turn)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -43,6 +43,7 @@ def sizes(data):
         ("cctv11 cctv12", 2),
         ("MOT17-02 MOT17-04", 2),
         ("entrance exit", 0),
+        ("fold0 fold1", 0),
     ],
 )
 def test_the_pattern_that_a_refusal_suggests_finds_the_identities(tops, cameras, tmp_path):
@@ -100,6 +101,32 @@ def test_places_over_numbered_folders_are_not_identities(places, numbers, tmp_pa
 def test_sites_and_days_above_the_identities_are_noticed(levels, tmp_path):
     doubt = read_domain(tree(tmp_path, *levels)).doubt
     assert sizes(re.search("such as '(.*?)'", doubt)[1])["train"][1] == 3
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        ("MOT17-02-FRCNN MOT17-04-FRCNN", "img1"),
+        ("fold0 fold1 fold2 fold3 fold4", "happy sad"),
+        ("lobby.mp4 door.mp4 hall.mp4 yard.mp4", "1 2 3"),
+        ("siteA siteB siteC siteD", "1 2 3"),
+        ("images masks",),
+        ("100RECNX 101RECNX",),
+        ("2024-05-01 2024-05-02",),
+    ],
+)
+def test_days_recordings_and_parts_of_a_set_are_not_identities(levels, tmp_path):
+    assert "days, recordings or parts" in read_domain(tree(tmp_path, *levels)).doubt
+
+
+def test_a_recycle_bin_is_no_identity(tmp_path):
+    assert sizes(tree(tmp_path, "ann bob $RECYCLE.BIN #recycle")) == {"train": (8, 2, 0)}
+
+
+@pytest.mark.parametrize(("people", "loose"), [("Ann Val", "a.txt"), ("Ann Bob", "preview.png")])
+def test_a_tree_that_only_looks_irregular_is_given_a_pattern(people, loose, tmp_path):
+    (tree(tmp_path, people) / loose).touch()
+    assert sizes(re.search("write '(.*?)'", read_domain(tmp_path).doubt)[1]) == {"train": (8, 2, 0)}
 
 
 def test_places_that_share_no_number_are_not_identities(tmp_path):
@@ -326,9 +353,57 @@ def test_other_names_of_a_tables_columns(table):
     assert (splits["train"].boxes.tolist(), len(splits["query"])) == ([[1, 2, 10, 10]], 1)
 
 
-def test_boxes_of_an_unknown_form_are_refused(table):
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("bbox_left,bbox_top,bbox_width,bbox_height", "1,2,9,8"),
+        ("face_x,face_y,face_width,face_height", "1,2,9,8"),
+        ("bbox_x1,bbox_y1,bbox_x2,bbox_y2", "1,2,10,10"),
+        ("bbox_xmin,bbox_xmax,bbox_ymin,bbox_ymax", "1,10,2,10"),
+        ("xtl,ytl,xbr,ybr", "1,2,10,10"),
+    ],
+)
+def test_a_box_whose_columns_name_its_sides_is_read(header, cells, table):
+    assert read_domain(table(header, cells)).splits["train"].boxes.tolist() == [[1, 2, 10, 10]]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("id,x0,y0", "a,1,2", "b,9,9"),
+        ("id,box", "a,1 2 9 9"),
+        ("x_center,y_center,w,h", ".5,.5,.1,.1"),
+        ("x,y,width,height,original_width,original_height", "10,10,30,30,40,40"),
+    ],
+)
+def test_boxes_of_an_unknown_form_are_refused(lines, table):
     with pytest.raises(InputError, match="seem to have boxes"):
-        read_domain(table("id,box", "a,1 2 9 9", "b,9 9 20 20"))
+        read_domain(table(*lines))
+
+
+@pytest.mark.parametrize("name", ["mode", "original_split"])
+def test_a_column_of_split_words_gives_the_splits_under_any_name(name, table):
+    assert set(sizes(table(f"{name},status", "train,valid", "test,valid"))) == {"train", "test"}
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("id,status", "a,valid", "a,invalid", "b,valid"),
+        ("id,set", "a,1", "a,2", "b,1"),
+        ("id,name", "1,ann", "2,bob"),
+        ("id", "Nan", "Na", "None"),
+        ("label,video_id", "a,1", "a,1", "a,2", "b,3"),
+        ("label,rater_id", "a,1", "a,2", "b,1", "b,2", "b,2"),
+        ("class,row_id", "a,1", "a,2", "b,3"),
+    ],
+)
+def test_other_columns_cast_no_doubt(lines, table):
+    assert read_domain(table(*lines)).doubt is None
+
+
+def test_a_whole_number_is_one_id_with_or_without_a_decimal_point(table):
+    assert read_domain(table("id", "7", "7.0", "ann", "-1.0")).ids.tolist() == [0, 0, 1, -1]
 
 
 @pytest.mark.parametrize(
@@ -337,13 +412,24 @@ def test_boxes_of_an_unknown_form_are_refused(table):
         (("track_id,class", "1,car", "2,car"), "either trackid or class"),
         (("track_id,label", "1,person", "2,person"), "either trackid or label (such as person)"),
         (("object_id,label", "1,0", "2,0"), "either objectid or label"),
+        (("whale_id,class", "1,fin", "1,fin", "2,fin"), "either whaleid or class"),
+        (("name,label", "rex,dog", "rex,dog", "bo,dog"), "either name or label"),
+        (("id,track_id", "1,1", "2,1", "3,2"), "either trackid or id"),
         (("id", "a", ""), "is blank"),
+        (("id", "a", "NA"), "line 3: id is NA"),
+        (("id", "a", "#N/A"), "line 3: id is #N/A"),
+        (("id", "9.85112E+14", "9.85112E+14"), "has rounded the id"),
+        (("set", "train", "dev"), "the column set seems"),
+        (("subset", "test", ""), "the column subset seems"),
+        (("partition", "0", "2"), "the column partition seems"),
+        (("is_training_image", "0", "1"), "the column istrainingimage seems"),
+        (("closed,open", "train,train", "test,train", "test,test"), "closed and open disagree"),
         (("camera", "a", ""), "line 3: camera is blank"),
     ],
 )
 def test_a_table_with_doubtful_ids_still_gives_its_images(lines, doubt, table):
     assert doubt in read_domain(table(*lines)).doubt
-    assert len(named_images(table(*lines)).names) == 2
+    assert len(named_images(table(*lines)).names) == len(lines) - 1
 
 
 def test_a_label_beside_tracks_is_the_identity_if_they_agree_or_it_has_many_values(table):
@@ -364,9 +450,21 @@ def test_a_transparent_grey_level_is_white_and_broken_tags_do_not_count(tmp_path
     assert np.asarray(open_picture(str(tmp_path / "a.png")))[0, :, 0].tolist() == [255, 128]
 
 
-def test_12_bits_in_a_16_bit_colour_file_are_refused(tmp_path):
-    (tmp_path / "a.png").write_bytes(
-        pytest.importorskip("cv2").imencode(".png", np.full((4, 4, 3), 4095, np.uint16))[1]
+@pytest.mark.parametrize(
+    ("suffix", "channels"), [(".png", 1), (".png", 3), (".png", 4), (".ppm", 3)]
+)
+def test_12_bits_in_a_16_bit_file_are_refused(suffix, channels, tmp_path):
+    levels = np.full((4, 4, channels), 4095, np.uint16)
+    levels[..., 3:] = 65535  # opaque
+    if channels == 1:
+        levels[0, 0] = 65535  # a stuck pixel
+    (file := tmp_path / f"a{suffix}").write_bytes(
+        pytest.importorskip("cv2").imencode(suffix, levels)[1]
     )
     with pytest.raises(InputError, match="would be dark"):
-        open_picture(str(tmp_path / "a.png"))
+        open_picture(str(file))
+
+
+def test_a_16_bit_tiff_may_count_from_white(tmp_path):
+    Image.fromarray(np.array([[0, 32768]], np.uint16)).save(tmp_path / "a.tif", tiffinfo={262: 0})
+    assert np.asarray(open_picture(str(tmp_path / "a.tif")))[0, :, 0].tolist() == [255, 127]

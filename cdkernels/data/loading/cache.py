@@ -64,6 +64,7 @@ def _key(decoder: Decoder) -> str:
 def _write(path: Path, decoder: Decoder) -> None:
     """By plain writes: through a map, a full disk would be a bus error."""
     with atomic_file(path, is_private=True) as file:
+        mark_in_use(file)
         checksum = 0
         for _, block in _blocks(decoder):
             file.write(block.data)
@@ -104,7 +105,10 @@ def in_folder(decoder: Decoder, folder: Path) -> Decoded:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the images may be private
     with filelock.FileLock(path.with_suffix(".lock")):
         if not (decoded := _open(path, decoder)):
-            make_room(folder.glob("?" * 32 + ".pixels"), _most_bytes() - pixel_bytes(decoder))
+            files = folder.glob(
+                "?" * 32 + ".pixels*"
+            )  # with those that a killed run left unfinished
+            make_room(files, _most_bytes() - pixel_bytes(decoder))
             _write(path, decoder)
             decoded = _open(path, decoder)
     if decoded is None:

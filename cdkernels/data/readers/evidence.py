@@ -22,6 +22,12 @@ _NUMBERED = re.compile(r"\d+$")
 _BARE_NUMBER, _PADDED_NUMBER = re.compile(r"^\d+$"), re.compile(r"^0\d\d+$")
 _DATE = re.compile(r"(?i)^((19|20)\d\d|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)")
 _DAY = re.compile(r"^20\d\d[-_.]\d\d[-_.]\d\d")
+# Folds, batches, videos, a camera's own folders, and images beside their masks.
+_HOLDER = re.compile(
+    r"(?i)^(fold|batch|shard|chunk|site)[ _-]?(\d+|(?-i:[A-Z]))$|^mot\d\d-\d+|.+\.(mp4|avi|mov|mkv)$"
+    r"|^\d{3}(?-i:[A-Z][A-Z_]{4})$|^(images|imgs|masks|annotations|thumbnails)$"
+)
+_ARE_HOLDERS = "its folders are named like days, recordings or parts of a set"
 _ARE_WITHIN = "the folders within its folders look like the identities"
 _ARE_INNERMOST = "its innermost folders look like the identities"
 _SPLIT = re.compile(
@@ -60,7 +66,9 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     are_numbers = are_places and len(below) > len(tops) and _are(_BARE_NUMBER, below)
     is_by_day = _are(_DAY, tops) and len(below) > 1
     are_within = repeat_and_outnumber or are_numbers or is_by_day or _are(_PERSON, below)
-    return _ARE_WITHIN if are_within else None
+    if are_within:
+        return _ARE_WITHIN
+    return _ARE_HOLDERS if _are(_HOLDER, tops) or _are(_DAY, tops) else None
 
 
 def _field(names: set[str]) -> str:
@@ -82,7 +90,7 @@ def with_cures(reason: str, root: Path, files: list[str]) -> str:
     *folders, names = zip(*(path for path in paths if len(path) == depth), strict=True)
     fields = [_field(set(level)) for level in folders]
     free = [place for place, field in enumerate(fields) if field == "*"]
-    if places := free[{_ARE_WITHIN: 1, _ARE_INNERMOST: -1}.get(reason, 0) :]:
+    if places := free[{_ARE_WITHIN: 1, _ARE_HOLDERS: 1, _ARE_INNERMOST: -1}.get(reason, 0) :]:
         fields[places[0]] = "{id}"
     found = f"{reason}{examples(['/'.join(path) for path in paths])}. Give a manifest"
     if reason.endswith(OTHER_LABELS):

@@ -1,8 +1,11 @@
 """Reads a folder per identity or class, or a flat folder, alone or under train/, query/ and so on."""
 
+import re
+from itertools import islice
 from pathlib import Path
 
 from cdkernels._errors import InputError
+from cdkernels._files import is_run_folder
 from cdkernels.data.image_set import SPLITS, Domain, ImageSet, as_files, labelled_domain
 from cdkernels.data.labels import SPLIT_WORDS, plain_word
 from cdkernels.data.readers.listing import contents, holds_images, images_below
@@ -10,6 +13,7 @@ from cdkernels.data.readers.listing import contents, holds_images, images_below
 _SPLITS = SPLIT_WORDS | {"trainall": "train"}
 # Market-1501 has these beside its splits. They repeat images of the others.
 _EXTRAS = ("multiquery", "gtbbox", "gtquery")
+_CACHED = re.compile(r"[0-9a-f]{32}\.(pixels|lock)")
 
 
 def split_folders(root: Path) -> dict[str, list[str]]:
@@ -36,10 +40,19 @@ def has_labelled_splits(root: Path) -> bool:
     return len(parts) > 1 and ("query" in parts or any(has_classes))
 
 
+def _holds_only_our_files(folder: Path) -> bool:
+    """Runs or a cache, which may appear within the data after a run has begun."""
+    return is_run_folder(folder) or all(
+        _holds_only_our_files(entry) if entry.is_dir() else bool(_CACHED.match(entry.name))
+        for entry in folder.iterdir()
+    )
+
+
 def without_wrappers(root: Path) -> Path:
     """A lone folder that holds only folders is an archive's top, not the one identity of a set."""
     while True:
         images, names = contents(root)
+        names = list(islice((name for name in names if not _holds_only_our_files(root / name)), 2))
         if images or len(names) != 1 or split_folders(root) or (root / names[0]).is_symlink():
             return root
         inner_images, inner_names = contents(root / names[0])
@@ -48,11 +61,16 @@ def without_wrappers(root: Path) -> Path:
         root /= names[0]
 
 
+def _as_pattern(root: Path) -> str:
+    return f". To read one folder per identity all the same, write '{root}/{{id}}/*'"
+
+
 def _why_not_splits(root: Path, parts: dict[str, list[str]]) -> str | None:
     first = next(iter(parts.values()))[0]
     for name in contents(root)[1]:
         if plain_word(name) not in (*_SPLITS, *_EXTRAS) and holds_images(root / name):
-            return f"{name}/ lies beside {first}/, but is not one of {', '.join(SPLITS)}"
+            found = f"{name}/ lies beside {first}/, but is not one of {', '.join(SPLITS)}"
+            return found + _as_pattern(root)
     for names in parts.values():
         if len(names) > 1 and set(map(plain_word, names)) != {"publictest", "privatetest"}:
             return f"{names[0]}/ and {names[1]}/ would be the same split"
@@ -84,6 +102,7 @@ def read_folders(root: Path) -> Domain:
                 if loose and own and not doubt:
                     both = f"found both {loose[0]} and {name}/"
                     doubt = f"expected either images or a folder per identity or class, {both}"
+                    doubt += "" if parts else _as_pattern(root)
         splits[split] = ImageSet(as_files(files))
         if len(ids) == len(files) > 0:
             texts[split] = ids

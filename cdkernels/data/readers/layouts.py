@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cdkernels._errors import InputError, suggestion
+from cdkernels._files import user_path
 from cdkernels.data.faces import numberings
 from cdkernels.data.image_set import Domain, ImageSet, as_files, concatenate, fixed_part
 from cdkernels.data.readers import face_sets, folders, reid_sets
@@ -77,8 +78,8 @@ def split_layout(given: str | Path) -> tuple[str | None, Path]:
     """The parts of `LAYOUT:PATH`. A path that exists wins."""
     name, colon, rest = str(given).partition(":")
     if colon and name.lower() in NAMES and not Path(given).exists():
-        return name.lower(), Path(rest).expanduser()
-    return None, Path(given) if Path(given).exists() else Path(given).expanduser()
+        return name.lower(), user_path(rest)
+    return None, user_path(given)
 
 
 def with_layout(layout: str | None, path: Path) -> Path:

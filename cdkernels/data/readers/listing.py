@@ -13,8 +13,9 @@ DEEPEST = 100
 
 # Formats that Pillow cannot open are among them, so that such a file is named and not left out.
 _IMAGE = re.compile(
-    r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|hei[cf]|p[pgn]m)$", re.IGNORECASE
+    r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|hei[cf]|hif|jp2|jxl|p[pgn]m)$", re.IGNORECASE
 )
+_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle", "#snapshot", "@Recycle"}
 
 
 def is_image(name: str) -> bool:
@@ -24,7 +25,7 @@ def is_image(name: str) -> bool:
 def contents(folder: str | Path) -> tuple[list[str], list[str]]:
     """The sorted names of a folder's images and of its folders, without hidden ones and runs."""
     with os.scandir(folder) as scan:
-        entries = [e for e in scan if e.name[0] != "." and e.name not in ("__MACOSX", "@eaDir")]
+        entries = [e for e in scan if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS]
     images = sorted(e.name for e in entries if _IMAGE.search(e.name) and not e.is_dir())
     return images, sorted(e.name for e in entries if e.is_dir() and not is_run_folder(e.path))
 

@@ -14,8 +14,8 @@ from xml.etree import ElementTree
 import yaml
 
 from cdkernels.data.labels import group_alike, plain_word, split_named
+from cdkernels.data.readers.columns import ID_COLUMNS
 from cdkernels.data.readers.listing import contents, is_image
-from cdkernels.data.readers.manifest import ID_COLUMNS
 
 OTHER_LABELS = "gives its images other labels"
 _LABEL_KEYS = (*ID_COLUMNS, "name")

@@ -1,0 +1,119 @@
+"""Chooses the columns of a manifest that give its ids, cameras, splits and boxes."""
+
+import re
+from collections.abc import Collection
+
+from cdkernels.data.labels import group_alike, split_named
+from cdkernels.data.readers.table import Row
+
+Choice = tuple[str | None, str | None]  # a column, and any doubt that it is the one meant
+
+
+def _spellings(*words: str) -> list[str]:
+    suffixes = "", "id", "name", "label", "index", "idx", "number", "num", "no"
+    return [word + suffix for word in words for suffix in suffixes]
+
+
+# The names of the columns that give each label. `image_id` numbers the rows, and is not among them.
+_SUBJECT_COLUMNS = _spellings("identity", "individual", "person", "subject", "vehicle", "animal")
+_LABEL_COLUMNS, _CLASS_COLUMNS = _spellings("label"), _spellings("class")
+ID_COLUMNS = ["id", "pid", "vid", "reid", *_SUBJECT_COLUMNS, *_LABEL_COLUMNS]
+ID_COLUMNS += _spellings("emotion", "expression") + _CLASS_COLUMNS
+CAMERA_COLUMNS = _spellings("camera", "cam")
+_TRACK_COLUMN = re.compile(r"track|(t|obj|object|instance|target|global)id$")
+# Such as whale_id. The ids of pictures, recordings and places are no identities.
+_UNLISTED_ID = re.compile(
+    r"name$|(?!im|file|photo|frame|vid|clip|seq|cam|site|loc|session|cat(eg|$)).+id$"
+)
+_ROUNDED = re.compile(r"\d[.,]\d{1,5}E\+\d\d")  # as Excel saves a microchip's number
+_MOST_KINDS = 80  # of object that a detector tells apart, as in COCO
+_SPLIT_COLUMNS = ("subset", "usage", "partition", "set")  # beside `split`, if they hold split words
+_CODED_SPLIT = re.compile(r"is(train|test|val$|query|gallery)|.*(partition|split)$")
+# What R, pandas, Excel and databases write for a blank. Na and Nan are names.
+_MISSING = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
+
+BOX = ("left", "top", "right", "bottom")
+_CORNERS = (
+    BOX,
+    ("xmin", "ymin", "xmax", "ymax"),
+    ("xtl", "ytl", "xbr", "ybr"),
+    ("x1", "y1", "x2", "y2"),
+)
+_SIZES = ("left", "top", "width", "height"), ("x", "y", "w", "h"), ("x", "y", "width", "height")
+# The ways to give a box, and whether each ends with a width and a height. Bare x1 is a landmark's.
+BOX_COLUMNS: dict[tuple[str, ...], bool] = {BOX: False, _CORNERS[1]: False, ("bbox",): True} | {
+    tuple(prefix + side for side in sides): sides in _SIZES
+    for sides in _CORNERS + _SIZES
+    for prefix in ("", "bb", "bbox", "box", "face")
+    if prefix + sides[0] != "x1"
+}
+
+
+def column(rows: list[Row], name: str) -> list[str]:
+    return ["" if (text := cells.get(name, "")) in _MISSING else text for _, cells in rows]
+
+
+def _numbers_the_rows(rows: list[Row], name: str) -> bool:
+    return name == "id" and len(set(column(rows, name))) == len(rows) > 1
+
+
+def first_of(rows: list[Row], names: Collection[str]) -> Choice:
+    """The first of these columns that is filled. It is doubted if another groups the rows differently."""
+    filled = [name for name in names if name in rows[0][1] and any(column(rows, name))]
+    identities = [n for n in filled if n not in _CLASS_COLUMNS and not _numbers_the_rows(rows, n)]
+    if not (candidates := identities or filled):
+        return None, None
+    first, *others = candidates
+    for name in others:
+        if not group_alike(column(rows, first), column(rows, name)):
+            cure = "rename the one that is not meant"
+            return first, f"the columns {first} and {name} disagree; {cure}"
+    return first, None
+
+
+def _may_be_meant(rows: list[Row], rival: str, chosen: str) -> bool:
+    """Whether `rival` may be the identity, and `chosen` only the kind of object or a row's number."""
+    is_track = bool(_TRACK_COLUMN.match(rival))
+    if rival in ID_COLUMNS or not (is_track or _UNLISTED_ID.match(rival)):
+        return False
+    labels, others = column(rows, chosen), column(rows, rival)
+    kinds, groups = len(set(labels)), len(set(others))
+    if _numbers_the_rows(rows, chosen):
+        return 1 < groups < len(rows)
+    if chosen not in _CLASS_COLUMNS and (chosen not in _LABEL_COLUMNS or kinds > _MOST_KINDS):
+        return False
+    if is_track:
+        return chosen in _CLASS_COLUMNS or not group_alike(labels, others)
+    divides_each_kind = len(set(zip(labels, others, strict=True))) == groups > kinds
+    return divides_each_kind and groups < len(rows)
+
+
+def identity_column(rows: list[Row]) -> Choice:
+    chosen, doubt = first_of(rows, ID_COLUMNS)
+    if chosen is None:
+        return None, None
+    if rounded := next(filter(_ROUNDED.fullmatch, column(rows, chosen)), None):
+        return chosen, f"a spreadsheet has rounded the {chosen} {rounded}; save that column as text"
+    for rival in rows[0][1]:
+        if _may_be_meant(rows, rival, chosen):
+            shown = ", ".join(sorted(set(column(rows, chosen)))[:3])
+            cure = "name that one identity, and remove the other"
+            return chosen, f"either {rival} or {chosen} (such as {shown}) could be meant; {cure}"
+    return chosen, doubt
+
+
+def split_column(rows: list[Row]) -> Choice:
+    """`split`, or any column of split words. One that only looks like it is doubted, lest tests train."""
+    if "split" in (header := rows[0][1]):
+        return "split", None
+    fitting, doubt = [], None
+    for name in (name for name in header if name not in ID_COLUMNS + CAMERA_COLUMNS):
+        values = {cells[name] for _, cells in rows}
+        splits = set(map(split_named, values)) if len(values) <= 20 else {None}
+        are_words = len(splits - {None}) >= (1 if name in _SPLIT_COLUMNS else 2)
+        if are_words and None not in splits:
+            fitting.append(name)
+        elif are_words or (_CODED_SPLIT.match(name) and len(values) > 1):
+            cure = "give a column split, with train, query, gallery, test or val in each row"
+            doubt = f"the column {name} seems to tell training images from others; {cure}"
+    return first_of(rows, fitting) if fitting else (None, doubt)
