@@ -194,13 +194,13 @@ def test_weights_imagenet_is_not_taken_for_a_folder_of_that_name(tmp_path, monke
     assert cdkernels.train("cluster-contrast", target=data, out="run", **settings, **BRIEF).history
 
 
-def test_adding_a_baseline_pipeline_keeps_the_runs_model_and_results(tmp_path):
-    """The joint model gives way to one domain's own, and its scores leave results.json."""
+@pytest.mark.parametrize(("first", "added"), [("jstl", "individually"), ("individually", "jstl")])
+def test_adding_a_pipeline_keeps_the_runs_model_and_results(first, added, tmp_path):
     data = scored_people(tmp_path / "people")
-    cdkernels.train("dgd", domain=data, out=tmp_path / "run", pipeline="jstl", **BRIEF)
+    cdkernels.train("dgd", domain=data, out=tmp_path / "run", pipeline=first, **BRIEF)
     before = cdkernels.load(tmp_path / "run").embed(data)[1]
 
-    cdkernels.train("dgd", out=tmp_path / "run", resume=True, pipeline="individually")
+    cdkernels.train("dgd", out=tmp_path / "run", resume=True, pipeline=added)
     results = json.loads((tmp_path / "run" / "results.json").read_text())
     is_same_model = np.allclose(cdkernels.load(tmp_path / "run").embed(data)[1], before, atol=1e-5)
     assert (set(results), is_same_model) == ({"jstl", "individually"}, True)
@@ -391,3 +391,84 @@ def test_a_run_whose_target_can_no_longer_be_scored_resumes(tmp_path, capsys):
     numbered_folders(tmp_path / "target" / "test", ["7", "8"])
     cdkernels.train("agra", **options | {"epochs": 2}, resume=True)
     assert "goes on without those scores" in capsys.readouterr().err
+
+
+def test_a_model_writes_over_neither_its_run_nor_its_data_from_python(run, tmp_path):
+    model, data = cdkernels.load(run), scored_people(tmp_path / "people")
+    for attempt in (
+        lambda: model.export(run / "checkpoint.pt"),
+        lambda: model.evaluate(data, plot=data / "query" / "person0" / "9.png"),
+    ):
+        with pytest.raises(cdkernels.InputError, match="would overwrite an input"):
+            attempt()
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(run, home / "run")
+    picture(home / "a.png", 0)
+    (home / "m.csv").write_text("path\na.png\n")
+    assert call("embed", "~/run", "~/m.csv", "--out=~/f.npy")[0] == 0
+    cdkernels.load("~/run").export("~/weights.pt")
+    assert {"f.npy", "weights.pt"} <= {file.name for file in home.iterdir()}
+    words = "search", "~/run", "manifest:~/m.csv", "--gallery=~/f.npy", "--out", home / "m.csv"
+    assert "would overwrite an input" in call(*words)[2]
+
+
+def test_features_need_no_suffix_but_the_name_of_a_file(run, tmp_path):
+    query, out = picture(tmp_path / "a.png", 0), tmp_path / "m.csv"
+    assert call("embed", run, query, "--out", tmp_path / "features")[0] == 0
+    assert call("search", run, query, "--gallery", tmp_path / "features", "--out", out)[0] == 0
+    with pytest.raises(SystemExit):
+        call("embed", run, query, "--out", ".")
+
+
+def test_matches_say_which_box_of_a_photograph_they_mean(run, tmp_path):
+    picture(tmp_path / "a.png", 0)
+    (boxes := tmp_path / "boxes.csv").write_text("path,bbox\na.png,0 0 8 16\na.png,8 0 8 16\n")
+    assert (
+        call("search", run, boxes, "--gallery", boxes, "--top", 1, "--out", tmp_path / "m.csv")[0]
+        == 0
+    )
+    pairs = [(row["query_row"], row["match_row"]) for row in rows_of(tmp_path / "m.csv")]
+    assert pairs == [("0", "0"), ("1", "1")]
+
+
+def test_a_run_resumes_with_its_folder_and_cache_beside_the_one_folder_of_its_data(tmp_path):
+    people(tmp_path / "people")
+    settings = {"domain": tmp_path, "pipeline": "jstl", "cache": str(tmp_path / "cache"), **BRIEF}
+    cdkernels.train("dgd", out=tmp_path / "runs" / "first", **settings)
+    assert cdkernels.train("dgd", out=tmp_path / "runs" / "first", resume=True).history
+
+
+def test_the_cache_drops_what_a_killed_run_left_unfinished(tmp_path, monkeypatch):
+    (cache := tmp_path / "cache").mkdir()
+    (left := cache / f"{'0' * 32}.pixels.partial").write_bytes(bytes(2**20))
+    monkeypatch.setenv("CDKERNELS_CACHE_GIB", str(2**-10))
+    data = people(tmp_path / "people")
+    cdkernels.train(
+        "dgd", domain=data, out=tmp_path / "run", pipeline="jstl", cache=str(cache), **BRIEF
+    )
+    assert not left.exists()
+
+
+def test_a_runs_position_grid_is_not_taken_for_a_turned_one(tmp_path):
+    common = {
+        "data": people(tmp_path / "people"),
+        "arch": "timm/test_vit",
+        "batch_size": 8,
+        **BRIEF,
+    }
+    cdkernels.train("supervised", out=tmp_path / "a", height=64, width=32, **common)
+    for weights in (tmp_path / "a", tmp_path / "a" / "checkpoint.pt"):
+        with pytest.raises(cdkernels.InputError, match="grid for images of 64 x 32"):
+            cdkernels.train(
+                "supervised", out=tmp_path / "b", weights=weights, height=32, width=64, **common
+            )
+
+
+def test_register_tokens_are_not_dropped_as_a_head():
+    weights = probed_trunk("test_vit", (160, 160), None)[0].state_dict()
+    with pytest.raises(cdkernels.InputError, match="register_tokens is not part of it"):
+        probed_trunk("test_vit", (160, 160), weights | {"register_tokens": torch.ones(1, 4, 64)})

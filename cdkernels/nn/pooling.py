@@ -50,4 +50,7 @@ class GeneralizedMeanPooling(nn.Module):
         check_shape("x", x, "B", "C", "H", "W")
         # One logarithm serves the power and both of its gradients; `pow` would take three.
         powers = (widened(x).clamp(min=self.eps).log() * self.p).exp()
-        return nn.functional.adaptive_avg_pool2d(powers, self.output_size).pow(1 / self.p)
+        means = nn.functional.adaptive_avg_pool2d(powers, self.output_size)
+        # From p = 6.4 on, a dead channel's powers underflow, and their root would have no gradient.
+        least = torch.finfo(means.dtype).tiny
+        return means.clamp(min=least).pow(1 / self.p).masked_fill(means < least, self.eps)

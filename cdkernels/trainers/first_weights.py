@@ -1,5 +1,6 @@
 """What `weights` starts a run from: a pretrained trunk, or the network of an earlier run."""
 
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -7,12 +8,13 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from cdkernels._errors import InputError
 from cdkernels.inference.checkpoints import load_checkpoint
 from cdkernels.inference.model import open_model
 from cdkernels.models.backbones import Weights, is_backbone
 from cdkernels.models.weights import load_weights
 from cdkernels.models.weights.files import weights_in
-from cdkernels.models.weights.pretrained import levels_of_weights, trunk_weights
+from cdkernels.models.weights.pretrained import levels_of_weights, timm_configuration, trunk_weights
 
 Network = TypeVar("Network", bound=nn.Module)
 # These depend on a run's identities or domains, so a new run keeps its own.
@@ -23,10 +25,36 @@ def _is_run(weights: str) -> bool:
     return weights not in ("none", "imagenet") and Path(weights).is_dir()
 
 
+def _contents(weights: str) -> dict[str, Any]:
+    is_on_disk = weights not in ("none", "imagenet") and Path(weights).exists()
+    return load_checkpoint(Path(weights)) if is_on_disk else {}
+
+
+def check_position_grid(weights: str, arch: str, size: tuple[int, int]) -> None:
+    """A run's position embeddings may be as many as those of another size, and would load unnoticed.
+
+    From timm's own size they are resampled, if their number differs.
+    """
+    if not (arch.startswith("timm/") and "format_version" in (contents := _contents(weights))):
+        return
+    own, earlier = (
+        timm_configuration(arch),
+        tuple(map(contents["settings"].get, ("height", "width"))),
+    )
+    has_grid = own.fixed_input_size and any(
+        key.endswith(".pos_embed") for key in contents["state_dict"]
+    )
+    is_resampled = earlier == own.input_size[1:] and math.prod(earlier) != math.prod(size)
+    if has_grid and earlier != size and not is_resampled:
+        raise InputError(
+            f"`weights`: {weights} has a position grid for images of {earlier[0]} x {earlier[1]}; set "
+            "`height` and `width` to that size"
+        )
+
+
 def first_levels(weights: str, arch: str) -> dict[str, Any]:
     """The settings that give the first weights the input that they were trained on."""
-    is_on_disk = weights not in ("none", "imagenet") and Path(weights).exists()
-    contents = load_checkpoint(Path(weights)) if is_on_disk else {}
+    contents = _contents(weights)
     if not (_is_run(weights) or "format_version" in contents):
         return levels_of_weights(weights, arch, weights_in(contents))
     stored = contents.get("settings", {})

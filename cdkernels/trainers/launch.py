@@ -19,6 +19,7 @@ from cdkernels.data.summary import announce
 from cdkernels.inference.cudnn import repeatable_convolutions
 from cdkernels.inference.devices import resolve_device
 from cdkernels.inference.evaluation import Scores
+from cdkernels.trainers.first_weights import check_position_grid
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.registry import Method
 from cdkernels.trainers.runs.folder import (
@@ -108,6 +109,7 @@ def train(
         if stored is None:
             data = _read_data(method.settings.data_paths(given), None)
             settings = method.settings.for_data(data, given)
+            check_position_grid(settings.weights, settings.arch, (settings.height, settings.width))
         else:
             settings = _resumed(method, given, stored, out)
             data = _read_data(settings.data_paths(vars(settings)), stored)

@@ -4,7 +4,8 @@ import io
 import pickle
 import struct
 import tarfile
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from datetime import datetime
 from types import SimpleNamespace
 
 import numpy as np
@@ -170,12 +171,35 @@ def numbered(first_layer, prefix="base"):
         {f"module.{key}": value for key, value in numbered(4).items()} | {"module.gap.p": 9},
         {"net": numbered(3) | {"feat_bn.weight": 9}},
         {f"_orig_mod.base.{key}": value for key, value in TRUNK.items()},
+        {key.replace(".0.", ".0._orig_mod."): value for key, value in TRUNK.items()},
+        {
+            f"encoder_{side}.net.{key}": v + (side == "k")
+            for side in "kq"
+            for key, v in TRUNK.items()
+        },
+        {"model": {"arch": "resnet50"}, "weights": TRUNK},
+        {"trunk": TRUNK, "notes": [torch.__version__, datetime(2024, 5, 1), SimpleNamespace(lr=1)]},
         {key.replace(".bias", f".BN_{d}.bias"): v for d in "TS" for key, v in TRUNK.items()},
     ],
 )
 def test_each_code_bases_keys_give_the_trunk(contents, tmp_path):
     torch.save(contents, tmp_path / "weights.pth")
     assert trunk_weights(str(tmp_path / "weights.pth"), "resnet50") == TRUNK
+
+
+def test_an_object_that_is_never_loaded_is_named(tmp_path):
+    torch.save({"model": TRUNK, "losses": deque()}, tmp_path / "weights.pth")
+    with pytest.raises(cdkernels.InputError, match=r"holds a collections\.deque"):
+        trunk_weights(str(tmp_path / "weights.pth"), "resnet50")
+
+
+@pytest.mark.parametrize(("prefix", "arch"), [("wrapper.", "resnet50"), ("", "timm/resnet50")])
+def test_a_files_own_levels_are_found_under_any_prefix_and_for_any_network(prefix, arch, tmp_path):
+    torch.save(
+        {f"{prefix}pixel_{name}": torch.full((3,), 0.5) for name in ("mean", "std")},
+        tmp_path / "a.pth",
+    )
+    assert first_levels(str(tmp_path / "a.pth"), arch) == {"mean": (0.5,) * 3, "std": (0.5,) * 3}
 
 
 def test_fast_reids_own_levels_are_used_and_its_non_local_blocks_refused(tmp_path):

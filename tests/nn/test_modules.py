@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import GPU, assert_identical, assert_near, sweep
-from timm.layers import freeze_batch_norm_2d
+from timm.layers import convert_splitbn_model, freeze_batch_norm_2d
 from torch import distributed, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
@@ -247,7 +247,10 @@ def test_a_tensor_passed_twice_compiles_as_one_graph(case):
     torch.testing.assert_close(step(compiled, inputs), step(module, inputs))
 
 
-@pytest.mark.parametrize("convert", [nn.SyncBatchNorm.convert_sync_batchnorm, freeze_batch_norm_2d])
+@pytest.mark.parametrize(
+    "convert",
+    [nn.SyncBatchNorm.convert_sync_batchnorm, freeze_batch_norm_2d, convert_splitbn_model],
+)
 def test_a_converter_cannot_drop_a_norms_relu(convert):
     convert(nn.Sequential(cdkernels.FusedBatchNorm2d(4)))
     with pytest.raises(TypeError, match="would lose its ReLU"):
@@ -258,6 +261,15 @@ def test_the_authors_call_of_generalized_mean_pooling():
     x = torch.rand(2, 3, 4, 4) + 0.1
     want = x.pow(3).mean((2, 3), keepdim=True).pow(1 / 3)
     torch.testing.assert_close(cdkernels.GeneralizedMeanPooling(3, 1)(x), want)
+
+
+def test_a_dead_channel_leaves_a_large_exponent_its_gradient():
+    x = torch.rand(2, 3, 4, 4) * torch.tensor([1, 0, 1]).view(3, 1, 1)
+    results = []
+    for dtype in (torch.float32, torch.float64):
+        out = (pool := cdkernels.GeneralizedMeanPooling(8).to(dtype))(x.to(dtype))
+        results.append([out.float(), torch.autograd.grad(out.sum(), pool.p)[0].float()])
+    torch.testing.assert_close(*results)
 
 
 def test_a_cluster_memory_refuses_rows_of_another_shape():

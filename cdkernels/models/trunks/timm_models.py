@@ -19,6 +19,8 @@ from cdkernels.nn.dsbn import FusedBatchNorm2d
 from cdkernels.ops.conv import narrow
 
 PROBE_ROWS = 2
+# Without these, a transformer's other weights would give other features.
+_NEVER_IN_A_HEAD = {"norm_pre", "reg_token", "register_tokens", "dist_token"}
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ def _build(name: str, size: tuple[int, int], weights: Weights, fit_size: bool) -
     }
     found = the_one_trunk(candidates, "`weights`") if candidates else dict(weights)
     # What timm's whole model has beyond the trunk is its head. Other code bases have heads of their own.
-    parts = {key.partition(".")[0] for key in wanted}
+    parts = {key.partition(".")[0] for key in wanted} | _NEVER_IN_A_HEAD
     kept = {
         key: value
         for key, value in found.items()

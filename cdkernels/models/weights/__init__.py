@@ -27,7 +27,7 @@ def load_weights(network: nn.Module, weights: Mapping[str, Tensor], origin: obje
 def the_one_trunk(candidates: dict[str, dict[str, Tensor]], origin: object) -> dict[str, Tensor]:
     """Chooses among a file's trunks, by their prefixes. Of MoCo's two, the query encoder is the one."""
     for prefix, trunk in candidates.items():
-        if prefix.endswith(("encoder_q.", "base_encoder.")):
+        if {"encoder_q", "base_encoder"} & set(prefix.split(".")):
             return trunk
     (first, trunk), *others = candidates.items()
     for prefix, other in others:

@@ -6,7 +6,9 @@ import tarfile
 import warnings
 import zipfile
 from collections.abc import Iterator
+from datetime import datetime, timedelta
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,7 @@ CHECKPOINT = "checkpoint.pt"
 
 
 def _plain_values() -> list[Any]:
-    """What pickled flags and NumPy values need, in NumPy 1 and 2. Object dtypes stay refused."""
+    """What pickled flags, dates and NumPy values need, in NumPy 1 and 2. Object dtypes stay refused."""
     makers = {"scalar": np.float64().__reduce__()[0], "_reconstruct": np.empty(0).__reduce__()[0]}
     names = [
         (maker, f"numpy.{core}.multiarray.{name}")
@@ -32,7 +34,8 @@ def _plain_values() -> list[Any]:
         for kind in (PurePosixPath, PureWindowsPath)
         for module in ("pathlib", "pathlib._local")
     ]
-    return [*names, *paths, *dtypes, np.dtype, np.ndarray, argparse.Namespace]
+    notes = argparse.Namespace, SimpleNamespace, datetime, timedelta, type(torch.__version__)
+    return [*names, *paths, *dtypes, np.dtype, np.ndarray, *notes]
 
 
 def _check_sums(path: Path) -> None:
@@ -78,6 +81,11 @@ def read_weight_file(path: Path) -> dict[str, Any]:
                 f"{path}: is in PyTorch's legacy tar format, which cannot be read without running code "
                 "from it. If you trust it, convert it: torch.save(torch.load(OLD, weights_only=False), NEW)"
             ) from error
+        if unknown := re.search(r"GLOBAL (\S+)", str(error)):
+            raise InputError(
+                f"{path}: holds a {unknown[1]}, and objects other than tensors and plain values are never "
+                "loaded. If you trust it, load it with weights_only=False, and save its state dict alone"
+            ) from error
         raise InputError(
             f"{path}: damaged, not a checkpoint, or holding objects other than tensors and plain "
             f"values, which are never loaded ({type(error).__name__})"
@@ -89,7 +97,7 @@ def read_weight_file(path: Path) -> dict[str, Any]:
 
 def _flattened(entries: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in entries.items():
-        name = prefix + re.sub(r"^(module\.|_orig_mod\.)+", "", str(key))
+        name = prefix + re.sub(r"^(module\.)+", "", str(key).replace("_orig_mod.", ""))
         if isinstance(value, dict):
             yield from _flattened(value, f"{name}.")
         else:
@@ -102,7 +110,8 @@ def weights_in(contents: dict[str, Any]) -> dict[str, Tensor]:
 
     State dicts under other keys get those keys as their prefixes.
     """
-    holders = (contents.get(key) for key in ("state_dict", "model", "model_state_dict", "net"))
-    return dict(
-        _flattened(next((holder for holder in holders if isinstance(holder, dict)), contents))
-    )
+    for key in ("state_dict", "model", "model_state_dict", "net"):
+        held = dict(_flattened(contents[key])) if isinstance(contents.get(key), dict) else {}
+        if any(map(torch.is_tensor, held.values())):  # "model" may hold only settings
+            return held
+    return dict(_flattened(contents))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cdkernels._errors import InputError, suggestion
 from cdkernels.models.backbones import RESNETS, is_backbone
+from cdkernels.models.weights import prefixes_of
 from cdkernels.models.weights.files import read_weight_file, weights_in
 from cdkernels.models.weights.foreign_keys import resnet_trunk
 
@@ -55,6 +56,11 @@ def timm_configuration(arch: str) -> Any:
         raise InputError(f"{arch}: {error}") from error
 
 
+def _stored_levels(key: str, state: dict[str, Tensor]) -> Tensor:
+    found = (state[prefix + key] for prefix in prefixes_of(key, state))
+    return torch.as_tensor(next(found, ())).flatten()
+
+
 def levels_of_weights(weights: str, arch: str, state: dict[str, Tensor]) -> dict[str, Any]:
     """The settings `mean` and `std` of a backbone's weights. Random weights have none.
 
@@ -64,10 +70,10 @@ def levels_of_weights(weights: str, arch: str, state: dict[str, Tensor]) -> dict
     arch = arch.removesuffix("_idm")
     if weights == "none" or not is_backbone(arch):
         return {}
-    if any(name.startswith("timm/") for name in (weights, arch)):
+    # Some files store them, for levels up to 255 or up to 1. An empty tuple means ImageNet's.
+    stored = {name: _stored_levels(f"pixel_{name}", state) for name in ("mean", "std")}
+    if not len(stored["mean"]) and any(name.startswith("timm/") for name in (weights, arch)):
         configuration = timm_configuration(_timm_name(weights, arch) or arch)
         return {"mean": configuration.mean, "std": configuration.std}
-    # Some ResNets store them, for levels up to 255 or up to 1. An empty tuple means ImageNet's.
-    stored = {name: state.get(f"pixel_{name}", torch.empty(0)) for name in ("mean", "std")}
     white = 255 if any((values > 1).any() for values in stored.values()) else 1
-    return {name: tuple((values.flatten() / white).tolist()) for name, values in stored.items()}
+    return {name: tuple((values / white).tolist()) for name, values in stored.items()}

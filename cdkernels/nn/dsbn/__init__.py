@@ -1,6 +1,5 @@
 """Batch norm layers over one, two or three domains, with a fused residual add and ReLU."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -188,11 +187,9 @@ class _FusedBatchNorm(_NormLayer):
 
 def _refuse_to_lose_a_relu(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     """torch calls this whenever a module gets a child. Converters make a bare norm of a trained one."""
-    old = (
-        dict(every_child(parent)).get(name)
-        if re.search("Sync|Frozen", type(new).__name__)
-        else None
-    )
+    has_eps = new is not None and "eps" in vars(new)
+    is_bare_norm = has_eps and not (hasattr(new, "relu") or hasattr(new, "act"))
+    old = dict(every_child(parent)).get(name) if is_bare_norm else None
     if isinstance(old, _FusedBatchNorm) and old.relu:
         raise TypeError(
             f"{name}: a {type(new).__name__} in place of a {type(old).__name__} with relu=True "

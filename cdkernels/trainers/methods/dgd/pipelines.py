@@ -38,20 +38,23 @@ def new_network(settings: DgdSettings, classes: int, origin: str) -> DgdNetwork:
     )
 
 
-def _stage_of_checkpoint(folder: Path) -> str:
-    return load_checkpoint(folder)["history"][-1]["stage"] if (folder / CHECKPOINT).exists() else ""
+def _pipeline_of_checkpoint(folder: Path) -> str:
+    """A stage that trains on one domain is named PIPELINE-DOMAIN."""
+    if not (folder / CHECKPOINT).exists():
+        return ""
+    return load_checkpoint(folder)["history"][-1]["stage"].partition("-")[0]
 
 
 class Pipelines:
     def __init__(self, data: JointSet, run: Run) -> None:
         self.data, self.run, self.settings = data, run, data.settings
         self.chosen = [name for name in PIPELINES if {name, "all"} & set(self.settings.pipeline)]
-        # The run's own checkpoint and pictures are those of its best model for all domains. Once it has
-        # such a model it keeps it, since features may have been made with it.
+        # The run's own checkpoint and pictures are those of its best model. Once it has a checkpoint it
+        # keeps that model, since features may have been made with it.
         trained = {name.removeprefix("ft-") for name in self.chosen}
         best = next(p for p in ("jstl+dgd", "jstl+dropout", "jstl", "individually") if p in trained)
-        kept = _distributed.on_rank_zero(_stage_of_checkpoint, run.folder)
-        self.main = kept if kept.startswith("jstl") and kept in trained else best
+        kept = _distributed.on_rank_zero(_pipeline_of_checkpoint, run.folder)
+        self.main = kept if kept in trained else best
         self.results: dict[str, dict[str, dict[str, float]]] = {}  # [pipeline][domain][measure]
         self.last_stage: dict[str, Classification] = {}
         self.joint = functools.cache(self._fit)  # a pipeline's network for all domains
