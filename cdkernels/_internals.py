@@ -228,14 +228,23 @@ def version_of(tensor: Tensor) -> int:
         return 0
 
 
+is_view = Tensor._is_view
+
+
 def is_activation(tensor: Tensor) -> bool:
     """Whether autograd saw it computed. A view of a parameter is none."""
     return (tensor if tensor._base is None else tensor._base).grad_fn is not None
 
 
-def is_only_reference(storage: torch.UntypedStorage) -> bool:
-    """Whether no tensor, view or array refers to the storage."""
-    return torch._C._storage_Use_Count(storage._cdata) == 1
+def references_to(storage: torch.UntypedStorage) -> int:
+    """The tensors, views and arrays that refer to it."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def hook_once(tensor: Tensor, hook: Callable[[Tensor], Tensor]) -> None:
+    """`register_hook`, unless the tensor has that hook. A leaf would gather one with each call."""
+    if hook not in (tensor._backward_hooks or {}).values():
+        tensor.register_hook(hook)
 
 
 def _holders_of_memory(tensor: Tensor) -> tuple[int, int]:

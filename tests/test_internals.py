@@ -102,9 +102,9 @@ def test_a_storages_references_are_counted():
     tensor = torch.zeros(4)
     storage, array = tensor.untyped_storage(), tensor[1:].numpy()
     del tensor
-    assert not _internals.is_only_reference(storage)
+    assert _internals.references_to(storage) == 1
     del array
-    assert _internals.is_only_reference(storage)
+    assert _internals.references_to(storage) == 0
 
 
 def test_backward_may_overwrite_a_saved_tensor_in_its_last_pass_alone():

@@ -95,6 +95,7 @@ def _other_size(settings: dict[str, Any], **sides: int | None) -> dict[str, int]
     return {name: side for name, side in given.items() if side != settings.get(name)}
 
 
+@torch.inference_mode(False)  # or its weights would keep no count of their changes
 def open_model(
     path: Path,
     device: str | torch.device = "auto",

@@ -50,6 +50,7 @@ class _Contents:
     overwritten: Tensor | None = None  # if a write followed, which saved tensors must see
     depth = readers = 0
     is_paid = False  # whether backward holds it anyway
+    is_saved = False  # whether autograd itself asked for it, as it would without recipes
     is_private = True  # false for an input, a buffer or a parameter, which may change unseen
     is_computed = is_in_place = wins_ties = False
 
@@ -253,6 +254,13 @@ class Recipes(_internals.DispatchMode):
         if contents and contents.readers and contents.version == version_of(contents.tensor):
             contents.hold(_copy_of_storage(contents.tensor))
 
+    def release_shared(self) -> None:
+        """Releases what only recipes need, and others still hold: an input, or a map that a hook kept."""
+        for contents in list(self._held.values()):
+            is_for_recipes = contents.is_paid and not contents.is_saved
+            if is_for_recipes and _internals.references_to(contents.tensor.untyped_storage()) > 1:
+                self.release(contents.tensor)
+
     def leave_behind(self, tensor: Tensor) -> None:
         """The tensor is about to move to another storage, so its later writes do not reach this one."""
         contents = self._held.get(id(tensor.untyped_storage()))
@@ -324,7 +332,7 @@ class Recipes(_internals.DispatchMode):
                 return
             del self._calls[alias.untyped_storage()]
             self._hold(contents, alias)
-        contents.is_paid, saved.contents = True, contents
+        contents.is_paid, contents.is_saved, saved.contents = True, True, contents
 
     @_internals.never_compiled
     def pack(self, tensor: Tensor) -> Saved:

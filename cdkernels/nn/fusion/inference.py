@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from cdkernels._backends import instruction_set_is_portable
 from cdkernels._internals import has_function_modes, parameter_of, recogniser_of, version_of
@@ -67,6 +67,8 @@ class _Prepared:
     """What a layer has made of its weight, while that had this address and version."""
 
     stamp: tuple[int, int]
+    # A frozen layer keeps the weight's memory, so that no later weight can get its address.
+    storage: UntypedStorage | None = None
     filters: dict[Any, Tensor] = field(default_factory=dict)  # a frozen layer's, by their form
     plan: _Plan | None = None  # of the last call
 
@@ -94,7 +96,7 @@ def frozen_filters(
 ) -> Tensor:
     known, packs = _prepared_for(layer, weight), convolution.gains_by_packing(x, weight, window)
     if (filters := known.filters.get(form := (x.dtype, window.algorithm, packs))) is None:
-        cast = convolution.as_filters(weight, x.dtype)
+        known.storage, cast = weight.untyped_storage(), convolution.as_filters(weight, x.dtype)
         filters = known.filters[form] = convolution.packed(cast, window) if packs else cast
     return filters
 

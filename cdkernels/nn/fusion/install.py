@@ -23,7 +23,13 @@ from cdkernels._internals import SetAside
 from cdkernels._stack import call_with_room
 from cdkernels.nn.fusion import layers, links
 from cdkernels.nn.fusion.inference import forget_weights
-from cdkernels.nn.fusion.layouts import Layouts, backend_and_rank, is_channels_last, tensors_in
+from cdkernels.nn.fusion.layouts import (
+    Layouts,
+    backend_and_rank,
+    is_channels_last,
+    keep_gradient_contiguous,
+    tensors_in,
+)
 from cdkernels.nn.fusion.pending import Options, state
 from cdkernels.nn.fusion.workspace import Workspace, forget_buffers
 from cdkernels.ops._recipes import Recipes, is_strided, outer_pack_hook
@@ -44,20 +50,21 @@ def _cannot_save(where: str) -> None:
         warnings.warn(f"cdkernels.fuse: save_memory saves nothing {where}", stacklevel=2)
 
 
-def _gains_by_layouts(inputs: Any) -> bool:
+def _maps_that_gain_by_layouts(inputs: Any) -> list[torch.Tensor]:
     """A GPU's convolutions are left as they are, and so is whatever another mode is watching."""
     with SetAside(None, state.recipes):
         if _internals.function_modes() or _internals.is_observed():
-            return False
+            return []
     maps = (x for x in tensors_in(inputs) if type(x) is torch.Tensor and x.dim() >= 4 and x.is_cpu)
-    return any(backend_and_rank(x)[0] == "cpu" and not is_channels_last(x) for x in maps)
+    return [x for x in maps if backend_and_rank(x)[0] == "cpu" and not is_channels_last(x)]
 
 
 def _hand_over(results: Any, recipes: Any) -> None:
-    """The caller may change its results in place before backward."""
+    """Before backward, the caller may change its results in place, and any other map that it holds."""
     with _internals.without_function_modes(), _internals.without_dispatch_modes():
         for result in filter(is_strided, tensors_in(results)):
             recipes.release(result)
+        recipes.release_shared()
 
 
 def _run_new_pass(module: Any, *inputs: Any) -> Any:
@@ -72,13 +79,15 @@ def _run_new_pass(module: Any, *inputs: Any) -> Any:
             if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(inputs)):
                 raise RuntimeError(f"a layer's input requires a gradient. {_FROZEN}")
             stack.enter_context(torch.no_grad())
-        has_layouts, recipes = _gains_by_layouts(inputs), state.recipes
+        maps, recipes = _maps_that_gain_by_layouts(inputs), state.recipes
+        for x in filter(torch.Tensor.is_contiguous, maps):
+            keep_gradient_contiguous(x)
         if options.save_memory and torch.is_grad_enabled():
             if outer_pack_hook() is None:
                 stack.enter_context((recipes := Recipes()).recording())
             elif recipes is None:
                 _cannot_save("inside a checkpoint or other saved-tensor hooks")
-        if (layouts := Layouts() if has_layouts else None) is not None:
+        if (layouts := Layouts() if maps else None) is not None:
             stack.callback(layouts.pause)
         state.options, state.hook = options, outer_pack_hook()
         state.layouts, state.recipes = layouts, recipes
@@ -134,13 +143,20 @@ class Fused(nn.Module):
             raise RuntimeError(_FROZEN)
         return super().train(mode, *args, **kwargs)
 
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """A weight that was made in inference mode would not show that it has changed."""
+        for module in self.modules():
+            forget_weights(module)
+        return super().load_state_dict(*args, **kwargs)
+
     def __copy__(self) -> Self:
         (twin := blank(type(self))).__setstate__(self.__getstate__())
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A parametrization puts a class above this one, whose own `__getstate__` refuses."""
         twin = memo[id(self)] = blank(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.__setstate__(copy.deepcopy(self._fused_from.__getstate__(self), memo))
         return twin
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:

@@ -17,23 +17,26 @@ import dataclasses
 import operator
 import weakref
 from collections.abc import Iterable, Iterator
-from itertools import compress
+from itertools import compress, filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import unserializable_hook
 
 from cdkernels._backends import select
 from cdkernels._internals import (
     SetAside,
     has_function_modes,
+    hook_once,
     innermost_function_mode,
     is_eager,
-    is_only_reference,
     is_traced_whole,
+    is_view,
     never_compiled,
+    references_to,
     running_backward,
     without_function_modes,
 )
@@ -98,6 +101,18 @@ def tensors_in(*values: Any) -> list[Tensor]:
     return found
 
 
+@unserializable_hook
+@never_compiled
+def _contiguous(gradient: Tensor | None) -> Any:
+    return gradient.contiguous() if gradient is not None and is_strided(gradient) else gradient
+
+
+def keep_gradient_contiguous(x: Tensor) -> None:
+    """For a map that torch's ops would have given a contiguous gradient. Ours may give any strides."""
+    if x.requires_grad:
+        hook_once(x, _contiguous)
+
+
 class Layouts(TorchFunctionMode):
     """Marks go by storage, since autograd makes aliases that no function mode sees."""
 
@@ -122,7 +137,7 @@ class Layouts(TorchFunctionMode):
         if self._while_on is None or self._is_within_convolution:
             return
         storages = self._storages
-        while storages and ((last := storages[-1]()) is None or is_only_reference(last)):
+        while storages and ((last := storages[-1]()) is None or not references_to(last)):
             storages.pop()
         if not storages and self._may_switch(self) and outer_pack_hook() is self.hook:
             self.pause()
@@ -180,8 +195,11 @@ class Layouts(TorchFunctionMode):
     def restore_all(self, *others: Any) -> None:
         """Autograd holds aliases, so the tensors that are alive are those that a user may see."""
         with SetAside(self, None):
-            for tensor in tensors_in(*map(operator.call, self._tensors), *others):
+            alive = tensors_in(*map(operator.call, self._tensors))
+            for tensor in alive + tensors_in(*others):
                 self._restore(tensor)
+            for tensor in filterfalse(is_view, alive):  # a hook would make torch check a stale view
+                keep_gradient_contiguous(tensor)
         self._tensors.clear()
 
     def _may_pass_marks(self, marked: Iterable[Tensor]) -> bool:

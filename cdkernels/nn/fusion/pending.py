@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cdkernels._internals import SetAside, convolve_as_torch, parameter_of
 from cdkernels.nn.dsbn import normalize_branches
 from cdkernels.nn.fusion.inference import Fixed, operands_of
-from cdkernels.nn.fusion.layouts import Layouts, is_channels_last
+from cdkernels.nn.fusion.layouts import Layouts, is_channels_last, keep_gradient_contiguous
 from cdkernels.nn.fusion.workspace import Workspace
 from cdkernels.ops import conv as convolution
 from cdkernels.ops._activations import ACTIVATIONS, NONE, RELU, activated
@@ -224,8 +224,8 @@ class Pending:
 def _as_channels_last(x: Tensor) -> Tensor:
     """Its gradient goes back contiguous, as torch's convolution would have given it."""
     converted = in_layout(x, torch.channels_last)
-    if converted is not x and converted.requires_grad:
-        converted.register_hook(lambda grad: None if grad is None else grad.contiguous())
+    if converted is not x:
+        keep_gradient_contiguous(converted)
     return converted
 
 

@@ -1,5 +1,6 @@
 """The ops of torch that may get a channels-last map in a contiguous one's place. See `layouts`."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional
 from cdkernels._backends import select
 from cdkernels._internals import SetAside, is_eager
 from cdkernels.ops._recipes import current_recipes
+from cdkernels.ops._tensors import dense
 from cdkernels.ops.dsbn import per_image
 
 _ATTRIBUTES = "shape ndim dtype device requires_grad is_cpu is_cuda is_nested layout"
@@ -36,10 +38,13 @@ def _mean(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Has the bits of torch's in float32, but its gradient stays one value for each mean.
 
     torch's is a whole contiguous map, which is slow to add to a channels-last one, as behind a gate.
+    Only a user who still holds the input gets that, since a write to one pixel would change them all.
     """
     if input.dtype is not torch.float32 or "dtype" in kwargs or not input.numel():
         return input.mean(*args, **kwargs)
-    sums = input.sum(*args, **kwargs)
+    sums, held = input.sum(*args, **kwargs), weakref.ref(input)
+    if sums.grad_fn is not None:
+        sums.grad_fn.register_hook(lambda grads, _: None if held() is None else (dense(grads[0]),))
     return sums / (input.numel() // sums.numel())
 
 

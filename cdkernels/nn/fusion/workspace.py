@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
 
-from cdkernels._internals import is_only_reference
+from cdkernels._internals import references_to
 
 MOST_KEPT = 256 << 20  # bytes of buffers
 SMALLEST_KEPT = 1 << 18  # the allocator has a smaller one at hand, sooner than we find ours
@@ -41,7 +41,7 @@ class Workspace:
             return like.new_empty_strided(shape, strides)
         for storage, address in self._storages.setdefault(size, []):
             # `resize_` and `share_memory_` move a storage, and another process may then read it.
-            if is_only_reference(storage) and storage.data_ptr() == address:
+            if not references_to(storage) and storage.data_ptr() == address:
                 vars(storage).clear()  # of its layout's mark
                 return like.new_empty(0).set_(storage, 0, shape, strides)
         if self._held_bytes() + size > self._limit(size):
@@ -65,7 +65,7 @@ class Workspace:
             size
             for size, own in self._storages.items()
             for storage, _ in own
-            if not is_only_reference(storage)
+            if references_to(storage)
         ]
         self._most_in_use = max(self._most_in_use, sum(in_use) + wanted)
         return min(MOST_KEPT, 1.4 * self._most_in_use)
@@ -75,4 +75,6 @@ class Workspace:
 
     def _keep_buffers(self, are_free: bool) -> None:
         for buffers in self._storages.values():
-            buffers[:] = [buffer for buffer in buffers if is_only_reference(buffer[0]) == are_free]
+            buffers[:] = [
+                buffer for buffer in buffers if (not references_to(buffer[0])) == are_free
+            ]

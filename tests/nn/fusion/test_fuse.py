@@ -1,5 +1,6 @@
 """What `fuse` fuses, and that it never changes what a model computes."""
 
+import copy
 import functools
 import importlib.util
 import random
@@ -338,3 +339,10 @@ def test_random_blocks(seed, tmp_path):
         fused += any("+" in pattern for pattern in cdkernels.fusion_report(model).fused.values())
     assert compared > 25
     assert fused > 10
+
+
+def test_a_fused_layer_that_is_parametrized_later_can_be_copied():
+    layer = cdkernels.fuse(nn.MultiheadAttention(8, 2), save_memory=True)
+    nn.utils.parametrize.register_parametrization(layer, "in_proj_weight", nn.Tanh())
+    x = torch.randn(3, 8)
+    torch.testing.assert_close(copy.deepcopy(layer)(x, x, x), layer(x, x, x))

@@ -53,11 +53,17 @@ def test_a_frozen_model_refuses_to_train_until_it_is_fused_again():
     assert cdkernels.fuse(model).train()(X).requires_grad
 
 
-def test_a_frozen_model_follows_a_loaded_state():
-    model, other = cdkernels.fuse(blocks.Block(), frozen=True), randomised(blocks.Block()).eval()
-    model(X)
-    model.load_state_dict(other.state_dict())
-    assert_near(model(X), other(X))
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_frozen_model_follows_each_state_that_it_is_given(mode):
+    with mode():
+        model = cdkernels.fuse(blocks.Block(), frozen=True)
+        others = [randomised(blocks.Block()).eval() for _ in range(4)]
+        for other in others:
+            model.load_state_dict(other.state_dict())
+            assert_near(model(X), other(X))
+        for other in others * 3:  # each copy may get the addresses of the one before
+            out = torch.func.functional_call(model, copy.deepcopy(other.state_dict()), X)
+            assert_near(out, other(X))
 
 
 CHANGES = {

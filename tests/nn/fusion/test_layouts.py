@@ -370,3 +370,33 @@ def test_a_norm_makes_a_pooled_channels_last_map_contiguous(training, convolutio
         got, want = (twin(X.to(memory_format=torch.channels_last)) for twin in twins(model))
     assert_near(got, want, 1e-4)
     assert got.stride() == want.stride()
+
+
+def test_the_gradient_of_a_map_that_the_user_kept_is_contiguous():
+    model = twins(Between(lambda self, y: self.second(y)))[0]
+    assert torch.autograd.grad(model(X).sum(), model.kept)[0].is_contiguous()
+
+
+def test_a_pooled_maps_gradient_has_memory_of_its_own_for_each_pixel():
+    def pooled(self, y):
+        self.kept.append(self.second(y))
+        return self.kept[1].mean((2, 3))
+
+    model = twins(Between(pooled))[0]
+    assert torch.autograd.grad(model(X).sum(), model.kept)[1].is_contiguous()
+
+
+class Denoiser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.noise, self.after = nn.Sequential(stage(3), nn.Conv2d(8, 3, 1)), stage(3)
+
+    def forward(self, x):
+        return self.after(self.noise(x) + x)
+
+
+def test_an_inputs_gradient_is_contiguous_and_its_hooks_do_not_pile_up():
+    model, x = twins(Denoiser())[0], X.clone().requires_grad_()
+    for _ in range(2):
+        assert torch.autograd.grad(model(x).square().sum(), x)[0].is_contiguous()
+    assert len(x._backward_hooks) == 1

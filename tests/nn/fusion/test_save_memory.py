@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from support import assert_all_near, assert_identical, sweep
+from support import assert_all_near, assert_identical, assert_near, sweep
 from support import pasted_blocks as blocks
 from support.fusing import randomised, results, twins
 from support.live_memory import LiveBytes, activation_bytes
@@ -132,22 +132,6 @@ def test_a_write_in_forward_is_seen(edit, layout):
     assert_all_near(results(model, x), results(plain, x), 1e-4)
 
 
-def test_a_recipes_input_that_changes_after_forward_raises():
-    class Gated(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layer = nn.Linear(6, 6)
-
-        def forward(self, x):
-            self.kept = self.layer(x)
-            return self.layer(torch.cat([self.kept] * 2, 1))
-
-    loss = (model := cdkernels.fuse(Gated(), save_memory=True))(images()).sum()
-    model.kept += 1
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
 def test_nothing_outlives_the_step_without_the_garbage_collector():
     model, x = saving_and_not(chain())[0], images()
     gc.disable()
@@ -231,3 +215,27 @@ def test_a_trainer_ends_with_the_same_weights(method, tmp_path):
             *quick_command(method, tmp_path / name), "--epochs", 1, "--device", "cpu", f"--{name}"
         )
     assert_identical(*(stored(folder / "run")["state_dict"] for folder in tmp_path.iterdir()))
+
+
+class Merge(nn.Module):
+    """torch saves the concatenation, and none of its parts."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(4, 4, 1), nn.Conv2d(8, 4, 1)
+
+    def forward(self, x):
+        self.kept = self.first(x.sin())
+        return self.last(torch.cat([x, self.kept], 1))
+
+
+@pytest.mark.parametrize(
+    "write", [lambda x: x.detach().zero_(), lambda x: x.detach().numpy().fill(0)]
+)
+def test_a_map_that_torch_never_saved_may_change_before_backward(write):
+    x, grads = images().contiguous(memory_format=torch.channels_last), []
+    for model in twins(Merge(), save_memory=True):
+        out = model(x.clone().requires_grad_() + 1)
+        write(model.kept)
+        grads.append(torch.autograd.grad(out.square().sum(), model.last.weight)[0])
+    assert_near(*grads)
