@@ -59,20 +59,26 @@ void Packing::run() const {
     for (int64_t column = begin * kStrip; column < end * kStrip; column += kLanes) {
       float* const to = out + column / kStrip * depth * kStrip + column % kStrip;
       const int present = std::clamp<int64_t>(columns - column, 0, kLanes);
-      int64_t term = 0;
+      int64_t term = 0, place = 0;
+      const auto next_line = [&, step = depth / runs] {
+        float* const line = to + place * kStrip;
+        if (place += step; place >= depth) place -= depth - 1;
+        return line;
+      };
       for (; present == kLanes && is_transposed && term + kLanes <= depth; term += kLanes) {
         const Square square = transposed(load_square(matrix + column * depth + term, depth));
-        for (int i = 0; i < kLanes; ++i) store(to + (term + i) * kStrip, square[i]);
+        for (int i = 0; i < kLanes; ++i) store(next_line(), square[i]);
       }
       for (; present == kLanes && !is_transposed && term < depth; ++term) {
         __builtin_prefetch(matrix + (term + 16) * columns + column);
-        store(to + term * kStrip, load(matrix + term * columns + column));
+        store(next_line(), load(matrix + term * columns + column));
       }
       for (; term < depth; ++term) {
+        float* const line = next_line();
         for (int i = 0; i < kLanes; ++i) {
           const int64_t at =
               is_transposed ? (column + i) * depth + term : term * columns + column + i;
-          to[term * kStrip + i] = i < present ? matrix[at] : 0;
+          line[i] = i < present ? matrix[at] : 0;
         }
       }
     }

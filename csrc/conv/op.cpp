@@ -128,13 +128,16 @@ struct Layer {
 
   // What the kernel reads for forward, or else for the input's gradient.
   const void* prepared(const Tensor& weight, bool is_forward) {
-    const float* const ordered = filters(weight, g.dtype).transposed_data(scratch);
-    if (algorithm == Algorithm::winograd) return ordered;
-    const bool has_output_columns = is_forward || algorithm == Algorithm::depthwise;
-    const int64_t terms = has_output_columns ? depth() : g.out.channels;
-    const int64_t columns = has_output_columns ? g.out.channels : depth();
-    float* const strips = scratch.take(round_up(columns, kStrip) * terms);
-    dispatch(Packing{ordered, terms, columns, has_output_columns, strips});
+    const Filters stored = filters(weight, g.dtype);
+    if (algorithm == Algorithm::winograd) return stored.data;
+    const int64_t outputs = g.out.channels;
+    if (is_forward || algorithm == Algorithm::depthwise) {
+      float* const strips = scratch.take(round_up(outputs, kStrip) * depth());
+      dispatch(Packing{stored.data, depth(), outputs, true, strips, stored.columns});
+      return strips;
+    }
+    float* const strips = scratch.take(round_up(depth(), kStrip) * outputs);
+    dispatch(Packing{stored.transposed_data(scratch), outputs, depth(), false, strips});
     return strips;
   }
 
@@ -179,12 +182,8 @@ void conv_pack(Tensor weight, bool taps_last, Tensor out) {
   const int64_t outputs = weight.size(0), inputs = weight.size(1);
   float* const strips = floats(out, "out", {ceil_div(outputs, kStrip), taps * inputs, kStrip});
   float* data = static_cast<float*>(weight_data(weight, outputs, inputs, side, Dtype::float32));
-  Scratch scratch;
-  if (weight.is_contiguous() != taps_last) {
-    const Filters stored{data, outputs, taps_last ? taps : inputs, taps_last ? inputs : taps};
-    data = stored.transposed_data(scratch);
-  }
-  dispatch(Packing{data, taps * inputs, outputs, true, strips});
+  const int64_t runs = weight.is_contiguous() == taps_last ? 1 : taps_last ? inputs : taps;
+  dispatch(Packing{data, taps * inputs, outputs, true, strips, runs});
 }
 
 // `weight` may also be what `conv_pack` made.

@@ -89,6 +89,8 @@ struct Packing {
   int64_t depth, columns;
   bool is_transposed;
   float* out;
+  // If `is_transposed`, a column may be stored as [depth / runs, runs], and is packed run by run.
+  int64_t runs = 1;
 
   template <Isa>
   void run() const;

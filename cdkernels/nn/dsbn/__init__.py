@@ -219,8 +219,8 @@ class FusedBatchNorm2d(_FusedBatchNorm, nn.BatchNorm2d):
     """`nn.BatchNorm2d`, with its arguments and state-dict keys, and a fused add and ReLU.
 
     Tools that replace every BatchNorm, such as `SyncBatchNorm.convert_sync_batchnorm` and timm's
-    `freeze_batch_norm_2d`, would drop the ReLU, so with `relu` they raise. With them, keep torch's layers
-    and call `fuse`.
+    `freeze_batch_norm_2d`, would drop the ReLU. So with `relu`, a bare norm that takes this layer's place
+    raises. With such tools, keep torch's layers and call `fuse`.
 
     Called `(x, residual=None)` with x of [N, C, H, W], it returns
 
