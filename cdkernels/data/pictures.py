@@ -16,7 +16,10 @@ _DEEP = re.compile(r"(RGBA?|LA);16|'RGB', 65535")  # among a decoder's arguments
 _TURNS = dict(zip((2, 4, 8, 3, 6, 5, 7), Image.Transpose, strict=True))
 
 
-def _refuse_dark(name: str, brightest: int) -> None:
+def _refuse_dark(name: str, levels: np.ndarray) -> None:
+    """For 16-bit levels. A few stuck pixels do not count."""
+    is_white = levels >= 255 << 8
+    brightest = levels[~is_white].max() if is_white.mean() < 0.001 else 65535
     if 0 < brightest < FOURTEEN_BITS:
         raise InputError(
             f"{name}: a 16-bit image whose levels reach only {brightest}, so it would be dark; if white "
@@ -45,7 +48,7 @@ def _as_8_bits(image: Image.Image, name: str, is_16_bits: bool) -> np.ndarray:
         )
     if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
         levels = 65535 - levels  # a TIFF whose 0 is white, which Pillow inverts only at 8 bits
-    _refuse_dark(name, levels[levels < 65535].max(initial=0))  # a stuck pixel does not count
+    _refuse_dark(name, levels)
     return np.where(levels == image.info.get("transparency"), 255, levels >> 8).astype(np.uint8)
 
 
@@ -55,7 +58,7 @@ def upright_rgb(image: Image.Image, name: str) -> Image.Image:
     is_deep_colour = image.mode[:3] == "RGB" and _DEEP.search(str(getattr(image, "tile", "")))
     image.load()  # a TIFF turns itself here, and drops its tag
     if is_deep_colour:  # of which Pillow keeps the upper 8 bits
-        _refuse_dark(name, int(np.asarray(image)[..., :3].max()) << 8)
+        _refuse_dark(name, np.asarray(image, np.uint16)[..., :3] << 8)
     turn = _turn_of(image)
     if image.mode[0] in "IF":
         image = Image.fromarray(_as_8_bits(image, name, is_16_bits))

@@ -119,6 +119,11 @@ def test_days_recordings_and_parts_of_a_set_are_not_identities(levels, tmp_path)
     assert "days, recordings or parts" in read_domain(tree(tmp_path, *levels)).doubt
 
 
+def test_empty_folders_do_not_make_one_persons_occasions_the_identities(tmp_path):
+    (tree(tmp_path, "alice", "home work") / "bob").mkdir()
+    assert "single identity" in read_domain(tmp_path).doubt
+
+
 def test_a_recycle_bin_is_no_identity(tmp_path):
     assert sizes(tree(tmp_path, "ann bob $RECYCLE.BIN #recycle")) == {"train": (8, 2, 0)}
 
@@ -394,6 +399,10 @@ def test_a_column_of_split_words_gives_the_splits_under_any_name(name, table):
         ("id,name", "1,ann", "2,bob"),
         ("id", "Nan", "Na", "None"),
         ("label,video_id", "a,1", "a,1", "a,2", "b,3"),
+        ("label,encounter_id", "a,1", "a,1", "a,2", "a,2"),
+        ("subset,folder", "train,train", "query,test", "gallery,test"),
+        ("box,bounding_box", "B3,"),
+        ("bbox", "NA", "1 1 9 9"),
         ("label,rater_id", "a,1", "a,2", "b,1", "b,2", "b,2"),
         ("class,row_id", "a,1", "a,2", "b,3"),
     ],
@@ -422,6 +431,9 @@ def test_a_whole_number_is_one_id_with_or_without_a_decimal_point(table):
         (("set", "train", "dev"), "the column set seems"),
         (("subset", "test", ""), "the column subset seems"),
         (("partition", "0", "2"), "the column partition seems"),
+        (("is_valid", "False", "True"), "the column isvalid seems"),
+        (("camel_id,label", "1,calf", "1,calf", "2,calf"), "either camelid or label"),
+        (("id,whale_name", "1,ada", "2,ada", "3,bo"), "either whalename or id"),
         (("is_training_image", "0", "1"), "the column istrainingimage seems"),
         (("closed,open", "train,train", "test,train", "test,test"), "closed and open disagree"),
         (("camera", "a", ""), "line 3: camera is blank"),
@@ -454,15 +466,19 @@ def test_a_transparent_grey_level_is_white_and_broken_tags_do_not_count(tmp_path
     ("suffix", "channels"), [(".png", 1), (".png", 3), (".png", 4), (".ppm", 3)]
 )
 def test_12_bits_in_a_16_bit_file_are_refused(suffix, channels, tmp_path):
-    levels = np.full((4, 4, channels), 4095, np.uint16)
+    levels = np.full((40, 40, channels), 4095, np.uint16)
     levels[..., 3:] = 65535  # opaque
-    if channels == 1:
-        levels[0, 0] = 65535  # a stuck pixel
+    levels[0, 0] = 65535  # a stuck pixel
     (file := tmp_path / f"a{suffix}").write_bytes(
         pytest.importorskip("cv2").imencode(suffix, levels)[1]
     )
     with pytest.raises(InputError, match="would be dark"):
         open_picture(str(file))
+
+
+def test_a_dark_subject_on_white_uses_all_16_bits(tmp_path):
+    Image.fromarray(np.array([[65535, 65535, 2560]], np.uint16)).save(tmp_path / "a.png")
+    assert np.asarray(open_picture(str(tmp_path / "a.png")))[0, :, 0].tolist() == [255, 255, 10]
 
 
 def test_a_16_bit_tiff_may_count_from_white(tmp_path):

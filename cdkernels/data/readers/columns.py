@@ -21,14 +21,16 @@ ID_COLUMNS = ["id", "pid", "vid", "reid", *_SUBJECT_COLUMNS, *_LABEL_COLUMNS]
 ID_COLUMNS += _spellings("emotion", "expression") + _CLASS_COLUMNS
 CAMERA_COLUMNS = _spellings("camera", "cam")
 _TRACK_COLUMN = re.compile(r"track|(t|obj|object|instance|target|global)id$")
-# Such as whale_id. The ids of pictures, recordings and places are no identities.
-_UNLISTED_ID = re.compile(
-    r"name$|(?!im|file|photo|frame|vid|clip|seq|cam|site|loc|session|cat(eg|$)).+id$"
-)
-_ROUNDED = re.compile(r"\d[.,]\d{1,5}E\+\d\d")  # as Excel saves a microchip's number
+# A column such as whale_id may be the identity, unless it names a picture, an occasion or a place.
+_NO_SUBJECTS = """image img file photo picture frame video clip seq sequence camera cam site location
+    session encounter sighting observation event template utterance clothes outfit category species"""
+_UNLISTED_ID = re.compile(rf"(?!({'|'.join(_NO_SUBJECTS.split())})(id|name)$)(\w{{3,}}id|\w*name)$")
+_ROUNDED = re.compile(r"\d[.,]\d{1,5}[eE]\+\d\d")  # as Excel saves a microchip's number
 _MOST_KINDS = 80  # of object that a detector tells apart, as in COCO
 _SPLIT_COLUMNS = ("subset", "usage", "partition", "set")  # beside `split`, if they hold split words
-_CODED_SPLIT = re.compile(r"is(train|test|val$|query|gallery)|.*(partition|split)$")
+_CODED_SPLIT = re.compile(
+    r"is(train|test)|(is)?(train|test|val|query|gallery)$|isvalid$|.*(subset|partition|split)$"
+)
 # What R, pandas, Excel and databases write for a blank. Na and Nan are names.
 _MISSING = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
 
@@ -44,7 +46,7 @@ _SIZES = ("left", "top", "width", "height"), ("x", "y", "w", "h"), ("x", "y", "w
 BOX_COLUMNS: dict[tuple[str, ...], bool] = {BOX: False, _CORNERS[1]: False, ("bbox",): True} | {
     tuple(prefix + side for side in sides): sides in _SIZES
     for sides in _CORNERS + _SIZES
-    for prefix in ("", "bb", "bbox", "box", "face")
+    for prefix in ("", "bb", "bbox", "box", "face", "facebox", "facerect", "roi")
     if prefix + sides[0] != "x1"
 }
 
@@ -85,7 +87,7 @@ def _may_be_meant(rows: list[Row], rival: str, chosen: str) -> bool:
     if is_track:
         return chosen in _CLASS_COLUMNS or not group_alike(labels, others)
     divides_each_kind = len(set(zip(labels, others, strict=True))) == groups > kinds
-    return divides_each_kind and groups < len(rows)
+    return divides_each_kind and kinds <= _MOST_KINDS and 1.5 * groups <= len(rows)
 
 
 def identity_column(rows: list[Row]) -> Choice:
@@ -116,4 +118,5 @@ def split_column(rows: list[Row]) -> Choice:
         elif are_words or (_CODED_SPLIT.match(name) and len(values) > 1):
             cure = "give a column split, with train, query, gallery, test or val in each row"
             doubt = f"the column {name} seems to tell training images from others; {cure}"
-    return first_of(rows, fitting) if fitting else (None, doubt)
+    named = [name for name in fitting if name in _SPLIT_COLUMNS]
+    return first_of(rows, named or fitting) if fitting else (None, doubt)

@@ -22,10 +22,11 @@ _NUMBERED = re.compile(r"\d+$")
 _BARE_NUMBER, _PADDED_NUMBER = re.compile(r"^\d+$"), re.compile(r"^0\d\d+$")
 _DATE = re.compile(r"(?i)^((19|20)\d\d|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)")
 _DAY = re.compile(r"^20\d\d[-_.]\d\d[-_.]\d\d")
-# Folds, batches, videos, a camera's own folders, and images beside their masks.
+# Days, folds, batches, videos, a camera's own folders, and images beside their masks.
 _HOLDER = re.compile(
-    r"(?i)^(fold|batch|shard|chunk|site)[ _-]?(\d+|(?-i:[A-Z]))$|^mot\d\d-\d+|.+\.(mp4|avi|mov|mkv)$"
-    r"|^\d{3}(?-i:[A-Z][A-Z_]{4})$|^(images|imgs|masks|annotations|thumbnails)$"
+    r"(?i)^(fold|batch|shard|chunk|site|session|day)[ _-]?(\d+|(?-i:[A-Z]))$"
+    r"|^mot\d\d-\d+|.+\.(mp4|avi|mov|mkv)$|^20\d\d[-_.]\d\d[-_.]\d\d$"
+    r"|^1\d\d(?-i:[A-Z][A-Z_]{4})$|^(images|imgs|masks|annotations|thumbnails)$"
 )
 _ARE_HOLDERS = "its folders are named like days, recordings or parts of a set"
 _ARE_WITHIN = "the folders within its folders look like the identities"
@@ -68,7 +69,7 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     are_within = repeat_and_outnumber or are_numbers or is_by_day or _are(_PERSON, below)
     if are_within:
         return _ARE_WITHIN
-    return _ARE_HOLDERS if _are(_HOLDER, tops) or _are(_DAY, tops) else None
+    return _ARE_HOLDERS if _are(_HOLDER, tops) else None
 
 
 def _field(names: set[str]) -> str:

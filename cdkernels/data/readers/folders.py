@@ -42,10 +42,11 @@ def has_labelled_splits(root: Path) -> bool:
 
 def _holds_only_our_files(folder: Path) -> bool:
     """Runs or a cache, which may appear within the data after a run has begun."""
-    return is_run_folder(folder) or all(
-        _holds_only_our_files(entry) if entry.is_dir() else bool(_CACHED.match(entry.name))
+    are_ours = (
+        _holds_only_our_files(entry) if entry.is_dir() else _CACHED.match(entry.name)
         for entry in folder.iterdir()
     )
+    return is_run_folder(folder) or (any(folder.iterdir()) and all(are_ours))
 
 
 def without_wrappers(root: Path) -> Path:

@@ -16,7 +16,8 @@ from cdkernels.data.readers.table import Row, by_split, read_table
 
 LANDMARKS = tuple(f"{axis}{point}" for point in range(1, 6) for axis in "xy")
 _BOX_CURE = "Give a box in pixels, as left, top, right and bottom, or as bbox [x, y, width, height]"
-_OTHER_BOX = re.compile(r"(b|bounding)?box(es)?$|xy(xy|wh)|xcent(er|re)$|cent(er|re)x$")
+_CENTRED_BOXES = {"xcenter", "ycenter"}, {"cx", "cy", "w", "h"}, {"xc", "yc", "w", "h"}
+_FOUR_NUMBERS = re.compile(r"\W*(\d[\d.]*[,;\s]+-?){3}\d")
 
 
 def _labels(
@@ -53,9 +54,8 @@ def _pixels(row: Row, names: Sequence[str]) -> list[float]:
 
 
 def _boxes(rows: list[Row], names: tuple[str, ...]) -> np.ndarray:
-    boxes = np.array(
-        [_pixels(row, names) if any(map(row[1].get, names)) else [np.nan] * 4 for row in rows]
-    )
+    filled = map(any, zip(*(columns.column(rows, name) for name in names), strict=True))
+    boxes = np.array([_pixels(row, names) if next(filled) else [np.nan] * 4 for row in rows])
     boxes[:, 2:] += boxes[:, :2] * BOX_COLUMNS[names]
     return boxes
 
@@ -63,9 +63,11 @@ def _boxes(rows: list[Row], names: tuple[str, ...]) -> np.ndarray:
 def _has_other_boxes(rows: list[Row], box: tuple[str, ...], unused: list[str]) -> bool:
     if box:  # Label Studio gives these as percentages of `original_width` and `original_height`
         return box == ("x", "y", "width", "height") and "originalwidth" in unused
-    paths_repeat = len(set(columns.column(rows, "path"))) < len(rows)
-    hints = (re.search("box|^bb|^x", name) for name in unused if paths_repeat)
-    return any(hints) or any(map(_OTHER_BOX.match, unused))
+    suspects = [name for name in unused if re.search("box|^bb|^x", name)]
+    if suspects and len(set(columns.column(rows, "path"))) < len(rows):  # rows share an image
+        return True
+    has_lists = any(_FOUR_NUMBERS.match(cells[name]) for name in suspects for _, cells in rows)
+    return has_lists or any(names <= set(unused) for names in _CENTRED_BOXES)
 
 
 def read_manifest(path: Path) -> Domain:

@@ -6,7 +6,7 @@ import tarfile
 import warnings
 import zipfile
 from collections.abc import Iterator
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta, timezone
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
 from typing import Any
@@ -34,8 +34,19 @@ def _plain_values() -> list[Any]:
         for kind in (PurePosixPath, PureWindowsPath)
         for module in ("pathlib", "pathlib._local")
     ]
-    notes = argparse.Namespace, SimpleNamespace, datetime, timedelta, type(torch.__version__)
-    return [*names, *paths, *dtypes, np.dtype, np.ndarray, *notes]
+    notes = argparse.Namespace, SimpleNamespace, type(torch.__version__)
+    return [
+        *names,
+        *paths,
+        *dtypes,
+        np.dtype,
+        np.ndarray,
+        *notes,
+        date,
+        datetime,
+        timedelta,
+        timezone,
+    ]
 
 
 def _check_sums(path: Path) -> None:

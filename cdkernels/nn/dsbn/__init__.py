@@ -188,7 +188,7 @@ class _FusedBatchNorm(_NormLayer):
 def _refuse_to_lose_a_relu(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     """torch calls this whenever a module gets a child. Converters make a bare norm of a trained one."""
     has_eps = new is not None and "eps" in vars(new)
-    is_bare_norm = has_eps and not (hasattr(new, "relu") or hasattr(new, "act"))
+    is_bare_norm = has_eps and not any(hasattr(new, name) for name in ("relu", "act", "activation"))
     old = dict(every_child(parent)).get(name) if is_bare_norm else None
     if isinstance(old, _FusedBatchNorm) and old.relu:
         raise TypeError(

@@ -109,7 +109,7 @@ def _contiguous(gradient: Tensor | None) -> Any:
 
 def keep_gradient_contiguous(x: Tensor) -> None:
     """For a map that torch's ops would have given a contiguous gradient. Ours may give any strides."""
-    if x.requires_grad:
+    if x.requires_grad and torch.is_grad_enabled():
         hook_once(x, _contiguous)
 
 

@@ -400,3 +400,11 @@ def test_an_inputs_gradient_is_contiguous_and_its_hooks_do_not_pile_up():
     for _ in range(2):
         assert torch.autograd.grad(model(x).square().sum(), x)[0].is_contiguous()
     assert len(x._backward_hooks) == 1
+
+
+@torch.no_grad()
+def test_a_slice_of_learned_images_may_be_written_and_run_without_gradients():
+    outputs = [
+        model(X.clone().requires_grad_()[:2].clamp_(0, 1)) for model in twins(stage(3).eval())
+    ]
+    assert_near(*outputs)
