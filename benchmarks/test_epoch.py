@@ -15,7 +15,7 @@ from support import unpack_ward
 
 import cdkernels
 from cdkernels.data import read_domain
-from cdkernels.data.image_set import renumbered
+from cdkernels.data.image_set import identities_to_train
 from cdkernels.data.loading.samplers import identity_batches
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.methods.idm import stages
@@ -66,7 +66,7 @@ def plain_score(network, data, size, device):
 
 
 def plain_epoch(data, size, device, weights):
-    train, classes = renumbered(data.split("train"))
+    train, classes = identities_to_train(data)
     rng = np.random.default_rng(0)
     network = plain_idm.Network("resnet18", classes + len(train), weights).to(device)
     optimizer = torch.optim.Adam(network.parameters(), 3.5e-4, weight_decay=5e-4)

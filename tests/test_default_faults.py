@@ -18,6 +18,8 @@ from PIL import Image
 
 import cdkernels
 from cdkernels.cli import main
+from cdkernels.data import read_domain
+from cdkernels.inference.evaluation import class_scores
 from cdkernels.models.catalogue import create
 from cdkernels.models.dgd import DgdNetwork
 from cdkernels.models.trunks.timm_models import probed_trunk
@@ -472,3 +474,98 @@ def test_register_tokens_are_not_dropped_as_a_head():
     weights = probed_trunk("test_vit", (160, 160), None)[0].state_dict()
     with pytest.raises(cdkernels.InputError, match="register_tokens is not part of it"):
         probed_trunk("test_vit", (160, 160), weights | {"register_tokens": torch.ones(1, 4, 64)})
+
+
+def recalibrate(network):
+    network.train()(torch.randn(8, 3, 32, 32))
+    network.eval()
+
+
+def average_through_data(network):
+    for parameter in network.parameters():
+        parameter.data.lerp_(torch.randn_like(parameter), 0.05)
+
+
+@pytest.mark.parametrize("change", [recalibrate, average_through_data])
+def test_a_model_follows_its_network_and_then_refuses_its_old_gallery(change, run, tmp_path):
+    query, gallery = picture(tmp_path / "a.png", 0), tmp_path / "gallery.npy"
+    assert call("embed", run, query, "--out", gallery)[0] == 0
+    used, fresh = cdkernels.load(run), cdkernels.load(run)
+    used.search(query, gallery)
+    for model in (used, fresh):
+        torch.manual_seed(0)
+        change(model.network)
+    assert np.array_equal(used.embed(query)[1], fresh.embed(query)[1])
+    with pytest.raises(cdkernels.InputError, match="another model"):
+        used.search(query, gallery)
+
+
+def test_a_query_does_not_match_its_own_copy(run, tmp_path):
+    """Each identity's two pictures show two people, and the query's person is another identity's too."""
+    for identity in range(2):
+        picture(tmp_path / "query" / str(identity) / "a.png", identity)
+        picture(tmp_path / "gallery" / str(identity) / "copy.png", identity)
+        picture(tmp_path / "gallery" / str(identity) / "other.png", 1 - identity, shot=1)
+    assert cdkernels.load(run).evaluate(tmp_path)["rank1"] == 0
+
+
+def test_queries_that_train_are_pointed_out(tmp_path):
+    for shot in range(2):
+        picture(tmp_path / f"{shot}.png", 0, shot)
+    (tmp_path / "m.csv").write_text("path,id,split\n0.png,a,train\n0.png,a,query\n1.png,a,gallery")
+    assert "1 queries are training images" in call("inspect", tmp_path / "m.csv")[2]
+
+
+def test_classes_that_nobody_has_do_not_lower_a_classifiers_means():
+    labels, classes = np.array([1, 2]), "012"
+    assert class_scores(labels, labels, classes, as_agra=False)["f1"] == 1
+
+
+def test_clusters_of_boxes_read_back_as_boxes(run, tmp_path):
+    picture(tmp_path / "a.png", 0)
+    rows = (f"a.png,{k} 0.5 6 12" for k in range(10))
+    (boxes := tmp_path / "boxes.csv").write_text("\n".join(["path,bbox", *rows]))
+    assert call("embed", run, boxes, "--out", tmp_path / "f.npy")[0] == 0
+    assert call("cluster", tmp_path / "f.npy", "--data", boxes, "--out", tmp_path / "c.csv")[0] == 0
+    read_back, given = (
+        read_domain(file).splits["train"].boxes for file in (tmp_path / "c.csv", boxes)
+    )
+    assert read_back.tolist() == given.tolist()
+
+
+@pytest.mark.parametrize("pipeline", ["individually", "ft-jstl"])
+def test_a_pipeline_for_one_domain_trains_without_a_test_set(pipeline, tmp_path):
+    data = people(tmp_path / "people")
+    result = cdkernels.train("dgd", domain=data, out=tmp_path / "run", pipeline=pipeline, **BRIEF)
+    assert len(result.load().embed(data)[0]) == 40
+
+
+def test_too_few_labels_are_refused_before_training(tmp_path):
+    junk, classes, common = (
+        tmp_path / "junk.csv",
+        tmp_path / "classes",
+        {"out": tmp_path / "run", **BRIEF},
+    )
+    for name in ("101", "102"):
+        for shot in range(8):
+            picture(classes / name / f"{shot}.png", int(name), shot)
+    junk.write_text("path,id\nclasses/101/0.png,-1\nclasses/101/1.png,-1")
+    with pytest.raises(cdkernels.InputError, match="two identities"):
+        cdkernels.train("idm", source=junk, target=classes, **common)
+    with pytest.raises(cdkernels.InputError, match="103 classes, 0 to 102"):
+        cdkernels.train("agra", source=classes, target=classes, **common)
+
+
+def test_a_mean_in_levels_up_to_255_is_refused(tmp_path):
+    with pytest.raises(cdkernels.InputError, match="by 255"):
+        cdkernels.train(
+            "supervised", data=people(tmp_path), out=tmp_path / "run", mean=(124, 116, 104)
+        )
+
+
+def test_a_pil_image_that_cannot_be_read_is_named(run, tmp_path):
+    with Image.open(picture(tmp_path / "a.png", 0)) as closed:
+        pass
+    for image in (closed, Image.new("RGB", (0, 9))):
+        with pytest.raises(cdkernels.InputError, match="image 0: "):
+            cdkernels.load(run).embed([image])

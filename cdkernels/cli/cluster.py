@@ -1,7 +1,7 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -132,7 +132,14 @@ def _write_labels(
     path: Path, labels: dict[float | str, np.ndarray], images: "NamedImages | None"
 ) -> None:
     columns = {"label" if len(labels) == 1 else f"label_eps{eps}": v for eps, v in labels.items()}
-    names = {} if images is None else {"path": list(map(as_text_cell, images.names))}
+    names: dict[str, Any] = {}
+    if images is not None:
+        names["path"] = list(map(as_text_cell, images.names))
+        if not np.isnan(boxes := np.asarray(images.joined().boxes)).all():
+            names["bbox"] = [
+                "" if np.isnan(left) else f"{left:g} {top:g} {right - left:g} {bottom - top:g}"
+                for left, top, right, bottom in boxes
+            ]
     rows = zip(*columns.values(), *names.values(), strict=True)
     write_csv(path, ["row", *columns, *names], ((row, *cells) for row, cells in enumerate(rows)))
 

@@ -54,6 +54,16 @@ class ImageSet:
         with ThreadPoolExecutor(8) as pool:
             return [d for run in pool.map(lambda run: list(map(_digest, run)), runs) for d in run]
 
+    def subject_digests(self) -> list[str]:
+        """Of each image with its box and landmarks."""
+        geometry = [column for column in (self.boxes, self.landmarks) if column is not None]
+        return [
+            hashlib.sha256(
+                b"".join([image, *(own[row].tobytes() for own in geometry)])
+            ).hexdigest()[:16]
+            for row, image in enumerate(self.image_digests())
+        ]
+
     def digest(self) -> str:
         """Of the images, their order and all that is known of them."""
         columns = self.ids, self.cameras, self.boxes, self.landmarks
@@ -185,9 +195,10 @@ def without_junk(images: ImageSet) -> ImageSet:
     return images if is_known.all() else images.take(is_known)
 
 
-def renumbered(images: ImageSet) -> tuple[ImageSet, int]:
-    """Numbers the ids from 0 in rising order, and counts them. Junk is left out."""
-    known = without_junk(images)
-    assert known.ids is not None
-    distinct, ids = np.unique(known.ids, return_inverse=True)
+def identities_to_train(domain: Domain) -> tuple[ImageSet, int]:
+    """The training images with their ids numbered from 0 in rising order, and how many those are."""
+    known = without_junk(domain.split("train", labelled=True))
+    distinct, ids = np.unique(np.asarray(known.ids), return_inverse=True)
+    if len(distinct) < 2:
+        raise InputError(f"{domain.path}: expected at least two identities to train on")
     return replace(known, ids=ids), len(distinct)

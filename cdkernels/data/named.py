@@ -1,6 +1,5 @@
 """The images that a user hands to a trained model, each with a name to report it by."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch import Tensor
 from cdkernels._errors import InputError
 from cdkernels.data import read_images
 from cdkernels.data.image_set import ImageSet, as_files, concatenate, fixed_part
-from cdkernels.data.pictures import upright_rgb
+from cdkernels.data.pictures import naming_errors, upright_rgb
 from cdkernels.data.readers.layouts import split_layout
 
 
@@ -28,13 +27,7 @@ class NamedImages:
 
     def digests(self) -> list[str]:
         """Enough of each image's digest, and of its box's, to notice that it was replaced."""
-        digests = []
-        for part in self.parts:
-            geometry = [column for column in (part.boxes, part.landmarks) if column is not None]
-            for row, digest in enumerate(part.image_digests()):
-                whole = b"".join([digest, *(column[row].tobytes() for column in geometry)])
-                digests.append(hashlib.sha256(whole).hexdigest()[:8])
-        return digests
+        return [digest[:8] for part in self.parts for digest in part.subject_digests()]
 
     def picture(self, row: int) -> Image.Image:
         for part in self.parts:
@@ -69,7 +62,8 @@ def _as_pixels(given: np.ndarray | Tensor, name: str) -> np.ndarray:
 
 def _stored(item: Any, name: str) -> np.ndarray | str:
     if isinstance(item, Image.Image):
-        return np.asarray(upright_rgb(item, name))
+        with naming_errors(name):
+            return np.asarray(upright_rgb(item, name))
     if isinstance(item, np.ndarray | Tensor) and item.ndim != 4:
         return _as_pixels(item, name)
     if isinstance(item, str | os.PathLike):

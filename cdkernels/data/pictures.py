@@ -1,7 +1,9 @@
 """Makes any picture upright, 8-bit RGB."""
 
+import contextlib
 import re
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +56,8 @@ def _as_8_bits(image: Image.Image, name: str, is_16_bits: bool) -> np.ndarray:
 
 def upright_rgb(image: Image.Image, name: str) -> Image.Image:
     """Transparent pixels become white, as a viewer shows them."""
+    if 0 in image.size:
+        raise InputError(f"{name}: has no pixels, with a size of {image.size}")
     is_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
     is_deep_colour = image.mode[:3] == "RGB" and _DEEP.search(str(getattr(image, "tile", "")))
     image.load()  # a TIFF turns itself here, and drops its tag
@@ -69,14 +73,21 @@ def upright_rgb(image: Image.Image, name: str) -> Image.Image:
     return image.convert("RGB")
 
 
-def open_picture(file: str) -> Image.Image:
-    start = b""
+@contextlib.contextmanager
+def naming_errors(name: str, cause: str = "") -> Iterator[None]:
     try:
-        with Path(file).open("rb") as contents:
-            start = contents.peek(12)[:12]
-            return upright_rgb(Image.open(contents), file)
+        yield
     except InputError:
         raise
-    except Exception as error:  # Pillow's decoders raise many kinds
-        cause = _HEIC_CURE if re.match(rb"(?s)....ftyp(hei|hev|mif1|msf1)", start) else error
-        raise InputError(f"{file}: cannot read the image ({cause})") from error
+    except (
+        Exception
+    ) as error:  # Pillow's decoders raise many kinds, and a closed file has no message
+        cause = cause or str(error) or "its file is closed"
+        raise InputError(f"{name}: cannot read the image ({cause})") from error
+
+
+def open_picture(file: str) -> Image.Image:
+    with naming_errors(file), Path(file).open("rb") as contents:
+        is_heic = re.match(rb"(?s)....ftyp(hei|hev|mif1|msf1)", contents.peek(12))
+        with naming_errors(file, _HEIC_CURE if is_heic else ""):
+            return upright_rgb(Image.open(contents), file)

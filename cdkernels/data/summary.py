@@ -62,11 +62,20 @@ def why_unscorable(domain: Domain) -> str | None:
     return "has none of its queries' identities in its gallery"
 
 
+def _queries_that_train(domain: Domain) -> int:
+    train, query = domain.splits.get("train"), domain.splits["query"]
+    if train is None or train.are_arrays or train.boxes is not None:
+        return 0
+    return len(set(train.images) & set(query.images))
+
+
 def remark_on(domain: Domain) -> None:
     if domain.doubt:
         say(f"{domain.path} is read without labels, since {domain.doubt}")
     if not domain.has_labelled("query", "gallery"):
         return
+    if shared := _queries_that_train(domain):
+        warn(f"{domain.path}: {shared} queries are training images too, so scores will flatter")
     if reason := why_unscorable(domain):
         warn(f"{domain.path} {reason}, so it cannot be scored")
     elif unmatched := int((~has_match(*_test_parts(domain))).sum()):

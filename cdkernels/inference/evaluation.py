@@ -15,7 +15,7 @@ from cdkernels import _distributed
 from cdkernels._console import say
 from cdkernels._errors import InputError
 from cdkernels.data.faces.classes import has_classes_of, relabelled
-from cdkernels.data.image_set import Domain
+from cdkernels.data.image_set import Domain, ImageSet
 from cdkernels.data.loading.loader import ImageLoader, LoaderOptions
 from cdkernels.data.summary import has_match, why_unscorable, without_junk
 from cdkernels.inference.extraction import extract
@@ -47,6 +47,17 @@ def _at_ranks(name: str, cmc: np.ndarray, *ranks: int) -> dict[str, float]:
     return {f"{name}{rank}": float(cmc[min(rank, len(cmc)) - 1]) for rank in ranks}
 
 
+def _with_a_camera_for_each_picture(query: ImageSet, gallery: ImageSet) -> list[ImageSet]:
+    """A query then leaves out only itself and its copies."""
+    of_query = query.subject_digests()
+    digests = of_query + (of_query if gallery is query else gallery.subject_digests())
+    cameras = np.unique(digests, return_inverse=True)[1]
+    return [
+        replace(query, cameras=cameras[: len(query)]),
+        replace(gallery, cameras=cameras[len(query) :]),
+    ]
+
+
 class RetrievalTest:
     """A domain's queries and gallery. Without queries, each image is one against all the others."""
 
@@ -59,22 +70,22 @@ class RetrievalTest:
             parts = [domain.split(_own_split(domain), labelled=True)]
         loaders = [ImageLoader(without_junk(part), options, augment=False) for part in parts]
         self.query, self.gallery = loaders[0], loaders[-1]
-        self.cameras = self.query.images.cameras, self.gallery.images.cameras
-        self.knows_cameras = self.cameras[0] is not None
-        if self.query is not self.gallery:
-            return
-        matched = has_match(self.query.images, self.query.images)
-        if not (self.knows_cameras and matched.mean() >= 0.5):
-            # With a camera to itself, an image is all that its query leaves out.
-            self.cameras, self.knows_cameras = (np.arange(len(self.query.ids)),) * 2, False
-            apart = replace(self.query.images, cameras=self.cameras[0])
-            matched = has_match(apart, apart)
-        if not matched.any():
+        self.knows_cameras = self.query.images.cameras is not None
+        sides = [self.query.images, self.gallery.images]
+        if self.query is self.gallery and has_match(*sides).mean() < 0.5:
+            self.knows_cameras = False
+        if not self.knows_cameras:
+            sides = _with_a_camera_for_each_picture(*sides)
+        self.cameras = np.asarray(sides[0].cameras), np.asarray(sides[1].cameras)
+        if not (matched := has_match(*sides)).any():
             raise InputError(
-                f"{domain.path}: no identity has two images, so there is no match to find"
+                f"{domain.path}: no identity has two different images, so there is no match to find"
             )
-        where = "from another camera" if self.knows_cameras else "among the others"
-        say(f"{domain.path}: the queries are the {matched.sum()} images that have a match {where}")
+        if self.query is self.gallery:
+            where = "from another camera" if self.knows_cameras else "among the others"
+            say(
+                f"{domain.path}: the queries are the {matched.sum()} images that have a match {where}"
+            )
 
     def features(
         self, network: nn.Module, call: Callable[..., Tensor] = _first_output, **options: Any
@@ -109,8 +120,7 @@ class RetrievalTest:
         lines = []
         for row, order in zip(rows, orders, strict=True):
             same = self.gallery.ids == self.query.ids[row]
-            if self.cameras[0] is not None:
-                order = order[~(same & (self.cameras[1] == self.cameras[0][row]))[order]]
+            order = order[~(same & (self.cameras[1] == self.cameras[0][row]))[order]]
             nearest = [
                 Cell(gallery.subject(k), "royalblue" if same[k] else "orange") for k in order[:10]
             ]
@@ -120,19 +130,20 @@ class RetrievalTest:
 
 
 def class_scores(
-    truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str]
+    truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str], as_agra: bool = True
 ) -> dict[str, Any]:
-    """Precision, recall and F1 are means over all classes, with 0 / 0 as 0, as the authors count.
+    """Precision, recall and F1 are means over the classes that are present or predicted, with 0 / 0 as 0.
 
-    Balanced accuracy is the mean recall of the classes that are present.
+    AGRA's authors count every class. Balanced accuracy is the mean recall of those that are present.
     """
     precision, recall, f1, support = precision_recall_fscore_support(
         truth, predicted, labels=range(len(classes)), zero_division=0
     )
     means = {"precision": precision, "recall": recall, "f1": f1}
+    counted = np.isin(np.arange(len(classes)), [truth, predicted]) | as_agra
     return {
         "accuracy": float((truth == predicted).mean()),
-        **{name: float(values.mean()) for name, values in means.items()},
+        **{name: float(values[counted].mean()) for name, values in means.items()},
         "balanced_accuracy": float(recall[support > 0].mean()),
         "class_recall": {
             name: float(r) for name, r, n in zip(classes, recall, support, strict=True) if n
@@ -149,7 +160,7 @@ def _evaluate_classifier(model: LoadedModel, data: Domain, plot: Path | None) ->
     outcome = np.asarray(images.ids), model.apply(images, "logits").argmax(1).numpy(), classes
     if plot:
         try_drawing(plot, plot_confusion, *outcome)
-    return class_scores(*outcome)
+    return class_scores(*outcome, as_agra=model.takes_landmarks)
 
 
 def evaluate(model: LoadedModel, data: Domain, rerank: bool | str, plot: Path | None) -> Scores:
@@ -161,6 +172,8 @@ def evaluate(model: LoadedModel, data: Domain, rerank: bool | str, plot: Path | 
                 "`rerank` is for re-identification models, and this one is a classifier"
             )
         return _evaluate_classifier(model, data, plot)
+    if classes is not None:
+        say(f"{data.path} has none of the model's classes, so its labels are scored as identities")
     test = RetrievalTest(data, model.loading)
     if rerank == "camera" and not test.knows_cameras:
         raise InputError(f"re-ranking by camera needs each image's camera; {data.path} gives none")

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,18 +34,47 @@ from cdkernels.retrieval._inputs import check_counts
 DOMAINS, PRECISIONS = ("target", "source"), ("float32", "bfloat16", "float16")
 
 
-@dataclass(frozen=True)
+class _FrozenCopy:
+    """Knows whether it still stands for its network.
+
+    Writes through `.data`, by a fused optimiser or by a norm's kernel do not show in a tensor's version.
+    So it also watches the first values of each tensor.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        self.copy, self._stamp = frozen_copy(network), state_stamp(network)
+        tensors = (
+            x.detach() for x in (*network.parameters(), *network.buffers()) if x.is_floating_point()
+        )
+        self._watched = [x.as_strided([min(x.numel(), 16)], [1]) for x in tensors]
+        self._as_copied = torch.cat(self._watched)
+
+    def stands_for(self, network: nn.Module) -> bool:
+        return state_stamp(network) == self._stamp and torch.cat(self._watched).equal(
+            self._as_copied
+        )
+
+
+@dataclass
 class LoadedModel:
     """A trained network for one domain, in eval mode, and the way to prepare its input."""
 
     path: Path  # that it was opened from
     network: nn.Module
     loading: LoaderOptions
-    digest: str  # of the weights and the domain: equal digests give comparable features
+    digest: str  # of the stored weights and the domain: equal digests give comparable features
     dtype: torch.dtype  # of the convolutions
     classes: list[str] | None = None  # a classifier's, for the columns of its logits
     source: str = ""  # the data that a classifier was trained on
-    frozen_copies: dict[Any, nn.Module] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self._frozen: _FrozenCopy | None = None
+        self._as_opened = _digest(self.network.state_dict())
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the user has given the network other weights than `digest` stands for."""
+        return _digest(self.network.state_dict()) != self._as_opened
 
     @property
     def takes_landmarks(self) -> bool:
@@ -57,10 +86,9 @@ class LoadedModel:
 
     def frozen(self) -> nn.Module:
         """A copy for inference. It is made anew when layers, hooks or weights have changed."""
-        if (stamp := state_stamp(self.network)) not in self.frozen_copies:
-            self.frozen_copies.clear()
-            self.frozen_copies[stamp] = frozen_copy(self.network)
-        return self.frozen_copies[stamp]
+        if self._frozen is None or not self._frozen.stands_for(self.network):
+            self._frozen = _FrozenCopy(self.network)
+        return self._frozen.copy
 
     def remark_on(self, origin: object, parts: Sequence[ImageSet]) -> None:
         if self.takes_landmarks:
@@ -78,11 +106,11 @@ class LoadedModel:
         return extract(loader, self.frozen(), chosen, dtype=self.dtype)
 
 
-def _digest(weights: dict[str, Tensor], domain: str) -> str:
+def _digest(weights: dict[str, Tensor], domain: str = "") -> str:
     """A thousand values of each tensor tell two models apart, and cost no time."""
     digest = hashlib.sha256(domain.encode())
     for tensor in filter(torch.is_tensor, weights.values()):
-        digest.update(tensor.flatten()[:1000].double().numpy().tobytes())
+        digest.update(tensor.flatten()[:1000].cpu().double().numpy().tobytes())
     return digest.hexdigest()[:32]
 
 

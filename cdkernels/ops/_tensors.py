@@ -72,8 +72,9 @@ def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def check_floating(name: str, x: Tensor) -> None:
-    if not x.is_floating_point():
-        raise TypeError(f"{name}: expected a floating-point tensor, got {x.dtype}")
+    if not (isinstance(x, Tensor) and x.is_floating_point()):
+        kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"{name}: expected a floating-point tensor, got {kind}")
 
 
 def check_shape(name: str, x: Tensor, *shape: int | str) -> None:
@@ -88,6 +89,8 @@ def check_shape(name: str, x: Tensor, *shape: int | str) -> None:
 
 
 def check_ids(name: str, ids: Tensor, rows: int) -> None:
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(ids).__name__}")
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise TypeError(f"{name}: expected integers, got {ids.dtype}")
     if ids.shape != (rows,):

@@ -1,6 +1,7 @@
 """Accepts lists, arrays and tensors, and names what is wrong with them."""
 
 import numbers
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -62,7 +63,20 @@ def _as_vector(name: str, values: Any, count: int) -> np.ndarray:
     array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
     if array.shape != (count,):
         raise InputError(f"{name}: expected {count} values, got shape {list(array.shape)}")
+    if array.dtype.kind == "O":  # as pandas holds text
+        if not all(isinstance(value, str | numbers.Real) and value == value for value in array):
+            raise InputError(f"{name}: a value is missing, or is neither a number nor a name")
+        return np.array(array.tolist())
+    if array.dtype.kind == "f" and np.isnan(array).any():
+        raise InputError(f"{name}: row {np.isnan(array).argmax()} is NaN")
     return array
+
+
+def _as_python_numbers(values: np.ndarray) -> list[Any]:
+    """Text that spells a whole number is that number."""
+    return [
+        int(v) if isinstance(v, str) and re.fullmatch(r"-?\d+", v) else v for v in values.tolist()
+    ]
 
 
 def as_labels(name: str, values: Any, count: int) -> np.ndarray:
@@ -76,7 +90,14 @@ def as_codes(name: str, query: Any, gallery: Any, shape: tuple[int, int]) -> lis
         _as_vector(f"query {name}", query, shape[0]),
         _as_vector(f"gallery {name}", gallery, shape[1]),
     )
-    return np.split(as_labels(name, np.concatenate(sides), sum(shape)), [shape[0]])
+    if sides[0].dtype.kind == sides[1].dtype.kind:
+        return np.split(as_labels(name, np.concatenate(sides), sum(shape)), [shape[0]])
+    # NumPy would join them as floats, which merges large numbers, or as text, where 1.0 is not 1.
+    codes: dict[Any, int] = {}
+    return [
+        np.array([codes.setdefault(v, len(codes)) for v in _as_python_numbers(side)])
+        for side in sides
+    ]
 
 
 def check_counts(*, least: int = 1, **counts: int) -> None:

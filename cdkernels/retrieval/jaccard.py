@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 
 def check_radius(name: str, value: float) -> None:
-    if not 0 <= np.float32(value) < 1:
+    if isinstance(value, str) or not 0 <= np.float32(value) < 1:
         raise InputError(
-            f"{name}: expected at least 0 and below 1, where all pairs lie, got {value}"
+            f"{name}: expected a number of at least 0 and below 1, where all pairs lie, got {value!s}"
         )
 
 

@@ -54,7 +54,11 @@ class _Blocks:
         lists = Lists.empty(self.count, wanted)
         for first, left, right in self._bands:
             for rows in row_blocks(len(left), 16 * self.count):
-                block = torch.cat([left[rows].float(), right[rows].float()], dim=1).abs_()
+                block = torch.cat([left[rows].float(), right[rows].float()], dim=1)
+                # Rounding may leave a little below 0. The square would turn the order of any more.
+                if block.amin() < -0.05 * block.amax():
+                    raise InputError("expected distances, got negative values; 2 - 2 cosine is one")
+                block.abs_()
                 if not (is_finite := block.amax(1).isfinite()).all():
                     side, row = "gallery" if first else "query", int(is_finite.byte().argmin())
                     raise InputError(
@@ -79,6 +83,8 @@ def reranked_matrix(
     distances: tuple[Any, Any, Any], define: Callable[[int], Definition], weight: float
 ) -> np.ndarray:
     """From (q_g, q_q, g_g). `define` gets the number of queries and gallery rows together."""
+    if not 0 <= weight <= 1:
+        raise InputError(f"lambda_value: expected 0 to 1, got {weight}")
     blocks = _Blocks(*distances)
     definition = define(blocks.count)
     rerank = Reranker(Neighbourhoods(definition, blocks.lists(definition), blocks.look_up), weight)
@@ -113,7 +119,7 @@ def re_ranking(
         [Q, G] float32.
 
     Raises:
-        InputError: The shapes do not fit, or a distance is not finite.
+        InputError: The shapes do not fit, or a distance is negative or not finite.
 
     Example:
         >>> import torch, cdkernels

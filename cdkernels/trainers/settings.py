@@ -201,6 +201,10 @@ class Settings:
     @classmethod
     def for_data(cls, data: Data, given: dict[str, Any]) -> Self:
         """The settings of a new run. They never depend on the machine."""
+        if max(given.get("mean", ()), default=0) > 1:
+            raise InputError(
+                f"`mean` and `std` are for levels in 0..1; divide {given['mean']} by 255"
+            )
         if given.get("recipe", "auto") != "auto":
             return cls.from_recipe(**given)
         survey = Survey.of([domain.split("train") for sets in data.values() for domain in sets])

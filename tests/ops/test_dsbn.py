@@ -290,8 +290,16 @@ def test_timms_norms_keep_their_activations(name):
 
 
 def test_a_name_that_matches_no_layer_gets_a_warning():
-    with pytest.warns(UserWarning, match="contains 'layer2', 'layer10.a', so"):
+    with pytest.warns(UserWarning, match="contains 'layer2', so"):
         cdkernels.convert_dsbn_idm(small_model(), ["layer1", "layer2", "layer10.a"])
+
+
+def test_a_path_makes_layers_three_way_unless_they_are_split_already():
+    model = nn.Sequential(nn.Sequential(nn.BatchNorm2d(3), nn.BatchNorm2d(3)))
+    cdkernels.convert_dsbn_idm(model, (name for name in ["0.1"]))
+    assert [type(layer) for layer in model[0]] == [cdkernels.DSBN2d, cdkernels.DSBN2d_idm]
+    with pytest.raises(TypeError, match="two branches already"):
+        cdkernels.convert_dsbn_idm(model, ["0.0"])
 
 
 @pytest.mark.parametrize("own", [torch.bfloat16, torch.float32], ids=str)

@@ -136,3 +136,28 @@ def test_the_call_of_idms_trainer():
         assert cdkernels.evaluate_rank(*arguments, **options)[1] == 0.5
     with pytest.raises(ValueError, match="use_metric_cuhk03"):
         cdkernels.evaluate_rank(*arguments, 50, True)
+
+
+@pytest.mark.parametrize(
+    ("query", "gallery"),
+    [
+        (np.array([2**60 + 1]), np.array([2**60, 2**60 + 1], np.uint64)),
+        ([1.0], ["0", "1"]),
+        ([1], ["00", "01"]),
+    ],
+)
+def test_ids_of_two_types_match_by_their_values(query, gallery):
+    assert cdkernels.evaluate_rank([[1.0, 2.0]], query, gallery, None, None)[1] == 0.5
+
+
+@pytest.mark.parametrize("ids", [[1, np.nan], ["a", None], np.array(["a", np.nan], object)])
+def test_a_missing_id_is_refused(ids):
+    with pytest.raises(cdkernels.InputError, match=r"missing|NaN"):
+        cdkernels.evaluate_rank([[1.0, 2.0]], ids[:1], ids, None, None)
+
+
+def test_reranking_refuses_similarities_with_a_minus_sign():
+    x = torch.nn.functional.normalize(torch.randn(30, 8))
+    with pytest.raises(cdkernels.InputError, match="negative"):
+        cdkernels.re_ranking(*[-x @ x.T] * 3)
+    assert cdkernels.re_ranking(*[2 - 2 * x @ x.T] * 3).shape == (30, 30)

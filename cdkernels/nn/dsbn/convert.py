@@ -110,12 +110,13 @@ def convert_dsbn_idm(model: nn.Module, mixup_bn_names: Sequence[str], idm: bool 
 
     Args:
         model: Any module.
-        mixup_bn_names: A norm gets three branches if one of these strings is part of its own name or
-            of an ancestor's. One that matches nothing gets a warning.
+        mixup_bn_names: A norm gets three branches if one of these strings is part of its path, such
+            as "base.layer1.0.bn1". One that matches nothing gets a warning.
         idm: Give every norm three branches.
 
     Raises:
-        TypeError: A norm has a forward of its own. The model is then unchanged.
+        TypeError: A norm has a forward of its own, or two branches where it needs three. The model is
+            then unchanged.
 
     Example:
         >>> import torch, cdkernels
@@ -126,18 +127,20 @@ def convert_dsbn_idm(model: nn.Module, mixup_bn_names: Sequence[str], idm: bool 
     """
     if isinstance(mixup_bn_names, str):
         raise TypeError(f"mixup_bn_names: expected a list of names, got {mixup_bn_names!r}")
-    paths = (path for path, _ in model.named_modules(remove_duplicate=False))
-    names = {name for path in paths for name in path.split(".")}
-    if unmatched := [part for part in mixup_bn_names if not any(part in name for name in names)]:
+    parts = list(mixup_bn_names)
+    paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
+    if unmatched := [part for part in parts if not any(part in path for path in paths)]:
         warnings.warn(
-            f"mixup_bn_names: no layer's own name contains {', '.join(map(repr, unmatched))}, so "
-            "nothing becomes three-way for that; give a child's name, such as 'layer1', not a path",
+            f"mixup_bn_names: no layer's path contains {', '.join(map(repr, unmatched))}, so "
+            "nothing becomes three-way for that",
             stacklevel=2,
         )
 
     def convert(path: Path, child: nn.Module) -> nn.Module | None:
-        listed = any(part in name for name in path for part in mixup_bn_names)
-        return _split(path, child, three_way=idm or listed)
+        three_way = idm or any(part in ".".join(path) for part in parts)
+        if three_way and isinstance(child, DSBN1d | DSBN2d):
+            raise TypeError(f"{'.'.join(path)} has two branches already; leave out convert_dsbn")
+        return _split(path, child, three_way)
 
     _replace(model, convert)
 

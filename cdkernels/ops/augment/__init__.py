@@ -48,7 +48,7 @@ def _check(
     images: Tensor, rows: Tensor, seeds: Tensor | None, pad: int, flip: float, erase: float
 ) -> None:
     if images.dtype != torch.uint8:
-        raise TypeError(f"images: expected uint8, got {images.dtype}")
+        raise TypeError(f"images: expected uint8 in a tensor, got {images.dtype!r}")
     check_shape("images", images, "N", "H", "W", 3)
     if images.numel() == 0 or images.shape[1] * images.shape[2] > MOST_PIXELS:
         raise ValueError(

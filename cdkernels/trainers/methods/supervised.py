@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from cdkernels._console import say
 from cdkernels._errors import InputError
 from cdkernels.data.faces.classes import class_names, relabelled
-from cdkernels.data.image_set import Domain, renumbered
+from cdkernels.data.image_set import Domain, identities_to_train
 from cdkernels.data.loading.loader import BatchPlan, ImageLoader, augmented
 from cdkernels.data.loading.samplers import identity_batches
 from cdkernels.data.survey import Survey, labels_are_classes
@@ -65,12 +65,10 @@ class Supervised(ReidStage):
         self.classes = classes
         if classes:
             images, count = relabelled(domain, "train", classes), len(classes)
+            if len(np.unique(np.asarray(images.ids))) < 2:
+                raise InputError(f"{domain.path}: expected at least two classes to train on")
         else:
-            images, count = renumbered(domain.split("train", labelled=True))
-        if len(np.unique(np.asarray(images.ids))) < 2:
-            raise InputError(
-                f"{domain.path}: expected at least two identities or classes to train on"
-            )
+            images, count = identities_to_train(domain)
         self.architecture = {"create": settings.network_options | {"num_classes": count}}
         self.architecture |= {"classes": classes} if classes else {}
         network = run.new_network(partial(supervised_network, self.architecture))
@@ -101,7 +99,7 @@ class Supervised(ReidStage):
         outcome = test.ids, logits.argmax(1).cpu().numpy(), self.classes
         if draw:
             self.run.draw("confusion.png", plot_confusion, *outcome)
-        return class_scores(*outcome)
+        return class_scores(*outcome, as_agra=False)
 
     def evaluate(self, draw: bool) -> dict[str, float]:
         if self.class_test is None:

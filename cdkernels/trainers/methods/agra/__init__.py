@@ -95,6 +95,13 @@ def train(settings: AgraSettings, data: Data, run: Run) -> Scores:
     )
     if settings.arm != "source-only":
         target_loader = ImageLoader(target.split("train"), settings.loading)
+    fewest = min(len(source_loader.images), len(target_loader.images))
+    swept = max(1, fewest // settings.batch_size) * settings.batch_size
+    if settings.local and settings.bank == "cluster" and swept < len(classes):
+        raise InputError(
+            f"{fewest} training images are too few for a `bank` of one cluster for each of the "
+            f"{len(classes)} classes, {classes[0]} to {classes[-1]}"
+        )
     target_test = test_loader(target)
     loaders = source_loader, target_loader, test_loader(source), target_test
     if target_test is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cdkernels._errors import InputError
-from cdkernels.data.image_set import Domain, concatenate, renumbered
+from cdkernels.data.image_set import Domain, concatenate, identities_to_train
 from cdkernels.data.loading.loader import ImageLoader
 from cdkernels.inference.evaluation import RetrievalTest
 from cdkernels.trainers.methods.dgd.settings import DgdSettings
@@ -42,7 +42,7 @@ class JointSet:
         self.members: list[Member] = []
         parts, first_row, self.classes = [], 0, 0
         for index, domain in enumerate(domains):
-            images, classes = renumbered(domain.split("train", labelled=True))
+            images, classes = identities_to_train(domain)
             assert images.ids is not None
             held_out = validation_rows(images.ids, np.random.default_rng([settings.seed, index]))
             if not len(held_out):

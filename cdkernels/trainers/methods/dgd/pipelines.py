@@ -55,6 +55,8 @@ class Pipelines:
         best = next(p for p in ("jstl+dgd", "jstl+dropout", "jstl", "individually") if p in trained)
         kept = _distributed.on_rank_zero(_pipeline_of_checkpoint, run.folder)
         self.main = kept if kept in trained else best
+        # A domain gets a model of its own if that can be scored, or if none can.
+        self.singled_out = [member for member in data.members if member.test] or data.members
         self.results: dict[str, dict[str, dict[str, float]]] = {}  # [pipeline][domain][measure]
         self.last_stage: dict[str, Classification] = {}
         self.joint = functools.cache(self._fit)  # a pipeline's network for all domains
@@ -65,16 +67,15 @@ class Pipelines:
         joint = {name.removeprefix("ft-") for name in self.chosen} - {"individually"}
         stages = [(kind, self.data.classes) for kind in {"jstl", *joint}] if joint else []
         for kind in (name for name in self.chosen if not name.startswith("jstl")):
-            stages += [(kind, member.classes) for member in self.data.members if member.test]
+            stages += [(kind, member.classes) for member in self.singled_out]
         return sum(schedule(kind, classes, self.settings).steps for kind, classes in stages)
 
     def train(self, pipeline: str) -> None:
         if pipeline.startswith("jstl"):
             self.joint(pipeline)
             return
-        for member in self.data.members:
-            if member.test is not None:
-                self._fit(pipeline, member)
+        for member in self.singled_out:
+            self._fit(pipeline, member)
 
     def _guided_dropout(self, pipeline: str) -> DomainGuidedDropout:
         s, is_fine_tuning = self.settings, pipeline == "ft-jstl+dgd"

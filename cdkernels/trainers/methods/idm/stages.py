@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from cdkernels._console import warn
 from cdkernels._errors import InputError
-from cdkernels.data.image_set import renumbered
+from cdkernels.data.image_set import identities_to_train
 from cdkernels.data.loading.loader import BatchPlan, ImageLoader, augmented
 from cdkernels.data.loading.samplers import identity_batches, shuffled_batches
 from cdkernels.inference.extraction import extract
@@ -34,7 +34,7 @@ class Task:
     def __init__(self, settings: IdmSettings, data: Data, run: Run) -> None:
         self.settings, self.run = settings, run
         (source,), (target,) = data["source"], data["target"]
-        source_images, self.source_classes = renumbered(source.split("train", labelled=True))
+        source_images, self.source_classes = identities_to_train(source)
         target_images = target.split("train")
         self.adapts = settings.arm != "source-only"
         self.target_cameras = cameras_of(target, settings) if self.adapts else None
