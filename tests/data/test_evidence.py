@@ -1,18 +1,14 @@
-"""Trees and tables that could be read in two ways."""
+"""Trees that could be read in two ways."""
 
 import itertools
 import json
 import re
 
-import numpy as np
 import pytest
 import yaml
-from PIL import Image
 
 from cdkernels import InputError
 from cdkernels.data import read_domain
-from cdkernels.data.named import named_images
-from cdkernels.data.pictures import open_picture
 from cdkernels.data.summary import counts
 
 
@@ -335,152 +331,3 @@ def test_other_folders_beside_splits_train_without_labels_and_without_the_test_i
 
 def test_a_plus_makes_fer2013_another_set(tmp_path):
     assert read_domain(tree(tmp_path / "fer2013+", "0 1 2")).id_names is None
-
-
-@pytest.fixture
-def table(tmp_path):
-    Image.new("RGB", (40, 40)).save(tmp_path / "a.png")
-
-    def write(header, *rows):
-        (tmp_path / "t.csv").write_text(
-            "\n".join([f"path,{header}", *(f"a.png,{r}" for r in rows)])
-        )
-        return tmp_path / "t.csv"
-
-    return write
-
-
-def test_other_names_of_a_tables_columns(table):
-    file = table(
-        "id,Usage,bb_left,bb_top,bb_width,bb_height", "a,Training,1,2,9,8", "b,probe,0,0,5,5"
-    )
-    splits = read_domain(file).splits
-    assert (splits["train"].boxes.tolist(), len(splits["query"])) == ([[1, 2, 10, 10]], 1)
-
-
-@pytest.mark.parametrize(
-    ("header", "cells"),
-    [
-        ("bbox_left,bbox_top,bbox_width,bbox_height", "1,2,9,8"),
-        ("face_x,face_y,face_width,face_height", "1,2,9,8"),
-        ("bbox_x1,bbox_y1,bbox_x2,bbox_y2", "1,2,10,10"),
-        ("bbox_xmin,bbox_xmax,bbox_ymin,bbox_ymax", "1,10,2,10"),
-        ("xtl,ytl,xbr,ybr", "1,2,10,10"),
-    ],
-)
-def test_a_box_whose_columns_name_its_sides_is_read(header, cells, table):
-    assert read_domain(table(header, cells)).splits["train"].boxes.tolist() == [[1, 2, 10, 10]]
-
-
-@pytest.mark.parametrize(
-    "lines",
-    [
-        ("id,x0,y0", "a,1,2", "b,9,9"),
-        ("id,box", "a,1 2 9 9"),
-        ("x_center,y_center,w,h", ".5,.5,.1,.1"),
-        ("x,y,width,height,original_width,original_height", "10,10,30,30,40,40"),
-    ],
-)
-def test_boxes_of_an_unknown_form_are_refused(lines, table):
-    with pytest.raises(InputError, match="seem to have boxes"):
-        read_domain(table(*lines))
-
-
-@pytest.mark.parametrize("name", ["mode", "original_split"])
-def test_a_column_of_split_words_gives_the_splits_under_any_name(name, table):
-    assert set(sizes(table(f"{name},status", "train,valid", "test,valid"))) == {"train", "test"}
-
-
-@pytest.mark.parametrize(
-    "lines",
-    [
-        ("id,status", "a,valid", "a,invalid", "b,valid"),
-        ("id,set", "a,1", "a,2", "b,1"),
-        ("id,name", "1,ann", "2,bob"),
-        ("id", "Nan", "Na", "None"),
-        ("label,video_id", "a,1", "a,1", "a,2", "b,3"),
-        ("label,encounter_id", "a,1", "a,1", "a,2", "a,2"),
-        ("subset,folder", "train,train", "query,test", "gallery,test"),
-        ("box,bounding_box", "B3,"),
-        ("bbox", "NA", "1 1 9 9"),
-        ("label,rater_id", "a,1", "a,2", "b,1", "b,2", "b,2"),
-        ("class,row_id", "a,1", "a,2", "b,3"),
-    ],
-)
-def test_other_columns_cast_no_doubt(lines, table):
-    assert read_domain(table(*lines)).doubt is None
-
-
-def test_a_whole_number_is_one_id_with_or_without_a_decimal_point(table):
-    assert read_domain(table("id", "7", "7.0", "ann", "-1.0")).ids.tolist() == [0, 0, 1, -1]
-
-
-@pytest.mark.parametrize(
-    ("lines", "doubt"),
-    [
-        (("track_id,class", "1,car", "2,car"), "either trackid or class"),
-        (("track_id,label", "1,person", "2,person"), "either trackid or label (such as person)"),
-        (("object_id,label", "1,0", "2,0"), "either objectid or label"),
-        (("whale_id,class", "1,fin", "1,fin", "2,fin"), "either whaleid or class"),
-        (("name,label", "rex,dog", "rex,dog", "bo,dog"), "either name or label"),
-        (("id,track_id", "1,1", "2,1", "3,2"), "either trackid or id"),
-        (("id", "a", ""), "is blank"),
-        (("id", "a", "NA"), "line 3: id is NA"),
-        (("id", "a", "#N/A"), "line 3: id is #N/A"),
-        (("id", "9.85112E+14", "9.85112E+14"), "has rounded the id"),
-        (("set", "train", "dev"), "the column set seems"),
-        (("subset", "test", ""), "the column subset seems"),
-        (("partition", "0", "2"), "the column partition seems"),
-        (("is_valid", "False", "True"), "the column isvalid seems"),
-        (("camel_id,label", "1,calf", "1,calf", "2,calf"), "either camelid or label"),
-        (("id,whale_name", "1,ada", "2,ada", "3,bo"), "either whalename or id"),
-        (("is_training_image", "0", "1"), "the column istrainingimage seems"),
-        (("closed,open", "train,train", "test,train", "test,test"), "closed and open disagree"),
-        (("camera", "a", ""), "line 3: camera is blank"),
-    ],
-)
-def test_a_table_with_doubtful_ids_still_gives_its_images(lines, doubt, table):
-    assert doubt in read_domain(table(*lines)).doubt
-    assert len(named_images(table(*lines)).names) == len(lines) - 1
-
-
-def test_a_label_beside_tracks_is_the_identity_if_they_agree_or_it_has_many_values(table):
-    assert read_domain(table("track_id,label", "1,ann", "1,ann", "2,bob")).doubt is None
-    assert (
-        read_domain(table("track_id,label", *(f"{k},{k // 2}" for k in range(200)))).doubt is None
-    )
-
-
-def test_a_moved_box_changes_an_images_digest(table):
-    first, second = (named_images(table("bbox", box)).digests() for box in ("0 0 9 9", "5 0 9 9"))
-    assert first != second
-
-
-def test_a_transparent_grey_level_is_white_and_broken_tags_do_not_count(tmp_path):
-    levels = Image.fromarray(np.array([[0, 32768]], np.uint16))
-    levels.save(tmp_path / "a.png", transparency=0, exif=b"Exif\0\0broken")
-    assert np.asarray(open_picture(str(tmp_path / "a.png")))[0, :, 0].tolist() == [255, 128]
-
-
-@pytest.mark.parametrize(
-    ("suffix", "channels"), [(".png", 1), (".png", 3), (".png", 4), (".ppm", 3)]
-)
-def test_12_bits_in_a_16_bit_file_are_refused(suffix, channels, tmp_path):
-    levels = np.full((40, 40, channels), 4095, np.uint16)
-    levels[..., 3:] = 65535  # opaque
-    levels[0, 0] = 65535  # a stuck pixel
-    (file := tmp_path / f"a{suffix}").write_bytes(
-        pytest.importorskip("cv2").imencode(suffix, levels)[1]
-    )
-    with pytest.raises(InputError, match="would be dark"):
-        open_picture(str(file))
-
-
-def test_a_dark_subject_on_white_uses_all_16_bits(tmp_path):
-    Image.fromarray(np.array([[65535, 65535, 2560]], np.uint16)).save(tmp_path / "a.png")
-    assert np.asarray(open_picture(str(tmp_path / "a.png")))[0, :, 0].tolist() == [255, 255, 10]
-
-
-def test_a_16_bit_tiff_may_count_from_white(tmp_path):
-    Image.fromarray(np.array([[0, 32768]], np.uint16)).save(tmp_path / "a.tif", tiffinfo={262: 0})
-    assert np.asarray(open_picture(str(tmp_path / "a.tif")))[0, :, 0].tolist() == [255, 127]
