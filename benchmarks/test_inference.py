@@ -26,10 +26,10 @@ def session_of(contents):
     return lambda x: session.run(None, {session.get_inputs()[0].name: x})[0]
 
 
-def in_turns(contenders, calls):
+def in_turns(contenders, calls, rounds=25):
     """Each runtime's idle threads spin for a while, and would slow the other's turn."""
     samples = {name: [] for name in contenders}
-    for _ in range(9):
+    for _ in range(rounds):
         for name, contender in contenders.items():
             time.sleep(0.1)
             contender()
@@ -60,7 +60,7 @@ def test_frozen_inference(record, name, rows):
     assert all(
         (contender() - want).norm() < 1e-4 * want.norm() for contender in contenders.values()
     )
-    record(in_turns(contenders, 16 // rows))
+    record(in_turns(contenders, 16 // rows, 25 if rows == 1 else 9))
 
 
 def test_embedding_one_image(record, tmp_path):

@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from cdkernels._errors import InputError
 from cdkernels._files import atomic_file
 from cdkernels.data.loading.face_preparation import FacePreparation
 from cdkernels.inference.model import LoadedModel
-from cdkernels.inference.networks import inference_weights
+from cdkernels.inference.networks import EXPORTED, inference_weights
 from cdkernels.inference.outputs import refuse_overwriting
 
 TOLERANCE = 1e-4
@@ -92,7 +93,9 @@ def _pt2(model: LoadedModel) -> Exported:
 
 def _weights(model: LoadedModel) -> Exported:
     file = io.BytesIO()
-    torch.save(inference_weights(model.network), file)
+    weights = OrderedDict(inference_weights(model.network))
+    vars(weights)[EXPORTED] = True
+    torch.save(weights, file)
     return file.getvalue(), backend("reference")(model.network)
 
 

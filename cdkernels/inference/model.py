@@ -142,7 +142,7 @@ def open_model(
             path.as_posix(), _other_size({}, height=height, width=width)
         )
     elif is_foreign := "format_version" not in (checkpoint := load_checkpoint(path)):
-        checkpoint = as_our_checkpoint(path, weights_in(checkpoint))
+        checkpoint = as_our_checkpoint(path, checkpoint)
     settings, architecture = checkpoint["settings"], checkpoint["architecture"]
     other_size = _other_size(settings, height=height, width=width)
     if other_size and not is_foreign:

@@ -13,11 +13,15 @@ from cdkernels.models.agra import AgraNetwork, OneDomain
 from cdkernels.models.agra.foreign_keys import infer_agra_architecture
 from cdkernels.models.catalogue import contrast_network, idm_network, supervised_network
 from cdkernels.models.dgd import dgd_network
+from cdkernels.models.weights.files import weights_in
 from cdkernels.models.weights.foreign_keys import infer_reid_architecture, with_named_stages
 from cdkernels.models.weights.pretrained import timm_configuration, trunk_weights
 from cdkernels.nn.dsbn.convert import convert_bn_idm
 
 Architecture = dict[str, Any]  # plain values from which a network is rebuilt
+EXPORTED = (
+    "cdkernels_export"  # an attribute of an exported state dict, which may have the authors' keys
+)
 
 # By the method that a checkpoint names: its untrained network.
 NETWORKS: dict[str, Callable[[Architecture], nn.Module]] = {
@@ -32,9 +36,13 @@ _AUTHORS_PERSONS = _IMAGENET_LEVELS | {"preprocessing": "pad-crop", "height": 25
 _AUTHORS_FACES = _IMAGENET_LEVELS | {"preprocessing": "zoom", "height": 112, "width": 112}
 
 
-def as_our_checkpoint(path: Path, weights: dict[str, Tensor]) -> dict[str, Any]:
-    """Describes a state dict of a method's authors as a checkpoint of ours would."""
-    weights = with_named_stages(weights)
+def as_our_checkpoint(path: Path, contents: dict[str, Any]) -> dict[str, Any]:
+    """Describes a checkpoint of a method's authors as one of ours would."""
+    if hasattr(contents, EXPORTED):
+        raise InputError(
+            f"{path}: an export does not say how its images are prepared; give its run"
+        )
+    weights = with_named_stages(weights_in(contents))
     if architecture := infer_agra_architecture(weights):
         own = {"arch": architecture["create"]["arch"], "swap_sides": False, "test_batch_size": 32}
         method, settings = "agra", _AUTHORS_FACES | own

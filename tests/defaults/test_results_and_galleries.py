@@ -200,3 +200,10 @@ def test_a_pil_image_that_cannot_be_read_is_named(run, tmp_path):
     for image in (closed, Image.new("RGB", (0, 9))):
         with pytest.raises(cdkernels.InputError, match="image 0: "):
             cdkernels.load(run).embed([image])
+
+
+def test_exported_weights_are_not_taken_for_the_authors(run, tmp_path):
+    """AGRA's would run at the paper's size, and with its classes."""
+    cdkernels.load(run).export(tmp_path / "weights.pt")
+    with pytest.raises(cdkernels.InputError, match="give its run"):
+        cdkernels.load(tmp_path / "weights.pt")
