@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from cdkernels._errors import InputError
-from cdkernels._files import user_path
+from cdkernels._files import picture_path, user_path
 
 if TYPE_CHECKING:
     from cdkernels.inference.model import LoadedModel
@@ -109,7 +109,7 @@ class Model:
         from cdkernels.inference.evaluation import evaluate
         from cdkernels.inference.outputs import refuse_overwriting
 
-        picture = None if plot is None else user_path(plot)
+        picture = None if plot is None else picture_path(plot)
         refuse_overwriting([picture], [self._loaded.path, Path(data)])
         return evaluate(self._loaded, announce(read_domain(Path(data))), rerank, picture)
 

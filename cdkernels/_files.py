@@ -4,6 +4,7 @@ import contextlib
 import csv
 import functools
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -22,6 +23,12 @@ def user_path(given: str | os.PathLike[str]) -> Path:
     """With ~ expanded, as a shell does not after = or `LAYOUT:`. A path that exists wins."""
     # `Path.expanduser` would raise for a name such as ~draft.csv.
     return Path(given if Path(given).exists() else os.path.expanduser(given))  # noqa: PTH111
+
+
+def picture_path(given: str | os.PathLike[str]) -> Path:
+    """Where a plot is written. One without a suffix is a PNG."""
+    path = user_path(given)
+    return path if path.suffix or not path.name else path.with_suffix(".png")
 
 
 def cache_folder() -> Path:
@@ -73,6 +80,11 @@ def atomic_files(paths: Sequence[Path], is_private: bool = False) -> Iterator[li
             for file in files:
                 file.flush()
                 os.fsync(file.fileno())
+        for partial, path in zip(partials, paths, strict=True):
+            if path.is_dir():
+                raise IsADirectoryError(f"{path} is a folder")
+            if path.is_file() and not is_private:  # what the user has made private stays so
+                shutil.copymode(path, partial)
         if len(paths) > 1:
             paths[-1].unlink(missing_ok=True)
         for partial, path in zip(partials, paths, strict=True):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cdkernels._console import say
 from cdkernels._errors import InputError
-from cdkernels._files import as_text_cell, open_matrix, user_path, write_csv
+from cdkernels._files import as_text_cell, open_matrix, picture_path, user_path, write_csv
 from cdkernels.cli._folders import check_is_new_folder, check_is_outside, link_into_folders
 from cdkernels.cli._shared import number_or_auto, output_file
 from cdkernels.inference.devices import resolve_device
@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", help="the images that were embedded, for their names and cameras")
     parser.add_argument("--split", help="the part of --data; by default the one that embed noted")
     parser.add_argument(
-        "--plot", type=output_file, help="draw the first radius's clusters; needs --data"
+        "--plot", type=picture_path, help="draw the first radius's clusters; needs --data"
     )
     parser.add_argument(
         "--folders",

@@ -2,11 +2,11 @@ import argparse
 
 import cdkernels
 from cdkernels._errors import InputError
+from cdkernels._files import picture_path
 from cdkernels.cli._shared import (
     add_inference_arguments,
     add_json_flag,
     opened_model,
-    output_file,
     print_scores,
 )
 from cdkernels.plots.figures import picture_format
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with --rerank: camera for CA-Jaccard; IDM and SpCL re-rank alike (idm)",
     )
     parser.add_argument(
-        "--plot", type=output_file, help="draw the nearest images, or the confusions, to this file"
+        "--plot", type=picture_path, help="draw the nearest images, or the confusions, to this file"
     )
     add_json_flag(parser)
 

@@ -2,7 +2,7 @@ import argparse
 from collections.abc import Iterator
 
 from cdkernels._errors import InputError
-from cdkernels._files import as_text_cell, user_path, write_csv
+from cdkernels._files import as_text_cell, picture_path, user_path, write_csv
 from cdkernels.cli._shared import add_image_arguments, opened_model, output_file
 from cdkernels.inference.embeddings import features_of
 from cdkernels.inference.matches import check_can_be_drawn, plot_matches
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--top", type=int, default=10, help="matches per query (10)")
     parser.add_argument(
-        "--plot", type=output_file, help="draw the queries and their matches to this file"
+        "--plot", type=picture_path, help="draw the queries and their matches to this file"
     )
 
 

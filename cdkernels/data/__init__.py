@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from cdkernels._console import say
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain, ImageSet, as_files
 from cdkernels.data.readers.layouts import check_exists, is_benchmark, read_layout, split_layout
@@ -32,10 +33,11 @@ def read_images(given: str | Path, split: str | None = None) -> dict[str, ImageS
     check_exists(path)
     if path.is_file() and is_image(path.name):
         return {"images": ImageSet(as_files([path]))}
-    if split is not None:
-        return {split: read_domain(given).split(split)}
-    if layout or is_pattern(path) or is_benchmark(path):
-        return {name: part for name, part in read_domain(given).splits.items() if len(part)}
+    if split is not None or layout or is_pattern(path) or is_benchmark(path):
+        if (domain := read_domain(given)).left_out:
+            say(f"{path}: {domain.left_out} images do not match the pattern, and are left out")
+        names = [name for name, part in domain.splits.items() if part] if split is None else [split]
+        return {name: domain.split(name) for name in names}
     if not (files := images_below(path)):
         raise InputError(f"{path}: holds no images")
     return {"images": ImageSet(as_files(files), cameras=cameras_in_names(files))}

@@ -123,7 +123,12 @@ def _read(path: Path, model: LoadedModel) -> Embeddings:
     names = _read_names(listing, len(values))
     if (origin := _read_origin(origin_file)) is None:
         return Embeddings(names, values)
-    if origin.model != model.digest or model.has_changed:
+    if model.has_changed:
+        raise InputError(
+            f"{path} was embedded by another model, since this one's weights have changed; give what its "
+            "embed returns as the gallery"
+        )
+    if origin.model != model.digest:
         raise InputError(
             f"{path} was embedded by another model, for another domain or at another size, so its "
             "similarities would mean nothing; embed those images again"

@@ -29,6 +29,10 @@ from cdkernels.retrieval.single_shot import single_shot_cmc
 Scores = dict[str, Any]
 
 
+class NoMatchError(InputError):
+    """No query has anything to find."""
+
+
 def _own_split(domain: Domain) -> str:
     """The split to score, where a set has no queries."""
     split = next((name for name in ("test", "gallery") if name in domain.splits), "train")
@@ -78,9 +82,7 @@ class RetrievalTest:
             sides = _with_a_camera_for_each_picture(*sides)
         self.cameras = np.asarray(sides[0].cameras), np.asarray(sides[1].cameras)
         if not (matched := has_match(*sides)).any():
-            raise InputError(
-                f"{domain.path}: no identity has two different images, so there is no match to find"
-            )
+            raise NoMatchError(f"{domain.path}: no test identity has two different images to match")
         if self.query is self.gallery:
             where = "from another camera" if self.knows_cameras else "among the others"
             say(

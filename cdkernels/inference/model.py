@@ -34,6 +34,12 @@ from cdkernels.retrieval._inputs import check_counts
 DOMAINS, PRECISIONS = ("target", "source"), ("float32", "bfloat16", "float16")
 
 
+def _first_values(x: Tensor) -> Tensor:
+    """A view of the start of its memory, whatever its strides."""
+    stored = x.untyped_storage().nbytes() // x.itemsize - int(x.storage_offset())
+    return x.as_strided([min(16, stored)], [1])
+
+
 class _FrozenCopy:
     """Knows whether it still stands for its network.
 
@@ -46,7 +52,7 @@ class _FrozenCopy:
         tensors = (
             x.detach() for x in (*network.parameters(), *network.buffers()) if x.is_floating_point()
         )
-        self._watched = [x.as_strided([min(x.numel(), 16)], [1]) for x in tensors]
+        self._watched = list(map(_first_values, tensors))
         self._as_copied = torch.cat(self._watched)
 
     def stands_for(self, network: nn.Module) -> bool:
@@ -69,12 +75,14 @@ class LoadedModel:
 
     def __post_init__(self) -> None:
         self._frozen: _FrozenCopy | None = None
-        self._as_opened = _digest(self.network.state_dict())
+        self._keys = list(state := self.network.state_dict())
+        self._as_opened = _digest(state)
 
     @property
     def has_changed(self) -> bool:
         """Whether the user has given the network other weights than `digest` stands for."""
-        return _digest(self.network.state_dict()) != self._as_opened
+        state = self.network.state_dict()
+        return _digest({key: state.get(key) for key in self._keys}) != self._as_opened
 
     @property
     def takes_landmarks(self) -> bool:
@@ -106,7 +114,7 @@ class LoadedModel:
         return extract(loader, self.frozen(), chosen, dtype=self.dtype)
 
 
-def _digest(weights: dict[str, Tensor], domain: str = "") -> str:
+def _digest(weights: dict[str, Any], domain: str = "") -> str:
     """A thousand values of each tensor tell two models apart, and cost no time."""
     digest = hashlib.sha256(domain.encode())
     for tensor in filter(torch.is_tensor, weights.values()):

@@ -13,7 +13,7 @@ from sklearn.metrics import confusion_matrix
 
 from cdkernels._console import warn
 from cdkernels._errors import InputError
-from cdkernels._files import atomic_file
+from cdkernels._files import atomic_file, picture_path
 
 DPI = 110
 
@@ -32,7 +32,7 @@ def save(figure: Figure, path: Path) -> None:
     kind = picture_format(path)
     for text in figure.findobj(Text):  # a name such as $5_$10 is no formula
         text.set(parse_math=False, usetex=False)
-    with atomic_file(path if path.suffix else path.with_suffix(".png")) as file:
+    with atomic_file(picture_path(path)) as file:
         figure.savefig(file, format=kind, dpi=DPI)
 
 

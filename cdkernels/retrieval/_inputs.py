@@ -1,5 +1,6 @@
 """Accepts lists, arrays and tensors, and names what is wrong with them."""
 
+import math
 import numbers
 import re
 import warnings
@@ -63,20 +64,22 @@ def _as_vector(name: str, values: Any, count: int) -> np.ndarray:
     array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
     if array.shape != (count,):
         raise InputError(f"{name}: expected {count} values, got shape {list(array.shape)}")
-    if array.dtype.kind == "O":  # as pandas holds text
-        if not all(isinstance(value, str | numbers.Real) and value == value for value in array):
-            raise InputError(f"{name}: a value is missing, or is neither a number nor a name")
-        return np.array(array.tolist())
-    if array.dtype.kind == "f" and np.isnan(array).any():
-        raise InputError(f"{name}: row {np.isnan(array).argmax()} is NaN")
+    if array.dtype.kind in "fO" and any(map(_is_missing, array.tolist())):
+        raise InputError(f"{name}: a value is missing or NaN")
     return array
 
 
-def _as_python_numbers(values: np.ndarray) -> list[Any]:
+def _is_missing(value: Any) -> bool:
+    return value is None or (
+        math.isnan(value) if isinstance(value, float) else repr(value) == "<NA>"
+    )
+
+
+def _as_number(value: Any) -> Any:
     """Text that spells a whole number is that number."""
-    return [
-        int(v) if isinstance(v, str) and re.fullmatch(r"-?\d+", v) else v for v in values.tolist()
-    ]
+    text = value.decode(errors="replace") if isinstance(value, bytes) else value
+    found = re.fullmatch(r"(-?\d+)(\.0+)?", text) if isinstance(text, str) else None
+    return int(found[1]) if found else value
 
 
 def as_labels(name: str, values: Any, count: int) -> np.ndarray:
@@ -90,14 +93,13 @@ def as_codes(name: str, query: Any, gallery: Any, shape: tuple[int, int]) -> lis
         _as_vector(f"query {name}", query, shape[0]),
         _as_vector(f"gallery {name}", gallery, shape[1]),
     )
-    if sides[0].dtype.kind == sides[1].dtype.kind:
+    kinds = {side.dtype.kind for side in sides}
+    if len(kinds) == 1 or kinds.isdisjoint("iuf"):
         return np.split(as_labels(name, np.concatenate(sides), sum(shape)), [shape[0]])
     # NumPy would join them as floats, which merges large numbers, or as text, where 1.0 is not 1.
     codes: dict[Any, int] = {}
-    return [
-        np.array([codes.setdefault(v, len(codes)) for v in _as_python_numbers(side)])
-        for side in sides
-    ]
+    values = (map(_as_number, side.tolist()) for side in sides)
+    return [np.array([codes.setdefault(value, len(codes)) for value in own]) for own in values]
 
 
 def check_counts(*, least: int = 1, **counts: int) -> None:

@@ -56,7 +56,7 @@ class _Blocks:
             for rows in row_blocks(len(left), 16 * self.count):
                 block = torch.cat([left[rows].float(), right[rows].float()], dim=1)
                 # Rounding may leave a little below 0. The square would turn the order of any more.
-                if block.amin() < -0.05 * block.amax():
+                if block.amin() < -0.05 * block.amax().clamp(min=1):
                     raise InputError("expected distances, got negative values; 2 - 2 cosine is one")
                 block.abs_()
                 if not (is_finite := block.amax(1).isfinite()).all():

@@ -1,10 +1,12 @@
 """Tables that could be read in two ways."""
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from cdkernels import InputError
 from cdkernels.data import read_domain
+from cdkernels.data.loading.decoding import Framing
 from cdkernels.data.named import named_images
 
 
@@ -75,6 +77,8 @@ def test_a_column_of_split_words_gives_the_splits_under_any_name(name, table):
         ("label,video_id", "a,1", "a,1", "a,2", "b,3"),
         ("label,encounter_id", "a,1", "a,1", "a,2", "a,2"),
         ("subset,folder", "train,train", "query,test", "gallery,test"),
+        ("subset,val,xmp_date", "day,0.25,2020 01 02 10"),
+        ("subset,val", "day,0.25", "night,0.5"),
         ("box,bounding_box", "B3,"),
         ("bbox", "NA", "1 1 9 9"),
         ("label,rater_id", "a,1", "a,2", "b,1", "b,2", "b,2"),
@@ -128,3 +132,39 @@ def test_a_label_beside_tracks_is_the_identity_if_they_agree_or_it_has_many_valu
 def test_a_moved_box_changes_an_images_digest(table):
     first, second = (named_images(table("bbox", box)).digests() for box in ("0 0 9 9", "5 0 9 9"))
     assert first != second
+
+
+def test_landmarks_as_fractions_of_the_image_are_refused(table):
+    with pytest.raises(InputError, match="landmarks in pixels"):
+        read_domain(table("x1,y1,x2,y2,x3,y3,x4,y4,x5,y5", ".3,.3,.7,.3,.5,.5,.3,.7,.7,.7"))
+
+
+@pytest.mark.parametrize("box", ["0.2,0.15,1,1", "41,41,90,90"])
+def test_a_faces_box_must_hold_some_of_its_picture(box, table):
+    images = read_domain(table("left,top,right,bottom", box)).splits["train"]
+    with pytest.raises(InputError, match="next to none"):
+        Framing(32, 32, margins=1).decode(images, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "order", "first"),
+    [("mine", "", "angry"), ("mine", "agra:", "surprise"), ("fer2013", "agra:", "angry")],
+)
+def test_a_table_of_pixels_takes_a_named_order_and_any_split_column(name, order, first, tmp_path):
+    rows = (f"0,{' '.join('0' * 48**2)},{split}" for split in ("Training", "PublicTest"))
+    (file := tmp_path / f"{name}.csv").write_text("\n".join(["emotion,pixels,split", *rows]))
+    domain = read_domain(f"{order}{file}")
+    assert (domain.id_names[0], list(domain.splits)) == (first, ["train", "test"])
+
+
+def test_an_archives_arrays_may_have_other_usual_names(tmp_path):
+    arrays = {
+        "valid_images": np.zeros((2, 4, 4), np.uint8),
+        "valid_cameras": ["Süd".encode(), b"Nord"],
+    }
+    np.savez(tmp_path / "a.npz", **arrays)
+    assert read_domain(tmp_path / "a.npz").splits["test"].cameras.tolist() == [1, 0]
+    for ids in (["a", ""], [1, np.inf]):
+        np.savez(tmp_path / "a.npz", **arrays, val_pids=ids)
+        with pytest.raises(InputError, match="integers or strings"):
+            read_domain(tmp_path / "a.npz")

@@ -331,3 +331,10 @@ def test_other_folders_beside_splits_train_without_labels_and_without_the_test_i
 
 def test_a_plus_makes_fer2013_another_set(tmp_path):
     assert read_domain(tree(tmp_path / "fer2013+", "0 1 2")).id_names is None
+
+
+def test_market_keeps_images_in_subfolders_and_under_a_plain_name(tmp_path):
+    for folder in ("bounding_box_train", "bounding_box_train/0001", "Query", "gallery"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "0001_c1s1_000001_00.jpg").touch()
+    assert sizes(tmp_path) == {"train": (2, 1, 1), "query": (1, 1, 1), "gallery": (1, 1, 1)}

@@ -1,6 +1,7 @@
 """Which labels train, and how they are scored."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from support.people import BRIEF, numbered_folders, people, picture
 from support.runs import call
 
 import cdkernels
+from cdkernels.data.faces.classes import relabelled
+from cdkernels.data.image_set import Domain, ImageSet
 from cdkernels.inference.evaluation import class_scores
 
 
@@ -102,3 +105,32 @@ def test_too_few_labels_are_refused_before_training(tmp_path):
         cdkernels.train("idm", source=junk, target=classes, **common)
     with pytest.raises(cdkernels.InputError, match="103 classes, 0 to 102"):
         cdkernels.train("agra", source=classes, target=classes, **common)
+
+
+def test_a_set_whose_queries_find_only_themselves_trains_without_scores(tmp_path):
+    people(tmp_path / "data" / "train")
+    for split in ("query", "gallery"):
+        picture(tmp_path / "data" / split / "ann" / "a.png", 9)
+    result = cdkernels.train(
+        "dgd", domain=tmp_path / "data", out=tmp_path / "run", pipeline="jstl", **BRIEF
+    )
+    assert (len(result.history), result.scores) == (1, {})
+
+
+def test_a_run_does_not_resume_with_its_numbers_in_another_order(tmp_path):
+    data, common = (
+        numbered_folders(tmp_path / "faces", ["0", "1"]),
+        {"out": tmp_path / "run", **BRIEF},
+    )
+    cdkernels.train("supervised", data=f"agra:{data}", **common)
+    with pytest.raises(cdkernels.InputError, match="other data"):
+        cdkernels.train("supervised", data=f"fer2013:{data}", resume=True, **common)
+
+
+def test_a_folders_name_gives_no_order_to_numbers_that_are_not_that_sets():
+    faces = Domain(
+        Path("faces"), {"test": ImageSet(np.zeros((1, 4, 4)), np.array([0]))}, ("happy",)
+    )
+    with pytest.raises(cdkernels.InputError, match="bare numbers"):
+        relabelled(faces, "test", list("0123456"), "RAF-DB")
+    assert relabelled(faces, "test", list("01234567"), "RAF-DB").ids.tolist() == [4]

@@ -207,3 +207,33 @@ def test_exported_weights_are_not_taken_for_the_authors(run, tmp_path):
     cdkernels.load(run).export(tmp_path / "weights.pt")
     with pytest.raises(cdkernels.InputError, match="give its run"):
         cdkernels.load(tmp_path / "weights.pt")
+
+
+def test_a_plot_without_a_suffix_does_not_replace_the_query(run, tmp_path):
+    query = picture(tmp_path / "wanted.png", 0)
+    outputs = "--out", tmp_path / "m.csv", "--plot", tmp_path / "wanted"
+    assert "would overwrite" in call("search", run, query, "--gallery", query, *outputs)[2]
+
+
+def test_a_private_result_stays_private_and_a_folder_in_the_way_costs_no_file(run, tmp_path):
+    words = "embed", run, picture(tmp_path / "a.png", 0), "--out", tmp_path / "f.npy"
+    call(*words)
+    (tmp_path / "f.npy").chmod(0o600)
+    assert (call(*words)[0], (tmp_path / "f.npy").stat().st_mode & 0o777) == (0, 0o600)
+    (tmp_path / "f.origin.json").unlink()
+    (tmp_path / "f.origin.json").mkdir()
+    assert (call(*words)[0], (tmp_path / "f.names.csv").exists()) == (1, True)
+
+
+def test_embed_says_what_a_pattern_leaves_out(run, tmp_path):
+    picture(tmp_path / "ann" / "a.png", 0), picture(tmp_path / "ann" / "b.jpg", 0)
+    outputs = "--out", tmp_path / "f.npy"
+    assert "1 images do not match" in call("embed", run, tmp_path / "{id}/*.png", *outputs)[2]
+    assert "not **" in call("embed", run, tmp_path / "**/*.png", *outputs)[2]
+
+
+def test_a_buffer_of_the_users_leaves_a_model_its_gallery(run, tmp_path):
+    query, model = picture(tmp_path / "a.png", 0), cdkernels.load(run)
+    call("embed", run, query, "--out", tmp_path / "f.npy")
+    model.network.register_buffer("mean", torch.ones(3, 1).expand(3, 32))
+    assert model.search(query, tmp_path / "f.npy")[3].item() == pytest.approx(1)

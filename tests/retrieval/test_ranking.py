@@ -144,6 +144,9 @@ def test_the_call_of_idms_trainer():
         (np.array([2**60 + 1]), np.array([2**60, 2**60 + 1], np.uint64)),
         ([1.0], ["0", "1"]),
         ([1], ["00", "01"]),
+        ([1], [b"0", b"1"]),
+        (["b"], [b"a", b"b"]),
+        (np.array([b"b"], object), np.array([b"a", b"b"], object)),
     ],
 )
 def test_ids_of_two_types_match_by_their_values(query, gallery):

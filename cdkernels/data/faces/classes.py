@@ -74,6 +74,8 @@ def _in_the_networks_terms(
     are_numbers = [all(map(str.isdigit, side)) for side in (names, classes)]
     if has_expressions[0] and are_numbers[1]:
         own = None if Path(source).suffix else order_in_name(Path(source))
+        if own and not {str(ORDERS[own].index(name)) for name in EXPRESSIONS} <= set(classes):
+            own = None  # its numbers were not that set's
         if order := ORDERS.get(own or domain.layout):
             return [str(order.index(name)) if name in order else name for name in names]
     elif not (are_numbers[0] and has_expressions[1]):

@@ -42,9 +42,10 @@ def checked_crop_box(
     name: str, box: np.ndarray, size: tuple[int, int], zoom: Any
 ) -> tuple[int, int, int, int]:
     left, top, right, bottom = crop_box(box, size, zoom).tolist()
-    if right <= left or bottom <= top:
+    inside = box.clip(0, size * 2)
+    if min(right - left, bottom - top) < 1 or (inside[2:] - inside[:2] < np.minimum(2, size)).any():
         raise InputError(
-            f"{name}: the box {box.tolist()} holds no pixel of an image of size {size}"
+            f"{name}: the box {box.tolist()} holds no pixel, or next to none, of an image of size {size}"
         )
     return left, top, right, bottom
 

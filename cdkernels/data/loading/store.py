@@ -19,13 +19,16 @@ from cdkernels.data.loading.decoding import Decoder
 GPU_SHARE = 0.15  # of a card's memory, for all the images on it together
 SMALL_ARRAYS = 256 << 20  # arrays that decode to fewer bytes are not worth a file
 BATCHES_AHEAD = 2
+_PLACES = {"auto": "auto", "memory": "memory"} | dict.fromkeys(
+    ("off", "none", "no", "false", "0", ""), "off"
+)
 
 _on_gpus: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
 def _decode_all(decoder: Decoder, place: str) -> cache.Decoded | None:
     is_small_array = decoder.images.are_arrays and cache.pixel_bytes(decoder) < SMALL_ARRAYS
-    if place in ("off", "none"):
+    if place == "off":
         return None
     if place == "memory" or (place == "auto" and is_small_array):
         return cache.in_memory(decoder)
@@ -50,7 +53,7 @@ class Store:
 
     def __init__(self, decoder: Decoder, place: str, device: torch.device) -> None:
         self.images, self.framing, self._decoder = decoder.images, decoder.framing, decoder
-        place = place.lower() if place.lower() in ("auto", "memory", "off", "none") else place
+        place = _PLACES.get(place.lower(), place)
         decoded = _decode_all(decoder, place)
         self._pixels = None if decoded is None else decoded[0]
         self.sizes = decoder.sizes if decoded is None else decoded[1]

@@ -8,6 +8,8 @@ import numpy as np
 
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import SPLITS, Domain, ImageSet, labelled_domain
+from cdkernels.data.labels import plain_word, split_named
+from cdkernels.data.readers.columns import CAMERA_COLUMNS
 
 MOST_GIB = 64  # unpacked; an archive is held in memory
 
@@ -23,6 +25,16 @@ def _pixels(key: str, images: np.ndarray) -> np.ndarray:
     return images[..., 0] if colour and images.shape[3] == 1 else images
 
 
+def _as_texts(values: np.ndarray) -> list[str] | None:
+    """None unless all are whole numbers, or text that is not blank."""
+    if values.dtype.kind in "bf" and np.isfinite(values).all() and not (values % 1).any():
+        values = values.astype(np.int64)
+    if values.dtype.kind == "S":
+        values = np.char.decode(values, errors="backslashreplace")
+    texts = values.astype(str).tolist() if values.dtype.kind in "iuU" else [""]
+    return texts if all(texts) else None
+
+
 def _column(arrays: dict[str, np.ndarray], *suffixes: str) -> dict[str, list[str]]:
     """One kind of id, as text, for each split that has it."""
     found = {}
@@ -31,11 +43,9 @@ def _column(arrays: dict[str, np.ndarray], *suffixes: str) -> dict[str, list[str
             if f"{split}_images" not in arrays:
                 raise InputError(f"has {key} but no array {split}_images")
             values, rows = arrays[key], len(arrays[f"{split}_images"])
-            whole = values.dtype.kind != "f" or np.array_equal(values, values.round())
-            if values.shape != (rows,) or not whole:
+            if values.shape != (rows,) or (texts := _as_texts(values)) is None:
                 raise _unfit(key, values, f"{rows} integers or strings, one per image")
-            labels = values.astype(np.int64) if values.dtype.kind in "bf" else values
-            found[split] = labels.astype(str).tolist()
+            found[split] = texts
     return found
 
 
@@ -48,6 +58,13 @@ def _image_set(arrays: dict[str, np.ndarray], split: str) -> ImageSet:
                 raise _unfit(f"{split}_{kind}", values, f"finite numbers, {list(shape)}")
             geometry[kind] = values
     return ImageSet(pixels, **geometry)
+
+
+def _usual_key(key: str) -> str:
+    """Such as val_camids for valid_cameras."""
+    start, _, kind = key.partition("_")
+    is_cameras = plain_word(kind).removesuffix("s") in CAMERA_COLUMNS
+    return f"{split_named(start) or start}_{'camids' if is_cameras else kind}"
 
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:
@@ -66,11 +83,12 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
 
 def read_archive(path: Path) -> Domain:
     try:
-        arrays = _arrays(path)
+        given = _arrays(path)
+        arrays = {_usual_key(key): values for key, values in given.items()} | given
         splits = {name: _image_set(arrays, name) for name in SPLITS if f"{name}_images" in arrays}
         if not splits:
             wanted = "train_images, query_images, gallery_images or test_images"
-            raise InputError(f"expected an array {wanted}, found {', '.join(arrays) or 'none'}")
+            raise InputError(f"expected an array {wanted}, found {', '.join(given) or 'none'}")
         ids, cameras = _column(arrays, "pids", "labels"), _column(arrays, "camids")
     except InputError as error:
         raise InputError(f"{path}: {error}") from error

@@ -31,6 +31,7 @@ _SPLIT_COLUMNS = ("subset", "usage", "partition", "set")  # beside `split`, if t
 _CODED_SPLIT = re.compile(
     r"is(train|test)|(is)?(train|test|val|query|gallery)$|isvalid$|.*(subset|partition|split)$"
 )
+_CODE = re.compile(r"(?i)\d?|[01]\.0|true|false|yes|no")
 # What R, pandas, Excel and databases write for a blank. Na and Nan are names.
 _MISSING = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
 
@@ -115,8 +116,12 @@ def split_column(rows: list[Row]) -> Choice:
         are_words = len(splits - {None}) >= (1 if name in _SPLIT_COLUMNS else 2)
         if are_words and None not in splits:
             fitting.append(name)
-        elif are_words or (_CODED_SPLIT.match(name) and len(values) > 1):
-            cure = "give a column split, with train, query, gallery, test or val in each row"
+        elif are_words or (
+            _CODED_SPLIT.match(name) and len(values) > 1 and all(map(_CODE.fullmatch, values))
+        ):
+            cure = (
+                "give a column split, with train, query, gallery, test or val, or rename this one"
+            )
             doubt = f"the column {name} seems to tell training images from others; {cure}"
     named = [name for name in fitting if name in _SPLIT_COLUMNS]
     return first_of(rows, named or fitting) if fitting else (None, doubt)

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from cdkernels._errors import InputError
-from cdkernels.data.faces.numberings import named
+from cdkernels.data.faces.numberings import named, order_in_name
 from cdkernels.data.image_set import Domain, ImageSet
+from cdkernels.data.readers.columns import split_column
 from cdkernels.data.readers.table import by_split, read_table
 
 SIDE = 48
@@ -33,9 +34,13 @@ def _emotion(place: str, text: str) -> int:
 
 
 def read_fer2013(path: Path) -> Domain:
-    splits = {}
-    for split, rows in by_split(read_table(path, "pixels")[1], "usage").items():
+    """Unless the file is named for FER2013, its classes stay numbers, whose order the user may name."""
+    splits, every_row = {}, read_table(path, "pixels")[1]
+    column, doubt = ("usage", None) if "usage" in every_row[0][1] else split_column(every_row)
+    for split, rows in by_split(every_row, column or "split").items():
         images = np.stack([_image(place, cells["pixels"]) for place, cells in rows])
         classes = [_emotion(place, cells["emotion"]) for place, cells in rows if "emotion" in cells]
         splits[split] = ImageSet(images, np.array(classes) if classes else None)
-    return named(Domain(path, splits), "fer2013")
+    domain = Domain(path, splits, doubt=doubt)
+    is_named = order_in_name(path.absolute().with_suffix("")) == "fer2013"
+    return named(domain, "fer2013") if is_named else domain

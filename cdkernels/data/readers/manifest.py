@@ -66,7 +66,8 @@ def _has_other_boxes(rows: list[Row], box: tuple[str, ...], unused: list[str]) -
     suspects = [name for name in unused if re.search("box|^bb|^x", name)]
     if suspects and len(set(columns.column(rows, "path"))) < len(rows):  # rows share an image
         return True
-    has_lists = any(_FOUR_NUMBERS.match(cells[name]) for name in suspects for _, cells in rows)
+    lists = [name for name in suspects if re.search("box|^xy", name)]
+    has_lists = any(_FOUR_NUMBERS.match(cells[name]) for name in lists for _, cells in rows)
     return has_lists or any(names <= set(unused) for names in _CENTRED_BOXES)
 
 
@@ -95,6 +96,8 @@ def read_manifest(path: Path) -> Domain:
         points = None
         if any(cells.get(name) for _, cells in rows for name in LANDMARKS):
             points = np.reshape([_pixels(row, LANDMARKS) for row in rows], (-1, 5, 2))
+            if np.abs(points).max() <= 1:
+                raise InputError(f"{rows[0][0]}: expected landmarks in pixels, and none is above 1")
         splits[split] = ImageSet(files, boxes=_boxes(rows, box) if box else None, landmarks=points)
     doubt = blank_id or id_doubt or blank_camera or camera_doubt or split_doubt
     return labelled_domain(path, splits, ids, cameras, doubt)

@@ -18,6 +18,10 @@ def is_pattern(path: Path) -> bool:
 
 def _expression(pattern: str) -> re.Pattern[str]:
     """A field or a star matches as little of one name as it can. A repeated field matches alike."""
+    if "**" in pattern:
+        raise InputError(
+            f"{pattern}: a * stays within one folder, so write */ for each level, not **"
+        )
     pieces, seen = [], set()
     for piece in re.split(r"(\{\w*\}|\*)", pattern):
         if piece in FIELDS:

@@ -10,7 +10,7 @@ import numpy as np
 from cdkernels._console import warn
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain, ImageSet, as_files, from_files
-from cdkernels.data.labels import group_alike, numbered
+from cdkernels.data.labels import group_alike, numbered, split_named
 from cdkernels.data.readers import evidence
 from cdkernels.data.readers.listing import contents, images_below, list_lines, listed_file
 
@@ -77,12 +77,12 @@ def by_names_if_evident(domain: Domain) -> Domain:
 
 
 def read_named_files(root: Path, folders: dict[str, str]) -> Domain:
-    """From a folder for each split."""
-    splits = {}
+    """From a folder for each split, under its name in the benchmark or else a plain one."""
+    splits, plainly_named = {}, {split_named(name): name for name in contents(root)[1]}
     for split, name in folders.items():
-        if (folder := root / name).is_dir():
-            files = [f"{folder}/{image}" for image in contents(folder)[0]] or images_below(folder)
-            splits[split] = ImageSet(as_files(files))
+        folder = root / (name if (root / name).is_dir() else plainly_named.get(split, name))
+        if folder.is_dir():
+            splits[split] = ImageSet(as_files(images_below(folder)))
     return labelled_by_names(Domain(root, splits))
 
 

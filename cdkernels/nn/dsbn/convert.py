@@ -139,7 +139,7 @@ def convert_dsbn_idm(model: nn.Module, mixup_bn_names: Sequence[str], idm: bool 
     def convert(path: Path, child: nn.Module) -> nn.Module | None:
         three_way = idm or any(part in ".".join(path) for part in parts)
         if three_way and isinstance(child, DSBN1d | DSBN2d):
-            raise TypeError(f"{'.'.join(path)} has two branches already; leave out convert_dsbn")
+            raise TypeError(f"{'.'.join(path)} has two branches already; convert only once")
         return _split(path, child, three_way)
 
     _replace(model, convert)

@@ -16,6 +16,7 @@ import filelock
 from cdkernels._console import warn
 from cdkernels._errors import InputError
 from cdkernels._files import read_text, write_text
+from cdkernels.data.faces.numberings import ORDERS
 from cdkernels.data.image_set import Domain
 from cdkernels.inference.checkpoints import FORMAT_VERSION, check_version, load_checkpoint
 from cdkernels.models.weights.files import CHECKPOINT
@@ -144,8 +145,10 @@ def _changed_splits(before: DataRecord | None, now: DataRecord | None) -> Iterat
             yield setting, "train"
             continue
         for old, new in zip(before[setting], sets, strict=True):
+            # The same numbers in another order of the expressions are other labels.
+            is_reordered = len({old.get("layout"), new.get("layout")} & ORDERS.keys()) > 1
             for split in sorted({*old["splits"], *new["splits"]}):
-                if old["splits"].get(split) != new["splits"].get(split):
+                if is_reordered or old["splits"].get(split) != new["splits"].get(split):
                     yield setting, split
 
 

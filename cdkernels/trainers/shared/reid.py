@@ -10,8 +10,8 @@ from torch import nn
 from cdkernels._console import say
 from cdkernels._errors import InputError
 from cdkernels.data.image_set import Domain
-from cdkernels.data.summary import why_unscorable, without_junk
-from cdkernels.inference.evaluation import RetrievalTest, Scores
+from cdkernels.data.summary import why_unscorable
+from cdkernels.inference.evaluation import NoMatchError, RetrievalTest, Scores
 from cdkernels.models.backbones import BACKBONES
 from cdkernels.models.reid import ReidNetwork
 from cdkernels.plots.figures import plot_history
@@ -57,13 +57,15 @@ class ReidSettings(Settings):
 def retrieval_test_of(
     target: Domain, settings: Settings, needs_queries: bool = False
 ) -> RetrievalTest | None:
-    if not needs_queries and "query" not in target.splits and target.has_labelled("test"):
-        ids = without_junk(target.splits["test"]).ids
-        if ids is not None and len(set(ids.tolist())) < len(ids):
-            return RetrievalTest(target, settings.loading)
-    if not target.has_labelled("query", "gallery"):  # any other reason was said when it was read
+    has_test = not needs_queries and "query" not in target.splits and target.has_labelled("test")
+    if not (has_test or target.has_labelled("query", "gallery")):
         say(f"{target.path} has no labelled query and gallery, so it cannot be scored")
-    return None if why_unscorable(target) else RetrievalTest(target, settings.loading)
+    elif has_test or not why_unscorable(target):  # that reason was said when it was read
+        try:
+            return RetrievalTest(target, settings.loading)
+        except NoMatchError as error:
+            say(f"{error}, so it cannot be scored")
+    return None
 
 
 def final_scores(records: list[Record]) -> Scores:
