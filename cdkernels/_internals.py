@@ -142,6 +142,13 @@ def parameter_of(module: nn.Module, name: str) -> Any:
     return parameters[name] if name in parameters else getattr(module, name)
 
 
+def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
+    try:
+        return layer._parameters["weight"], layer._parameters["bias"]
+    except KeyError:
+        return layer.weight, layer.bias
+
+
 def buffer_of(module: nn.Module, name: str) -> Any:
     buffers = module._buffers
     return buffers[name] if name in buffers else getattr(module, name)
@@ -305,7 +312,7 @@ def convolution_of(conv: nn.Conv2d) -> Any:
 
 def convolve_as_torch(conv: nn.Conv2d, x: Tensor) -> Tensor:
     """What `Conv2d.forward` does."""
-    return conv._conv_forward(x, parameter_of(conv, "weight"), parameter_of(conv, "bias"))
+    return conv._conv_forward(x, *weight_and_bias(conv))
 
 
 @functools.cache
@@ -357,6 +364,12 @@ class DispatchMode(TorchDispatchMode):
 def innermost_function_mode() -> Any:
     depth = function_modes()
     return torch._C._get_function_stack_at(depth - 1) if depth else None
+
+
+def is_only_function_mode(mode: Any) -> bool:
+    """Whether no other is on."""
+    depth = function_modes()
+    return not depth or (depth == 1 and torch._C._get_function_stack_at(0) is mode)
 
 
 class SetAside:

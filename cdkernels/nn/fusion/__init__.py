@@ -11,7 +11,7 @@ from torch import nn
 
 from cdkernels.nn.fusion import comparison
 from cdkernels.nn.fusion.install import Fused, install, uninstall
-from cdkernels.nn.fusion.pending import Options, note, outcomes
+from cdkernels.nn.fusion.passes import Options, note, outcomes
 from cdkernels.nn.fusion.report import (
     FusionReport,
     memory_shares,

@@ -30,7 +30,7 @@ from cdkernels.nn.fusion.layouts import (
     keep_gradient_contiguous,
     tensors_in,
 )
-from cdkernels.nn.fusion.pending import Options, state
+from cdkernels.nn.fusion.passes import Options, state
 from cdkernels.nn.fusion.workspace import Workspace, forget_buffers
 from cdkernels.ops._recipes import Recipes, is_strided, outer_pack_hook
 from cdkernels.ops.conv import linear

@@ -26,7 +26,8 @@ from cdkernels.nn.dsbn import ranks_of
 from cdkernels.nn.fusion import layers, products
 from cdkernels.nn.fusion.inference import Fixed
 from cdkernels.nn.fusion.layouts import backend_and_rank
-from cdkernels.nn.fusion.pending import Pending, Training, note, state
+from cdkernels.nn.fusion.passes import note, state
+from cdkernels.nn.fusion.pending import Pending, Training
 from cdkernels.nn.fusion.pools import max_pooled
 from cdkernels.nn.fusion.rewrite import PREFIX, Rewriter
 from cdkernels.nn.fusion.source import Refusal, changed_copy

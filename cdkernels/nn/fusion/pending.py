@@ -1,80 +1,30 @@
 """A convolution, a norm and an add that wait for what follows, and then run in as few kernels as can be."""
 
 import operator
-import threading
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cdkernels._internals import SetAside, convolve_as_torch, parameter_of
+from cdkernels._internals import SetAside, convolve_as_torch, parameter_of, weight_and_bias
 from cdkernels.nn.dsbn import normalize_branches
-from cdkernels.nn.fusion.inference import Fixed, operands_of
+from cdkernels.nn.fusion.inference import Fixed, Operands, operands_of, per_channel
 from cdkernels.nn.fusion.layouts import Layouts, is_channels_last, keep_gradient_contiguous
-from cdkernels.nn.fusion.workspace import Workspace
+from cdkernels.nn.fusion.passes import PATTERNS, active_layouts, current_workspace, note, state
+from cdkernels.nn.fusion.repeats import run_or_repeat
 from cdkernels.ops import conv as convolution
-from cdkernels.ops._activations import ACTIVATIONS, NONE, RELU, activated
-from cdkernels.ops._recipes import Recipes, outer_pack_hook
+from cdkernels.ops._activations import NONE, RELU, activated
 from cdkernels.ops._relayout import copy_in, in_layout
-from cdkernels.ops._tensors import dense_float
 from cdkernels.ops.conv import narrow
 from cdkernels.ops.dsbn import normalize_domains
-
-
-class Options(NamedTuple):
-    save_memory: bool = False
-    frozen: bool = False
-
-
-class State(threading.local):
-    """Of the fused forward pass that this thread is in."""
-
-    options: Options | None = None
-    hook: Any = None  # the saved-tensor hook under which it began
-    layouts: Layouts | None = None
-    recipes: Recipes | None = None
-    workspace: Workspace | None = None
-
-    def __init__(self) -> None:
-        self.waiting: list[Pending] = []
 
 
 @dataclass(slots=True)
 class Training:
     branches: Sequence[Any]
     group_size: int | None
-
-
-state = State()
-# For the report, by the id of a norm: the pattern of its last call, or why that was not fused.
-outcomes: dict[int, str] = {}
-PATTERNS = [
-    ["norm" + add + (name and f" + {name}") for name, _ in ACTIVATIONS] for add in ("", " + add")
-]
-
-
-def note(owner: Any, outcome: str) -> None:
-    """`owner` is a norm, or the running mean that `F.batch_norm` got. A weak dictionary would be slower."""
-    if (key := id(owner)) not in outcomes:
-        weakref.finalize(owner, outcomes.pop, key, None)
-    outcomes[key] = outcome
-
-
-def current_workspace() -> Workspace:
-    """A checkpoint runs its code again outside the pass."""
-    return state.workspace or Workspace(None)
-
-
-def active_layouts() -> Layouts | None:
-    if (layouts := state.layouts) is None or not layouts.may_mark():
-        return None
-    if layouts.hook is outer_pack_hook():
-        return layouts
-    layouts.restore_all()  # a checkpoint has begun, and will run again without the marks
-    return None
 
 
 @dataclass(slots=True, eq=False)
@@ -93,6 +43,9 @@ class Pending:
     combine: Callable[[Tensor, Tensor], Tensor] = operator.add  # the user's own operator
     residual_leads: bool = False  # whether it is the sum's first operand, which decides the layout
     value: Tensor | None = None
+    inferred: tuple[Operands, Tensor] | None = (
+        None  # if one kernel did it all: what that took and wrote
+    )
 
     def takes_activation(self, activation: int) -> bool:
         if self.value is not None or (self.norm is None and self.backend != "cpu"):
@@ -103,14 +56,19 @@ class Pending:
     def finish(self, activation: int = NONE, slopes: Tensor | float | None = None) -> Tensor:
         if self.value is None:
             state.waiting.remove(self)
-            layouts, recipes = state.layouts, state.recipes
-            if layouts is not None or recipes is not None:
-                with SetAside(layouts, recipes):
-                    self.value = self._run(activation, slopes, active_layouts())
+            is_on_cpu = self.backend == "cpu" and self.conv is not None
+            if is_on_cpu and not (type(self.norm) is Training or torch.is_grad_enabled()):
+                self.value = run_or_repeat(self, activation, slopes)
             else:
-                self.value = self._run(activation, slopes, None)
-            self.x = self.residual = None
+                self.value = self.run(activation, slopes)
+            self.x = self.residual = self.inferred = None
         return self.value
+
+    def run(self, activation: int, slopes: Any) -> Tensor:
+        if state.layouts is None and state.recipes is None:
+            return self._run(activation, slopes, None)
+        with SetAside(state.layouts, state.recipes):
+            return self._run(activation, slopes, active_layouts())
 
     def _run(self, activation: int, slopes: Any, layouts: Layouts | None) -> Tensor:
         """Computes the value, in the layout that torch would give it, or marked."""
@@ -157,11 +115,12 @@ class Pending:
             if operands is not None and self._is_addend(operands.shape, x):
                 out = workspace.new_map(operands.shape, x)
                 eps = 0.0 if norm is None else norm.eps
-                epilogue = eps, self.residual, activation, _per_channel(slopes, out)
+                epilogue = eps, self.residual, activation, per_channel(slopes, out)
                 convolution.convolve_into(out, x, *operands[1:], *epilogue)
                 self._note(self.residual is not None, activation)
+                self.inferred = operands, out
                 return out
-        weight, bias = parameter_of(conv, "weight"), parameter_of(conv, "bias")
+        weight, bias = weight_and_bias(conv)
         if may_be_channels_last:
             window = convolution.window_of_layer(conv, x, weight, bias)
         if window is None:
@@ -184,7 +143,7 @@ class Pending:
             is_constant = isinstance(norm, Fixed) and torch.is_grad_enabled() and not norm.learns()
             joins_any = residual is None and not is_constant
             joined = activation if joins_any or (activation == RELU and added is residual) else NONE
-            vectors = [_per_channel(slopes, x)] if joined and slopes is not None else []
+            vectors = [per_channel(slopes, x)] if joined and slopes is not None else []
             if isinstance(norm, Training):
                 x = normalize_branches(
                     norm.branches,
@@ -214,7 +173,7 @@ class Pending:
             activation = NONE if joined else activation
         if residual is not None:  # the norm's recipe would not hear of a `+=`
             x = self.combine(x if state.recipes is None else x.clone(), residual)
-        return activated(x, activation, _per_channel(slopes, x)) if activation else x
+        return activated(x, activation, per_channel(slopes, x)) if activation else x
 
     def _note(self, has_add: bool, activation: int) -> None:
         if self.owner is not None:
@@ -227,9 +186,3 @@ def _as_channels_last(x: Tensor) -> Tensor:
     if converted is not x:
         keep_gradient_contiguous(converted)
     return converted
-
-
-def _per_channel(slopes: Tensor | float | None, x: Tensor) -> Any:
-    if isinstance(slopes, Tensor):
-        return dense_float(slopes.expand(x.shape[1]))
-    return None if slopes is None else x.new_full((x.shape[1],), slopes, dtype=torch.float32)

@@ -8,7 +8,7 @@ from torch.overrides import has_torch_function
 
 from cdkernels._internals import SetAside, is_observed
 from cdkernels.nn.fusion.layouts import backend_and_rank, is_channels_last
-from cdkernels.nn.fusion.pending import active_layouts, current_workspace, state
+from cdkernels.nn.fusion.passes import active_layouts, current_workspace, state
 from cdkernels.ops._fused import cpu_kernel
 
 

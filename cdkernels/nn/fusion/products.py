@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cdkernels._internals import SetAside, every_child, parameter_of
+from cdkernels._internals import SetAside, every_child, weight_and_bias
 from cdkernels.nn.fusion.inference import frozen_filters
-from cdkernels.nn.fusion.pending import state
+from cdkernels.nn.fusion.passes import state
 from cdkernels.ops.conv import linear
 
 
@@ -24,7 +24,7 @@ def of_tensors(x: Any, weight: Any, bias: Any = None) -> Tensor | None:
 def of_layer(layer: nn.Linear, x: Any) -> Tensor | None:
     if every_child(layer):  # a parametrization runs at each read of the weight
         return None
-    weight, bias = parameter_of(layer, "weight"), parameter_of(layer, "bias")
+    weight, bias = weight_and_bias(layer)
     workspace = state.workspace
     if workspace is None or not workspace.is_frozen or torch.is_grad_enabled():
         return of_tensors(x, weight, bias)

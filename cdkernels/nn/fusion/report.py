@@ -11,7 +11,7 @@ from torch import nn
 from cdkernels._internals import forward_of, is_called_plainly, reads_as_stored
 from cdkernels.nn.fusion import layers, links
 from cdkernels.nn.fusion.install import Fused, is_any_norm, original_class, why_class_must_stay
-from cdkernels.nn.fusion.pending import outcomes
+from cdkernels.nn.fusion.passes import outcomes
 
 NOT_CALLED_YET = "norm; a call will show what joins it"
 NOT_REACHED = "no fused forward has called it in a way that the kernel takes"

@@ -1,7 +1,9 @@
 """Without gradients, a convolution applies its norm, add and activation, from live or frozen weights."""
 
 import copy
+import itertools
 import pickle
+import random
 import resource
 import weakref
 
@@ -194,3 +196,40 @@ def test_no_depth_of_the_callers_stack_makes_each_layer_map_memory():
 
     depths = range(0, 200, 4)  # more than one block of Python's stack
     assert max(min(page_faults(depth) for _ in range(3)) for depth in depths) < 20
+
+
+class Sums(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = blocks.conv(), blocks.conv()
+
+    def forward(self, x, other, form):
+        x = self.first(x) if form % 2 else x
+        if form // 2 == 0:
+            return self.second(x) + other
+        if form // 2 == 1:
+            return other + self.second(x)
+        if form // 2 == 2:
+            return x + self.second(x)
+        return self.second(x)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@torch.no_grad()
+def test_a_layer_that_is_called_in_every_way_in_turn_gives_eagers_values_and_strides(frozen):
+    fused, plain = twins(Sums().eval(), frozen=frozen)
+    maps = X, X.to(memory_format=torch.channels_last)
+    calls = list(itertools.product(maps, (*maps, X + 1, X[:1, :, :1, :1]), range(8)))
+    for call in [*calls, *random.Random(0).choices(calls, k=400)]:
+        want = plain(*call)
+        for _ in range(2):
+            assert_near(got := fused(*call), want)
+            assert got.stride() == want.stride()
+
+
+@needs_convolution_kernels
+def test_a_second_call_decides_nothing_again(monkeypatch):
+    model = cdkernels.fuse(blocks.Block(), frozen=True)
+    want = model(X)
+    monkeypatch.setattr("cdkernels.nn.fusion.pending.operands_of", None)
+    assert_identical(model(X), want)
