@@ -79,10 +79,8 @@ def naming_errors(name: str, cause: str = "") -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (
-        Exception
-    ) as error:  # Pillow's decoders raise many kinds, and a closed file has no message
-        cause = cause or str(error) or "its file is closed"
+    except Exception as error:  # Pillow's decoders raise many kinds
+        cause = cause or str(error) or "its file is closed"  # which is a bare assertion
         raise InputError(f"{name}: cannot read the image ({cause})") from error
 
 

@@ -56,9 +56,8 @@ class _FrozenCopy:
         self._as_copied = torch.cat(self._watched)
 
     def stands_for(self, network: nn.Module) -> bool:
-        return state_stamp(network) == self._stamp and torch.cat(self._watched).equal(
-            self._as_copied
-        )
+        has_same_tensors = state_stamp(network) == self._stamp
+        return has_same_tensors and torch.cat(self._watched).equal(self._as_copied)
 
 
 @dataclass

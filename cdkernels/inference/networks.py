@@ -19,9 +19,8 @@ from cdkernels.models.weights.pretrained import timm_configuration, trunk_weight
 from cdkernels.nn.dsbn.convert import convert_bn_idm
 
 Architecture = dict[str, Any]  # plain values from which a network is rebuilt
-EXPORTED = (
-    "cdkernels_export"  # an attribute of an exported state dict, which may have the authors' keys
-)
+# An attribute of an exported state dict, which may have the authors' keys.
+EXPORTED = "cdkernels_export"
 
 # By the method that a checkpoint names: its untrained network.
 NETWORKS: dict[str, Callable[[Architecture], nn.Module]] = {

@@ -105,9 +105,7 @@ def in_folder(decoder: Decoder, folder: Path) -> Decoded:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the images may be private
     with filelock.FileLock(path.with_suffix(".lock")):
         if not (decoded := _open(path, decoder)):
-            files = folder.glob(
-                "?" * 32 + ".pixels*"
-            )  # with those that a killed run left unfinished
+            files = folder.glob("?" * 32 + ".pixels*")  # with a killed run's partial ones
             make_room(files, _most_bytes() - pixel_bytes(decoder))
             _write(path, decoder)
             decoded = _open(path, decoder)

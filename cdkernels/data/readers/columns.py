@@ -114,14 +114,13 @@ def split_column(rows: list[Row]) -> Choice:
         values = {cells[name] for _, cells in rows}
         splits = set(map(split_named, values)) if len(values) <= 20 else {None}
         are_words = len(splits - {None}) >= (1 if name in _SPLIT_COLUMNS else 2)
+        is_coded = (
+            _CODED_SPLIT.match(name) and len(values) > 1 and all(map(_CODE.fullmatch, values))
+        )
         if are_words and None not in splits:
             fitting.append(name)
-        elif are_words or (
-            _CODED_SPLIT.match(name) and len(values) > 1 and all(map(_CODE.fullmatch, values))
-        ):
-            cure = (
-                "give a column split, with train, query, gallery, test or val, or rename this one"
-            )
+        elif are_words or is_coded:
+            cure = "give a column split with words such as train and test, or rename this one"
             doubt = f"the column {name} seems to tell training images from others; {cure}"
     named = [name for name in fitting if name in _SPLIT_COLUMNS]
     return first_of(rows, named or fitting) if fitting else (None, doubt)

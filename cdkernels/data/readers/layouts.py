@@ -189,13 +189,13 @@ def read_layout(layout: str | None, path: Path) -> Domain:
     """None takes the layout that the evidence shows."""
     if layout in numberings.ORDERS:
         return numberings.named(_recognised(path), str(layout))
-    if (domain := _read_without_order(layout, path)).layout == "fer2013-csv":
+    if (domain := _read_as_given(layout, path)).layout == "fer2013-csv":
         return replace(numberings.named(domain, "fer2013"), layout=domain.layout)
     return domain
 
 
-def _read_without_order(layout: str | None, path: Path) -> Domain:
-    """Unless the data's own names give one."""
+def _read_as_given(layout: str | None, path: Path) -> Domain:
+    """For any layout but an order of the expressions."""
     if layout in (None, "pattern", "several-sets"):
         domain = _recognised(path)
         order = numberings.evident_order(domain)

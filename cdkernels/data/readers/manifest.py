@@ -54,8 +54,11 @@ def _pixels(row: Row, names: Sequence[str]) -> list[float]:
 
 
 def _boxes(rows: list[Row], names: tuple[str, ...]) -> np.ndarray:
-    filled = map(any, zip(*(columns.column(rows, name) for name in names), strict=True))
-    boxes = np.array([_pixels(row, names) if next(filled) else [np.nan] * 4 for row in rows])
+    sides = (columns.column(rows, name) for name in names)
+    boxes = np.full((len(rows), 4), np.nan)
+    for index, texts in enumerate(zip(*sides, strict=True)):
+        if any(texts):
+            boxes[index] = _pixels(rows[index], names)
     boxes[:, 2:] += boxes[:, :2] * BOX_COLUMNS[names]
     return boxes
 

@@ -196,10 +196,11 @@ class Layouts(TorchFunctionMode):
         """Autograd holds aliases, so the tensors that are alive are those that a user may see."""
         with SetAside(self, None):
             alive = tensors_in(*map(operator.call, self._tensors))
+            # One that was restored earlier may live on in autograd. A hook makes torch check a stale view.
+            for tensor in filter(self.is_marked, filterfalse(is_view, alive)):
+                keep_gradient_contiguous(tensor)
             for tensor in alive + tensors_in(*others):
                 self._restore(tensor)
-            for tensor in filterfalse(is_view, alive):  # a hook would make torch check a stale view
-                keep_gradient_contiguous(tensor)
         self._tensors.clear()
 
     def _may_pass_marks(self, marked: Iterable[Tensor]) -> bool:

@@ -43,9 +43,8 @@ class Pending:
     combine: Callable[[Tensor, Tensor], Tensor] = operator.add  # the user's own operator
     residual_leads: bool = False  # whether it is the sum's first operand, which decides the layout
     value: Tensor | None = None
-    inferred: tuple[Operands, Tensor] | None = (
-        None  # if one kernel did it all: what that took and wrote
-    )
+    # If one kernel did it all, what that took and wrote.
+    inferred: tuple[Operands, Tensor] | None = None
 
     def takes_activation(self, activation: int) -> bool:
         if self.value is not None or (self.norm is None and self.backend != "cpu"):

@@ -1,5 +1,6 @@
 """A contiguous model runs channels-last within, and its code sees the strides that it always saw."""
 
+import copy
 import itertools
 from functools import partial
 
@@ -408,3 +409,19 @@ def test_a_slice_of_learned_images_may_be_written_and_run_without_gradients():
         model(X.clone().requires_grad_()[:2].clamp_(0, 1)) for model in twins(stage(3).eval())
     ]
     assert_near(*outputs)
+
+
+class NormsChannelsLast(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm = nn.Conv2d(3, 8, 1), nn.LayerNorm(8)
+
+    def forward(self, x):
+        return self.norm(self.stem(x).permute(0, 2, 3, 1))
+
+
+def test_a_map_that_only_autograd_holds_keeps_its_gradients_layout():
+    """Or the sum for a bias would be in another order with `save_memory` than without."""
+    model = NormsChannelsLast()
+    pair = [twins(copy.deepcopy(model), save_memory=saves)[0] for saves in (False, True)]
+    assert_identical(*(results(twin, X) for twin in pair))
