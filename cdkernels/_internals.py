@@ -191,7 +191,7 @@ class KeepsWideBuffers(nn.Module):
 
 
 def weights_and_biases(layers: Sequence[nn.Module]) -> list[Tensor]:
-    return [parameter_of(layer, name) for layer in layers for name in ("weight", "bias")]
+    return [tensor for layer in layers for tensor in weight_and_bias(layer)]
 
 
 # One launch on a GPU, however many tensors it gets.

@@ -26,7 +26,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import unserializable_hook
 
-from cdkernels._backends import known_backend, select
+from cdkernels._backends import select
 from cdkernels._internals import (
     SetAside,
     has_function_modes,
@@ -80,7 +80,7 @@ def backend_and_rank(x: Any) -> tuple[str, int]:
         with without_function_modes():
             return backend_and_rank(x)
     if type(x) is Tensor and x.layout is torch.strided and x.dtype.is_floating_point and x.numel():
-        return known_backend(x) or select(x), x.ndim
+        return select(x), x.ndim
     return "reference", 0
 
 

@@ -42,8 +42,9 @@ def _mean(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """
     if input.dtype is not torch.float32 or "dtype" in kwargs or not input.numel():
         return input.mean(*args, **kwargs)
-    sums, held = input.sum(*args, **kwargs), weakref.ref(input)
+    sums = input.sum(*args, **kwargs)
     if sums.grad_fn is not None:
+        held = weakref.ref(input)
         sums.grad_fn.register_hook(lambda grads, _: None if held() is None else (dense(grads[0]),))
     return sums / (input.numel() // sums.numel())
 

@@ -16,7 +16,7 @@ from cdkernels._backends import FUSED_DTYPES, has_amx, instruction_set_is_portab
 from cdkernels._internals import is_batched, is_observed, mark_without_gradient, take_saved_tensors
 from cdkernels.ops._activations import NONE
 from cdkernels.ops._fused import Launch, apply, cpu_kernel, fused_op
-from cdkernels.ops._relayout import copy_in, in_layout
+from cdkernels.ops._relayout import in_layout
 from cdkernels.ops._tensors import dense_float, dense_map, memory_format
 from cdkernels.ops.conv import reference
 
@@ -139,8 +139,7 @@ def _best_window(
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    is_ready = x.is_contiguous(memory_format=torch.channels_last)
-    return x if is_ready else copy_in(x, torch.channels_last)
+    return in_layout(x, torch.channels_last)
 
 
 def _new_map(like: Tensor, shape: Sequence[int]) -> Tensor:
