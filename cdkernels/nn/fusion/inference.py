@@ -81,7 +81,8 @@ def frozen_filters(
     layer: nn.Module, weight: Tensor, x: Tensor, window: convolution.Window
 ) -> Tensor:
     known, packs = prepared_for(layer, weight), convolution.gains_by_packing(x, weight, window)
-    if (filters := known.filters.get(form := (x.dtype, window.algorithm, packs))) is None:
+    form = x.dtype, window.algorithm, packs, weight.shape, weight.stride()
+    if (filters := known.filters.get(form)) is None:
         known.storage, cast = weight.untyped_storage(), convolution.as_filters(weight, x.dtype)
         filters = known.filters[form] = convolution.packed(cast, window) if packs else cast
     return filters

@@ -152,8 +152,6 @@ def lone_norm(norm: Any) -> Fixed | Training:
 def norm_of(layer: Any, kind: str) -> Fixed | Training | str:
     """What a norm layer would compute now, or why the kernel cannot."""
     if "frozen" in kind:
-        if torch.is_autocast_enabled(layer.running_mean.device.type):
-            return "under autocast it widens its input"
         return Fixed(layer.weight, layer.bias, layer.running_mean, layer.running_var, layer.eps)
     if (
         kind == "synced norm"

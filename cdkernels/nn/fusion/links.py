@@ -31,6 +31,7 @@ from cdkernels.nn.fusion.pending import Pending, Training
 from cdkernels.nn.fusion.pools import max_pooled
 from cdkernels.nn.fusion.rewrite import PREFIX, Rewriter
 from cdkernels.nn.fusion.source import Refusal, changed_copy
+from cdkernels.nn.fusion.torch_ops import makes_unseen_alias
 from cdkernels.ops._activations import RELU
 from cdkernels.ops._recipes import outer_pack_hook, without_aliases
 from cdkernels.ops.conv import linear as kernel
@@ -159,12 +160,25 @@ def _activated(x: Any, activation: layers.Activation | None) -> Tensor | None:
     return x.finish(*activation)
 
 
+def _widens(frozen: Any, x: Any) -> bool:
+    """A frozen norm is plain arithmetic, whose result has the wider dtype of its map and its vectors."""
+    if type(x) is Pending:
+        x = x.x if x.value is None else x.value
+    mean = frozen.running_mean
+    return torch.is_autocast_enabled(mean.device.type) or getattr(x, "dtype", None) != mean.dtype
+
+
 def call_norm(layer: Any, kind: str, x: Any) -> Any:
     if type(layer) is nn.BatchNorm2d and kind == "norm":  # the usual case
         return _normalized(layer, layers.lone_norm(layer), x, (4,))
     first = layer if isinstance(layer, nn.BatchNorm2d) else getattr(layer, "BN_T", layer)
     ranks = (4,) if "frozen" in kind else ranks_of(first)
-    if (pending := _normalized(layer, layers.norm_of(layer, kind), x, ranks)) is None:
+    norm = (
+        "under autocast, or in another dtype, it widens its input"
+        if "frozen" in kind and _widens(layer, x)
+        else layers.norm_of(layer, kind)
+    )
+    if (pending := _normalized(layer, norm, x, ranks)) is None:
         return None
     if "timm" in kind:
         return call(child_of(layer, "act"), call(child_of(layer, "drop"), pending))
@@ -286,8 +300,8 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function is type and isinstance(x, nn.Module):
         return class_of(x)
     if (layouts := state.layouts) is not None:
-        if function is checkpoint:
-            layouts.restore_all()  # it will run again without the marks
+        if function is checkpoint or makes_unseen_alias(function):
+            layouts.restore_all()  # a checkpoint will run again without the marks
         layouts.pause_if_idle()
     if kind is BuiltinFunctionType and function is not torch.conv2d:  # such as a tensor's method
         return function(x, *args, **kwargs)

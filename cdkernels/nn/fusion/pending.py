@@ -89,6 +89,8 @@ class Pending:
             # If it is dense in both layouts, torch's norm gives contiguous strides.
             wanted = not out.is_contiguous(memory_format=torch.channels_last)
         if self.residual_leads and self.residual is not None and self.residual.shape == out.shape:
+            if wanted and not _has_usual_layout(self.residual):
+                return out  # torch has added two maps that have eager's strides
             wanted = is_seen_channels_last(self.residual)
         if out.dim() != 4 or wanted == is_channels_last(out):
             return out
@@ -100,7 +102,7 @@ class Pending:
     def _is_addend(self, shape: Sequence[int], like: Tensor) -> bool:
         if (added := self.residual) is None:
             return True
-        if self.residual_leads and not (added.is_contiguous() or is_channels_last(added)):
+        if self.residual_leads and not _has_usual_layout(added):
             return False  # the sum takes its strides
         return added.shape == shape and added.dtype is like.dtype and added.device == like.device
 
@@ -177,6 +179,10 @@ class Pending:
     def _note(self, has_add: bool, activation: int) -> None:
         if self.owner is not None:
             note(self.owner, PATTERNS[has_add][activation])
+
+
+def _has_usual_layout(x: Tensor) -> bool:
+    return x.is_contiguous() or is_channels_last(x)
 
 
 def _as_channels_last(x: Tensor) -> Tensor:

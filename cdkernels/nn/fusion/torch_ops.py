@@ -1,11 +1,13 @@
 """The ops of torch that may get a channels-last map in a contiguous one's place. See `layouts`."""
 
 import weakref
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.dlpack import to_dlpack
 
 from cdkernels._backends import select
 from cdkernels._internals import SetAside, is_eager
@@ -84,3 +86,12 @@ BETTER_WHEN_MARKED: dict[Any, Any] = {
     functional.group_norm: _group_norm,
     functional.instance_norm: _instance_norm,
 }
+
+
+def makes_unseen_alias(function: Any) -> bool:
+    """Whether it may share a map's memory without passing through a function mode."""
+    if isinstance(function, type):
+        return issubclass(function, Tensor | torch.autograd.Variable)
+    return type(function) is BuiltinFunctionType and (
+        function is to_dlpack or function.__name__ in ("as_subclass", "set_")
+    )

@@ -9,9 +9,11 @@ import weakref
 
 import pytest
 import torch
+import torchvision
 from support import GPU, assert_identical, assert_near, needs_convolution_kernels, sweep
 from support import pasted_blocks as blocks
 from support.fusing import randomised, twins
+from torch import nn
 
 import cdkernels
 from cdkernels.models.agra import AgraNetwork
@@ -233,3 +235,40 @@ def test_a_second_call_decides_nothing_again(monkeypatch):
     want = model(X)
     monkeypatch.setattr("cdkernels.nn.fusion.pending.operands_of", None)
     assert_identical(model(X), want)
+
+
+@torch.no_grad()
+def test_a_frozen_layer_tells_two_views_of_one_weight_apart():
+    fused, plain = twins(
+        nn.Sequential(nn.Conv2d(32, 32, 3, padding=1, bias=False)).eval(), frozen=True
+    )
+    fused(x := torch.randn(1, 32, 8, 8))
+    for weight in (fused[0].weight.transpose(2, 3), fused[0].weight[:16]):
+        got, want = (torch.func.functional_call(m, {"0.weight": weight}, x) for m in (fused, plain))
+        assert_near(got, want, 1e-5)
+
+
+@torch.no_grad()
+def test_a_frozen_norm_widens_a_narrower_map():
+    model = nn.Sequential(nn.Conv2d(3, 8, 1).bfloat16(), torchvision.ops.FrozenBatchNorm2d(8))
+    fused, plain = twins(model.eval())
+    torch.testing.assert_close(
+        fused(x := torch.randn(2, 3, 4, 4).bfloat16()), plain(x), rtol=0.01, atol=0
+    )
+
+
+class GatedSum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        return torch.ones(8, 1, 1).expand_as(x) + self.norm(self.conv(x))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@torch.no_grad()
+def test_an_expanded_first_addend_leaves_the_layout_to_the_second(layout):
+    fused, plain = twins(GatedSum().eval())
+    x = torch.randn(2, 8, 4, 4).to(memory_format=layout)
+    torch.testing.assert_close(fused(x), plain(x), check_stride=True)

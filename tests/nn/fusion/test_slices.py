@@ -120,3 +120,34 @@ def test_saving_memory_keeps_the_bits_also_where_a_slice_is_then_viewed(cut):
     got = results(usual, X)
     assert_all_near(got, results(plain, X), 1e-4)
     assert_identical(got, results(saving, X))
+
+
+def through_dlpack(model, y):
+    alias = torch.from_dlpack(torch.utils.dlpack.to_dlpack(y))
+    alias[:, 0] = 5
+    return y
+
+
+def through_a_parameter(model, y):
+    alias = nn.Parameter(y, requires_grad=False)
+    alias[:, 0] = 5
+    return y
+
+
+def through_set(model, y):
+    alias = torch.empty(0).set_(y)
+    alias[:, 0] = 5
+    return y
+
+
+@pytest.mark.parametrize("method", [through_dlpack, through_a_parameter, through_set])
+@torch.no_grad()
+def test_an_alias_that_no_function_mode_sees_shares_the_map(method):
+    class Aliases(Cuts):
+        write = method
+
+        def forward(self, x):
+            return self.write(self.first(x))
+
+    fused, plain = twins(Aliases(None).eval())
+    assert_near(fused(X), plain(X), 1e-5)
