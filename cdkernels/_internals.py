@@ -221,6 +221,16 @@ def is_called_plainly(module: nn.Module) -> bool:
     )
 
 
+def are_plain(kind: type[nn.Module], layers: Sequence[nn.Module]) -> bool:
+    """Whether a kernel may take their weights instead of calling them."""
+    return all(type(layer) is kind and is_called_plainly(layer) for layer in layers)
+
+
+def is_recomputed() -> bool:
+    """Whether a checkpoint is running its code again. A hook in backward has gradients off."""
+    return not is_dynamo_compiling() and running_backward() != -1 and torch.is_grad_enabled()
+
+
 def innermost_pack_hook() -> Any:
     """The hook that would pack a tensor saved now, or None. A checkpoint has one."""
     hooks = _top_saved_tensors_hooks(False)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy, leaky_relu
 
+from cdkernels._internals import is_recomputed
 from cdkernels.nn.graph import xavier_linear
 from cdkernels.ops._tensors import check_shape, widened, without_autocast
 
@@ -80,7 +81,8 @@ class DomainDiscriminator(nn.Module):
 
     Called `(x, strength=None)` with x [N, in_feature], it returns each row's probability of the source,
     [N, 1]. Without a `strength`, a call in training mode adds 1 to `iter_num` and takes
-    `reversal_strength` of that.
+    `reversal_strength` of that. Under `torch.compile`, give `strength` as a tensor, since each count
+    would be a new graph.
 
     Args:
         in_feature, hidden_size: The widths.
@@ -102,7 +104,7 @@ class DomainDiscriminator(nn.Module):
 
     def forward(self, x: Tensor, strength: float | Tensor | None = None) -> Tensor:
         if strength is None:
-            self.iter_num += self.training
+            self.iter_num += self.training and not is_recomputed()
             strength = reversal_strength(
                 self.iter_num, self.high, self.low, self.alpha, self.max_iter
             )
@@ -113,7 +115,8 @@ class DomainDiscriminator(nn.Module):
 
 def random_product(inputs: Sequence[Tensor], matrices: Sequence[Tensor]) -> Tensor:
     projected = [widened(x @ matrix) for x, matrix in zip(inputs, matrices, strict=True)]
-    return functools.reduce(torch.mul, projected) / matrices[0].shape[1] ** (1 / len(matrices))
+    product = functools.reduce(torch.mul, projected) / matrices[0].shape[1] ** (1 / len(matrices))
+    return product.to(matrices[0].dtype)
 
 
 class RandomProjection(nn.Module):

@@ -7,12 +7,21 @@ buffers outside the state dict, which therefore has the authors' keys. Non-finit
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from cdkernels._internals import KeepsWideBuffers, is_recomputed
 from cdkernels.ops._tensors import accumulation_dtype, check_shape, without_autocast
 
 
-class _Bank(nn.Module):
+def _empty_queue(bank: "_Bank", _: Any) -> None:
+    """After loading, a queue holds another state's rows, or nothing defined if it was built on `meta`."""
+    stored = bank.state_dict()
+    for name, queue in list(bank.named_buffers()):
+        if name not in stored:
+            setattr(bank, name, torch.zeros_like(queue, device=bank.running_mean.device))
+
+
+class _Bank(KeepsWideBuffers):
     running_mean: Tensor
     num_batches_tracked: Tensor
 
@@ -25,6 +34,7 @@ class _Bank(nn.Module):
         self.register_buffer("num_batches_tracked", torch.tensor(0))
         for name, empty in queue.items():
             self.register_buffer(name, empty, persistent=False)
+        self.register_load_state_dict_post_hook(_empty_queue)
 
     def _rows(self, input: Tensor) -> Tensor:
         check_shape("input", input, "B", self.num_features)
@@ -41,7 +51,7 @@ class _Bank(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         """In training mode, learns from the rows of `input`, [B, D]. Returns it unchanged."""
-        if self.training and self.track_running_stats:
+        if self.training and self.track_running_stats and not is_recomputed():
             rows = self._rows(input)
             self.num_batches_tracked.add_(1)
             rate = (
@@ -62,7 +72,10 @@ class _Bank(nn.Module):
         statistic.copy_(values)
 
     def sample(self, input: Tensor) -> Tensor:
-        """One prototype per row of `input`, with no gradient."""
+        """One prototype per row of `input`, in its dtype and with no gradient."""
+        return self._prototypes(input).to(input.dtype)
+
+    def _prototypes(self, input: Tensor) -> Tensor:
         return self.running_mean.repeat(self._rows(input).shape[0], 1)
 
 
@@ -152,8 +165,8 @@ class GaussianBank(_Bank):
         self.queued_mean.copy_(mean)
         self.queued_scatter.copy_(scatter * ~due)
 
-    def sample(self, input: Tensor) -> Tensor:
-        means = super().sample(input)
+    def _prototypes(self, input: Tensor) -> Tensor:
+        means = super()._prototypes(input)
         if not self.training:
             return means
         # The covariance is often singular. A ridge just above its rounding lets Cholesky through,
@@ -161,7 +174,7 @@ class GaussianBank(_Bank):
         covariance = self.running_cov.double()
         ridge = 8 * torch.finfo(self.running_cov.dtype).eps * covariance.diagonal().sum() + 1e-300
         factor = torch.linalg.cholesky_ex(covariance + ridge.expand(len(covariance)).diag())[0]
-        return (means + torch.randn_like(means, dtype=torch.float64) @ factor.T).to(means.dtype)
+        return means + torch.randn_like(means, dtype=torch.float64) @ factor.T
 
 
 class ClusterBank(_Bank):
@@ -220,7 +233,7 @@ class ClusterBank(_Bank):
         differences = (self._rows(input)[:, None] - self.running_mean).add_(1e-6)
         return torch.linalg.vector_norm(differences, dim=2).argmin(1)
 
-    def sample(self, input: Tensor) -> Tensor:
+    def _prototypes(self, input: Tensor) -> Tensor:
         return self.running_mean.index_select(0, self.assign(input))
 
     def _update(self, rows: Tensor, finite: Tensor, rate: Any) -> None:

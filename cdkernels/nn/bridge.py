@@ -18,7 +18,8 @@ def _smoothed_losses(logits: Tensor, labels: Tensor, num_classes: int, epsilon: 
     classes = logits.shape[1]
     check_id_range("targets", labels, classes)
     log_probs = logits.log_softmax(1, dtype=accumulation_dtype(logits))
-    safe = labels.long().clamp(0, classes - 1)
+    labels = labels.long()
+    safe = labels.clamp(0, classes - 1)
     picked = log_probs.gather(1, safe) * torch.where(safe == labels, 1, torch.nan)
     return -(1 - epsilon) * picked - epsilon / num_classes * log_probs.sum(1, keepdim=True)
 

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from cdkernels._internals import KeepsWideBuffers
 from cdkernels.ops._fused import refuse_double_backward
-from cdkernels.ops._tensors import accumulation_dtype, check_shape, moved, without_autocast
+from cdkernels.ops._tensors import accumulation_dtype, check_shape, moved, widened, without_autocast
 from cdkernels.ops.centres import checked_targets, moved_centres
 
 _SHORTEST = 1e-12  # `normalize` divides a shorter row by this
@@ -40,14 +40,15 @@ class _Contrast(torch.autograd.Function):
         direction = errors @ centres
         along_unit = torch.linalg.vecdot(units, direction)[:, None] * (lengths >= _SHORTEST)
         direction.addcmul_(units, along_unit, value=-1)
-        ctx.save_for_backward(direction, 1 / (divisors * (max(inputs.shape[0], 1) * temp)))
+        # A checkpoint would compute saved tensors again, from centres that may have moved by then.
+        ctx.gradient = direction, 1 / (divisors * (max(inputs.shape[0], 1) * temp))
         ctx.update = None if update is None else functools.partial(update, units, targets.clone())
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("cluster memory")
-        direction, scales = ctx.saved_tensors
+        direction, scales = ctx.gradient
         if ctx.update is not None:
             ctx.update()
             ctx.update = None  # a second backward does not move the centres again
@@ -113,6 +114,8 @@ class ClusterMemory(KeepsWideBuffers):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "features":
             check_shape("features", value, self.num_samples, self.num_features)
+            if value.is_inference() or value.grad_fn is not None or value.itemsize < 4:
+                value = widened(value.detach()).clone()  # backward could not update it as it is
         super().__setattr__(name, value)
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from cdkernels._internals import (
+    are_plain,
     buffer_of,
     child_of,
     copy_to_each,
@@ -52,6 +53,10 @@ class GraphConvolution(nn.Module):
 
     def forward(self, input: Tensor, adj: Tensor) -> Tensor:
         rate = self.dropout if self.training else 0.0
+        if not are_plain(nn.Linear, [self.FC]):
+            support = self.FC(input)
+            mixed = adj.to(support.dtype) @ support
+            return nn.functional.dropout(mixed.relu() if self.relu else mixed, rate)
         return graph_convolution(
             input, adj, self.FC.weight, self.FC.bias, relu=self.relu, dropout=rate
         )
@@ -125,22 +130,25 @@ class GraphStack(nn.Module):
     def forward(self, feature: Tensor) -> Tensor:
         p, q = parameter_of(self, "IntraAdjMatrix"), parameter_of(self, "InterAdjMatrix")
         mask, dropout = buffer_of(self, "InterMaskMatrix"), child_of(self, "Dropout")
-        names = "IntraGCN_1", "IntraGCN_2", "InterGCN"
-        layers = weights_and_biases([child_of(child_of(self, name), "FC") for name in names])
-        intra, inter = layers[:4] if self.intra else [], layers[4:] if self.inter else []
-        rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
-        if intra and type(dropout) is not nn.Dropout:
-            feature, intra = self._intra_with_own_dropout(feature), []
-        out, new_p, new_q = graph_stack(feature, p, q, mask, intra, inter, dropout=rate)
+        convolutions = [child_of(self, name) for name in ("IntraGCN_1", "IntraGCN_2", "InterGCN")]
+        is_usual = type(dropout) is nn.Dropout and are_plain(GraphConvolution, convolutions)
+        linear = [child_of(layer, "FC") for layer in convolutions] if is_usual else []
+        if is_usual and are_plain(nn.Linear, linear):
+            layers, rate = weights_and_biases(linear), dropout.p if dropout.training else 0.0
+            intra, inter = layers[:4] if self.intra else [], layers[4:] if self.inter else []
+            out, new_p, new_q = graph_stack(feature, p, q, mask, intra, inter, dropout=rate)
+        else:
+            _, new_p, new_q = graph_stack(feature, p, q, mask)
+            out = self._layer_by_layer(feature, new_p + (p - p.detach()), new_q + (q - q.detach()))
         # Neither torch.func nor an exported program lets a function change a parameter.
         if not (is_transformed() or is_exporting()):
             with torch.no_grad():
                 copy_to_each([p, q], [new_p, new_q])
         return out
 
-    def _intra_with_own_dropout(self, feature: Tensor) -> Tensor:
-        """Layer by layer, for a user who has put another module in the place of `Dropout`."""
-        p: Tensor = self.IntraAdjMatrix
-        p = graph_stack(feature, p, self.InterAdjMatrix, self.InterMaskMatrix)[1] + (p - p.detach())
-        hidden = [self.Dropout(self.IntraGCN_1(half, p).relu()) for half in feature.chunk(2, 1)]
-        return torch.cat([self.IntraGCN_2(half, p) for half in hidden], 1)
+    def _layer_by_layer(self, x: Tensor, p: Tensor, q: Tensor) -> Tensor:
+        """For layers that have hooks, as after pruning, or that were replaced, as by an adapter."""
+        if self.intra:
+            hidden = [self.Dropout(self.IntraGCN_1(half, p).relu()) for half in x.chunk(2, 1)]
+            x = torch.cat([self.IntraGCN_2(half, p) for half in hidden], 1)
+        return self.InterGCN(x, q) if self.inter else x

@@ -1,6 +1,8 @@
+import torch
 from torch import Tensor, nn
 
-from cdkernels._internals import child_of, weights_and_biases
+from cdkernels._internals import are_plain, child_of, weights_and_biases
+from cdkernels.ops._tensors import widened
 from cdkernels.ops.idm import check_channel_dim, idm_mix
 
 
@@ -43,4 +45,17 @@ class IDM(nn.Module):
         if not self.training:
             return x
         layers = [child_of(self, name) for name in ("adaptiveFC1", "adaptiveFC2", "adaptiveFC3")]
+        if not are_plain(nn.Linear, layers):
+            return self._layer_by_layer(x)
         return idm_mix(x, *weights_and_biases(layers), channel_dim=self.channel_dim)
+
+    def _layer_by_layer(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """For layers that have hooks, as after pruning, or that were replaced, as by an adapter."""
+        if len(x) % 2:
+            raise ValueError(f"x: expected an even number of rows, [source; target], got {len(x)}")
+        planes = x.detach().movedim(self.channel_dim, 1).flatten(2)
+        pooled = torch.cat([planes.mean(2), planes.amax(2)], 1)
+        of_source, of_target = map(self.adaptiveFC1, pooled.chunk(2))
+        lam = widened(self.adaptiveFC3(self.adaptiveFC2(of_source + of_target))).softmax(1)
+        (source, target), shares = x.chunk(2), lam.T.reshape(2, -1, *[1] * (x.ndim - 1))
+        return torch.cat([x, (shares[0] * source + shares[1] * target).to(x.dtype)]), lam

@@ -53,7 +53,7 @@ class ImpactAccumulator:
         check_ids("labels", labels, len(features))
         check_ids("domains", domains, len(features))
         check_id_range("domains", domains, self.num_domains)
-        domains = moved(domains, features.device)
+        domains = moved(domains, features.device, torch.int64)
         step, sums = max(1, _LOGITS_PER_CALL // max(len(weight), 1)), self._sums
         for g, y, ids in zip(
             features.split(step), labels.split(step), domains.split(step), strict=True
@@ -113,7 +113,7 @@ def impact_scores(
         torch.Size([2, 16])
     """
     domains = torch.as_tensor(domains)
-    count = int(domains.max()) + 1 if domains.numel() else 1
+    count = int(domains.long().max()) + 1 if domains.numel() else 1
     accumulator = ImpactAccumulator(max(count, 1), method=method)
     accumulator.update(features, weight, bias, labels, domains)
     return accumulator.scores()

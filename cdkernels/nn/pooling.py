@@ -48,9 +48,12 @@ class GeneralizedMeanPooling(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_shape("x", x, "B", "C", "H", "W")
+        x, p = widened(x).clamp(min=self.eps), widened(self.p)
+        # The powers are of x over its channel's peak, so they stay in range for any p.
+        peak = x.detach().amax((2, 3), keepdim=True).clamp(max=torch.finfo(x.dtype).max)
         # One logarithm serves the power and both of its gradients; `pow` would take three.
-        powers = (widened(x).clamp(min=self.eps).log() * self.p).exp()
+        powers = ((x / peak).log() * p).exp()
         means = nn.functional.adaptive_avg_pool2d(powers, self.output_size)
-        # From p = 6.4 on, a dead channel's powers underflow, and their root would have no gradient.
+        # A dead window beside a live one can still underflow, and its root would have no gradient.
         least = torch.finfo(means.dtype).tiny
-        return means.clamp(min=least).pow(1 / self.p).masked_fill(means < least, self.eps)
+        return (means.clamp(min=least).pow(1 / p) * peak).masked_fill(means < least, self.eps)

@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor, nn
 
+from cdkernels._internals import is_recomputed
 from cdkernels.ops._tensors import check_ids, check_shape
 
 
@@ -53,7 +54,7 @@ class XBM(nn.Module):
         if torch.compiler.is_compiling():
             # Traced, every value of the cursor would be a new graph.
             torch.compiler.disable(self._store)(feats, targets)
-        else:
+        elif not is_recomputed():
             self._store(feats, targets)
 
     def _store(self, feats: Tensor, targets: Tensor) -> None:

@@ -112,7 +112,7 @@ def is_readable(ids: Tensor) -> bool:
 def check_id_range(name: str, ids: Tensor, count: int) -> None:
     """Raises for a readable id outside [0, count)."""
     if is_readable(ids) and ids.numel():
-        low, high = (int(end) for end in torch.aminmax(ids))
+        low, high = (int(end) for end in torch.aminmax(ids.long()))
         if low < 0 or high >= count:
             raise IndexError(
                 f"{name}: expected ids in 0..{count - 1}, got {low if low < 0 else high}"

@@ -257,6 +257,25 @@ def test_a_converter_cannot_drop_a_norms_relu(convert):
         convert(nn.Sequential(cdkernels.FusedBatchNorm2d(4, relu=True)))
 
 
+@pytest.mark.parametrize("convert", [nn.SyncBatchNorm.convert_sync_batchnorm, freeze_batch_norm_2d])
+def test_nor_can_a_converter_that_gets_the_norm_by_itself(convert):
+    convert(cdkernels.FusedBatchNorm2d(4))
+    with pytest.raises(TypeError, match="would lose its ReLU"):
+        convert(pickle.loads(pickle.dumps(cdkernels.FusedBatchNorm2d(4, relu=True))))
+
+
+def test_nor_can_folding_the_norm_into_its_convolution():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), cdkernels.FusedBatchNorm2d(4, relu=True)).eval()
+    with pytest.raises(TypeError, match="would lose its ReLU"):
+        model[1], model[0] = nn.Identity(), nn.utils.fuse_conv_bn_eval(*model)
+
+
+@pytest.mark.parametrize(("p", "level"), [(20, 0.01), (64, 0.2), (32, 20), (64, 5)])
+def test_a_constant_map_is_its_own_generalized_mean(p, level):
+    out = cdkernels.GeneralizedMeanPooling(p)(torch.full((1, 1, 2, 2), float(level)))
+    assert out.item() == pytest.approx(level)
+
+
 def test_the_authors_call_of_generalized_mean_pooling():
     x = torch.rand(2, 3, 4, 4) + 0.1
     want = x.pow(3).mean((2, 3), keepdim=True).pow(1 / 3)

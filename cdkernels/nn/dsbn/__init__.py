@@ -1,5 +1,6 @@
 """Batch norm layers over one, two or three domains, with a fused residual add and ReLU."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -14,6 +15,10 @@ BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d
 DOMAIN_NAMES = ("BN_S", "BN_T", "BN_mix")
 # Each of these acts alike wherever it stands, so one call can serve all of a DSBN's branches.
 _FIXED_ACTIVATIONS = (nn.Identity, nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish)
+_CONVERTERS = "convert_sync_batchnorm", "freeze_batch_norm_2d"  # torch's and timm's
+_CONVERT_FIRST = (
+    "Build the model with torch's BatchNorm and ReLU, convert it, and call cdkernels.fuse"
+)
 
 
 def is_plain_norm_class(kind: type) -> bool:
@@ -120,7 +125,7 @@ def normalize_branches(
 
 def _call_in_groups(branch: Any, rows: Tensor, groups: int) -> list[Tensor]:
     """Calls a branch on each group, so that its running statistics take one step to their mean."""
-    if groups == 1 or not (branch.training and branch.track_running_stats):
+    if groups == 1 or not (branch.training and getattr(branch, "track_running_stats", False)):
         return [branch(group) for group in rows.chunk(groups)]
     momentum, outputs = branch.momentum, []
     rate = 1 / (int(branch.num_batches_tracked) + 1) if momentum is None else momentum
@@ -184,17 +189,27 @@ class _FusedBatchNorm(_NormLayer):
         super().__init__(*(() if planes is None else (planes,)), *arguments, **options)
         self._set_options(relu, group_size)
 
+    @property
+    def affine(self) -> bool:
+        """A converter reads this, also where the layer has no parent that would see it replaced."""
+        if (reader := sys._getframe(1).f_code.co_name) in _CONVERTERS and self.relu:
+            raise TypeError(f"under {reader}, this layer would lose its ReLU. {_CONVERT_FIRST}")
+        return vars(self)["affine"]
+
+    @affine.setter
+    def affine(self, value: bool) -> None:
+        vars(self)["affine"] = value
+
 
 def _refuse_to_lose_a_relu(parent: nn.Module, name: str, new: nn.Module | None) -> None:
-    """torch calls this whenever a module gets a child. Converters make a bare norm of a trained one."""
+    """torch calls this whenever a module gets a child. Tools swap a norm for a bare one, or none."""
     has_eps = new is not None and "eps" in vars(new)
     is_bare_norm = has_eps and not any(hasattr(new, name) for name in ("relu", "act", "activation"))
-    old = dict(every_child(parent)).get(name) if is_bare_norm else None
+    old = dict(every_child(parent)).get(name) if is_bare_norm or type(new) is nn.Identity else None
     if isinstance(old, _FusedBatchNorm) and old.relu:
         raise TypeError(
             f"{name}: a {type(new).__name__} in place of a {type(old).__name__} with relu=True "
-            "would lose its ReLU. Build the model with torch's BatchNorm and ReLU, convert it, and "
-            "call cdkernels.fuse"
+            f"would lose its ReLU. {_CONVERT_FIRST}"
         )
 
 
@@ -219,8 +234,8 @@ class FusedBatchNorm2d(_FusedBatchNorm, nn.BatchNorm2d):
     """`nn.BatchNorm2d`, with its arguments and state-dict keys, and a fused add and ReLU.
 
     Tools that replace every BatchNorm, such as `SyncBatchNorm.convert_sync_batchnorm` and timm's
-    `freeze_batch_norm_2d`, would drop the ReLU. So with `relu`, a bare norm that takes this layer's place
-    raises. With such tools, keep torch's layers and call `fuse`.
+    `freeze_batch_norm_2d`, would drop the ReLU. So with `relu` they raise, as does putting a bare norm or
+    `nn.Identity` in this layer's place. With such tools, keep torch's layers and call `fuse`.
 
     Called `(x, residual=None)` with x of [N, C, H, W], it returns
 

@@ -97,6 +97,8 @@ def _conformed(x: Tensor, scores: Tensor, domains: Tensor | int) -> tuple[Tensor
             f"and {list(scores.shape)}"
         )
     check_same_device(x, scores)
+    if not hasattr(domains, "__index__"):
+        raise TypeError(f"domains: expected a tensor or one int, got {type(domains).__name__}")
     if isinstance(domains, Tensor):
         domains = domains.expand(x.shape[0]) if domains.dim() == 0 else domains
         check_ids("domains", domains, x.shape[0])
