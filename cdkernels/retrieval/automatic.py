@@ -8,7 +8,7 @@ from cdkernels.retrieval.knn.rows import Rows
 
 USUAL_RADII = (0.3, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6, 0.65, 0.7)
 FURTHER_RADII = (0.1, 0.15, 0.2, 0.25, 0.75, 0.8, 0.85, 0.9)
-KEPT_SHARE = 0.8  # of the most clusters that any radius gives
+KEPT_SHARE = 0.8  # of the best score that any radius gives
 # A camera that saw few images may have seen one identity, which its mean would erase. So each
 # camera's mean is pulled toward the common one, by the weight of this many images.
 PRIOR_IMAGES = 10
@@ -37,12 +37,22 @@ def centred(features: Rows, cameras: np.ndarray | None) -> Rows:
     return Rows(rows.to(features.device))
 
 
+def _score(labels: np.ndarray) -> float:
+    """How many clusters of equal size would have this entropy, times the share of pairs without an outlier.
+
+    A bare count would favour fragments among many outliers, and crumbs beside one huge cluster.
+    """
+    clustered = labels[labels >= 0]
+    shares = np.unique(clustered, return_counts=True)[1] / len(clustered)
+    return float(np.exp(-shares @ np.log(shares))) * (len(clustered) / len(labels)) ** 2
+
+
 def widest_radius(
     found: Neighbourhoods, min_samples: int, least_clusters: int = 2
 ) -> tuple[float, np.ndarray]:
-    """The widest radius that keeps most of the clusters, and its labels.
+    """The widest radius whose score is near the best, and its labels.
 
-    The radius with the most clusters parts each identity's views, and training would then push those
+    The radius with the best score parts each identity's views, and training would then push those
     views apart. Merging too much does less harm. If no radius gives `least_clusters`, the result is
     among those that come nearest.
     """
@@ -52,8 +62,10 @@ def widest_radius(
         counts = {radius: own.max() + 1 for radius, own in labels.items()}
         if (most := max(counts.values())) >= least_clusters:
             break
-    enough = max(KEPT_SHARE * most, min(least_clusters, most))
-    radius = max(radius for radius, count in counts.items() if count >= enough)
+    enough = min(least_clusters, most)
+    scores = {radius: _score(own) for radius, own in labels.items() if counts[radius] >= enough}
+    least_score = KEPT_SHARE * max(scores.values())
+    radius = max(radius for radius, score in scores.items() if score >= least_score)
     return radius, labels[radius]
 
 
