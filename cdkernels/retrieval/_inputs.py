@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -62,6 +63,8 @@ def as_features(name: str, value: Any) -> Tensor:
 
 def _as_vector(name: str, values: Any, count: int) -> np.ndarray:
     array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    if isinstance(values, list | tuple) and array.dtype.kind in "fU":
+        array = np.asarray(values, object)  # a large id must not be rounded, nor NaN become a name
     if array.shape != (count,):
         raise InputError(f"{name}: expected {count} values, got shape {list(array.shape)}")
     if array.dtype.kind in "fO" and any(map(_is_missing, array.tolist())):
@@ -71,20 +74,33 @@ def _as_vector(name: str, values: Any, count: int) -> np.ndarray:
 
 def _is_missing(value: Any) -> bool:
     return value is None or (
-        math.isnan(value) if isinstance(value, float) else repr(value) == "<NA>"
+        math.isnan(value) if isinstance(value, float | np.floating) else repr(value) == "<NA>"
     )
 
 
 def _as_number(value: Any) -> Any:
     """Text that spells a whole number is that number."""
-    text = value.decode(errors="replace") if isinstance(value, bytes) else value
-    found = re.fullmatch(r"(-?\d+)(\.0+)?", text) if isinstance(text, str) else None
+    found = re.fullmatch(r"(-?\d+)(\.0+)?", value) if isinstance(value, str) else None
     return int(found[1]) if found else value
+
+
+def _numbered(*parts: np.ndarray) -> np.ndarray:
+    """Each value's place among the distinct ones of all parts, in sorted order."""
+    if all(part.dtype.kind == parts[0].dtype.kind != "O" for part in parts):
+        return np.unique(np.concatenate(parts), return_inverse=True)[1].astype(np.int64)
+    # NumPy would join them as floats, which merges large numbers, or as text, where 1.0 is not 1.
+    values = [value for part in parts for value in part.tolist()]
+    values = [os.fsdecode(value) if isinstance(value, bytes) else value for value in values]
+    if not all(isinstance(value, str) for value in values):
+        values = list(map(_as_number, values))
+    distinct = sorted(set(values), key=lambda value: (isinstance(value, str), value))
+    places = {value: place for place, value in enumerate(distinct)}
+    return np.array([places[value] for value in values], np.int64)
 
 
 def as_labels(name: str, values: Any, count: int) -> np.ndarray:
     """Numbers ids or cameras from 0."""
-    return np.unique(_as_vector(name, values, count), return_inverse=True)[1].astype(np.int64)
+    return _numbered(_as_vector(name, values, count))
 
 
 def as_codes(name: str, query: Any, gallery: Any, shape: tuple[int, int]) -> list[np.ndarray]:
@@ -93,13 +109,7 @@ def as_codes(name: str, query: Any, gallery: Any, shape: tuple[int, int]) -> lis
         _as_vector(f"query {name}", query, shape[0]),
         _as_vector(f"gallery {name}", gallery, shape[1]),
     )
-    kinds = {side.dtype.kind for side in sides}
-    if len(kinds) == 1 or kinds.isdisjoint("iuf"):
-        return np.split(as_labels(name, np.concatenate(sides), sum(shape)), [shape[0]])
-    # NumPy would join them as floats, which merges large numbers, or as text, where 1.0 is not 1.
-    codes: dict[Any, int] = {}
-    values = (map(_as_number, side.tolist()) for side in sides)
-    return [np.array([codes.setdefault(value, len(codes)) for value in own]) for own in values]
+    return np.split(_numbered(*sides), [shape[0]])
 
 
 def check_counts(*, least: int = 1, **counts: int) -> None:

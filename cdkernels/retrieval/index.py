@@ -69,7 +69,7 @@ class Neighbourhoods:
             largest = max(self.copies, key=len)
             raise InputError(
                 f"features: row {largest[0]} has over {len(largest)} identical copies, and a graph "
-                "would hold every pair of them; pseudo_labels clusters such rows without one"
+                "would hold every pair of such rows; pseudo_labels clusters them without one"
             )
         return self.index().graph(max_distance)
 

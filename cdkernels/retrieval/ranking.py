@@ -137,7 +137,7 @@ def evaluate_retrieval(
     """`evaluate_rank` on the features' Euclidean distances, without storing their matrix.
 
     Args:
-        query, gallery: [Q, D] and [G, D], used at the length that they have.
+        query, gallery: [Q, D] and [G, D], used in float32, at the length that they have.
         query_ids, gallery_ids, query_cameras, gallery_cameras, max_rank: As in `evaluate_rank`.
         rerank: True applies `re_ranking` with its defaults. "camera" applies CA-Jaccard with its
             published settings, and needs the cameras.

@@ -51,7 +51,11 @@ def single_shot_cmc(
         others, limit = distances[probes].T, distances[probes, true_images]
         identity = ids[true_images]
         nearer = torch.where(ids[:, None] < identity, others <= limit, others < limit)
-        shares = torch.zeros(len(sizes), len(probes)).index_add_(0, ids, nearer.float()).double()
+        shares = (
+            g.new_zeros(len(sizes), len(probes), device="cpu")
+            .index_add_(0, ids, nearer.float())
+            .double()
+        )
         shares = (shares / sizes[:, None]).scatter_(0, identity[None], 0)
         ahead = torch.zeros(len(curve), len(probes), dtype=torch.float64)
         ahead[0] = 1

@@ -164,3 +164,27 @@ def test_reranking_refuses_similarities_with_a_minus_sign():
     with pytest.raises(cdkernels.InputError, match="negative"):
         cdkernels.re_ranking(*[-x @ x.T] * 3)
     assert cdkernels.re_ranking(*[2 - 2 * x @ x.T] * 3).shape == (30, 30)
+
+
+@pytest.mark.parametrize(
+    ("query", "gallery"),
+    [
+        ([2**63], [2**63 + 1, 2**63, 5]),
+        (np.array([1], object), np.array(["junk", 1, 2], object)),
+        (["ann"], np.array([b"bo", b"ann", b"cy"], object)),
+    ],
+)
+def test_ids_of_mixed_kinds_keep_their_identity(query, gallery):
+    assert cdkernels.evaluate_rank([[0, 1, 2]], query, gallery, None, None)[1] == 0.5
+
+
+def test_nan_among_names_is_no_name():
+    with pytest.raises(cdkernels.InputError, match="missing"):
+        cdkernels.evaluate_rank([[0, 1]], ["ann"], ["ann", float("nan")], None, None)
+
+
+def test_a_tie_goes_to_the_lower_identity_whatever_the_ids_dtypes():
+    assert cdkernels.single_shot_cmc([[0.0]], [[1.0], [1.0]], np.uint8([2]), [1, 2]).tolist() == [
+        0,
+        1,
+    ]
