@@ -122,7 +122,8 @@ def _neighbourhoods(
     variant = arguments.jaccard or (variant if cameras is None else "camera")
     k1 = k1 if arguments.k1 is None else arguments.k1
     is_centred = is_auto if arguments.centre is None else arguments.centre
-    say(f"--jaccard {variant} --k1 {k1} --{'' if is_centred else 'no-'}centre, with {their_origin}")
+    sizes = "(which ignores --k1 and --k2)" if variant == "camera" else f"--k1 {k1}"
+    say(f"--jaccard {variant} {sizes} --{'' if is_centred else 'no-'}centre, with {their_origin}")
     definition = for_clustering(variant, len(rows), k1, arguments.k2, cameras)
     rows = centred(rows, cameras) if is_centred else rows
     return neighbourhoods(rows, definition, arguments.engine, progress=sys.stderr.isatty())
@@ -134,12 +135,7 @@ def _write_labels(
     columns = {"label" if len(labels) == 1 else f"label_eps{eps}": v for eps, v in labels.items()}
     names: dict[str, Any] = {}
     if images is not None:
-        names["path"] = list(map(as_text_cell, images.names))
-        if not np.isnan(boxes := np.asarray(images.joined().boxes)).all():
-            names["bbox"] = [
-                "" if np.isnan(left) else f"{left:g} {top:g} {right - left:g} {bottom - top:g}"
-                for left, top, right, bottom in boxes
-            ]
+        names = {"path": list(map(as_text_cell, images.names)), **images.box_column()}
     rows = zip(*columns.values(), *names.values(), strict=True)
     write_csv(path, ["row", *columns, *names], ((row, *cells) for row, cells in enumerate(rows)))
 

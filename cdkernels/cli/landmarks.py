@@ -1,5 +1,6 @@
 import argparse
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,9 @@ from cdkernels._files import as_text_cell, user_path, write_csv
 from cdkernels.cli._shared import output_file
 from cdkernels.data import read_domain, read_images
 from cdkernels.data.faces.detector import Detector, Face
-from cdkernels.data.image_set import Domain, ImageSet
+from cdkernels.data.image_set import Domain, ImageSet, as_files
 from cdkernels.data.readers.columns import BOX
-from cdkernels.data.readers.listing import is_image
+from cdkernels.data.readers.listing import images_below, is_image
 from cdkernels.data.readers.manifest import LANDMARKS
 from cdkernels.data.summary import remark_on
 from cdkernels.inference.outputs import refuse_overwriting
@@ -40,9 +41,10 @@ def _photographs(given: Path) -> Domain:
     try:
         remark_on(domain := read_domain(given))
     except InputError as error:  # faces can be found in any tree
-        parts = read_images(given)
+        if not (given.is_dir() and (files := images_below(given))):
+            raise
         say(f"going on without labels: {error}")
-        return Domain(given, {"train": parts["images"]})
+        return Domain(given, {"train": ImageSet(as_files(files))})
     if any(part.are_arrays for part in domain.splits.values() if len(part)):
         raise InputError(f"{given}: a manifest names image files, and this holds its own pixels")
     return domain
@@ -54,13 +56,16 @@ def _path_cell(file: str, folder: Path) -> str:
     return path if as_text_cell(path) == path == path.lstrip() else f"./{path}"
 
 
+def _cell(numbers: np.ndarray | None, names: Sequence[str] | None, row: int) -> object:
+    if numbers is None:
+        return ""
+    return as_text_cell(names[numbers[row]]) if names and numbers[row] != -1 else numbers[row]
+
+
 def _labels(domain: Domain, part: ImageSet, row: int) -> list[object]:
     if domain.doubt:
         return ["", ""]
-    identity: object = "" if part.ids is None else part.ids[row]
-    if part.ids is not None and domain.id_names and part.ids[row] != -1:
-        identity = as_text_cell(domain.id_names[part.ids[row]])
-    return [identity, "" if part.cameras is None else part.cameras[row]]
+    return [_cell(part.ids, domain.id_names, row), _cell(part.cameras, domain.camera_names, row)]
 
 
 def _pixels(face: Face, searched: np.ndarray | None) -> list[str]:

@@ -3,6 +3,7 @@ import argparse
 import cdkernels
 from cdkernels._files import as_text_cell, write_csv
 from cdkernels.cli._shared import add_image_arguments, opened_model, output_file
+from cdkernels.data.named import named_images
 from cdkernels.inference.outputs import refuse_overwriting
 
 
@@ -22,5 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
         map(as_text_cell, classes),
         map("{:.4f}".format, probabilities),
     )
-    write_csv(arguments.out, ["path", "class", "probability"], zip(*columns, strict=True))
+    names_repeat = len(set(names)) < len(names)
+    boxes = named_images(arguments.images, arguments.split).box_column() if names_repeat else {}
+    rows = zip(*columns, *boxes.values(), strict=True)
+    write_csv(arguments.out, ["path", "class", "probability", *boxes], rows)
     print(f"{arguments.out}: the classes of {len(names)} faces")

@@ -109,6 +109,7 @@ class Domain:
     layout: str = "arrays"  # how it was read
     doubt: str | None = None  # why its labels cannot be trusted; work that needs none goes on
     left_out: int = 0  # images that a pattern did not match
+    camera_names: tuple[str, ...] | None = None  # as `id_names`
 
     @property
     def name(self) -> str:
@@ -162,7 +163,7 @@ def labelled_domain(
         for split, part in splits.items()
     }
     clash = case_clash(id_names) or case_clash(camera_names)
-    return Domain(path, parts, id_names, doubt=doubt or clash)
+    return Domain(path, parts, id_names, doubt=doubt or clash, camera_names=camera_names)
 
 
 def as_files(paths: Iterable[str | Path | np.ndarray]) -> np.ndarray:

@@ -29,6 +29,16 @@ class NamedImages:
         """Enough of each image's digest, and of its box's, to notice that it was replaced."""
         return [digest[:8] for part in self.parts for digest in part.subject_digests()]
 
+    def box_column(self) -> dict[str, list[str]]:
+        """For a table of results, where boxes tell the rows of one photograph apart."""
+        if np.isnan(boxes := np.asarray(self.joined().boxes)).all():
+            return {}
+        cells = [
+            "" if np.isnan(left) else f"{left:g} {top:g} {right - left:g} {bottom - top:g}"
+            for left, top, right, bottom in boxes
+        ]
+        return {"bbox": cells}
+
     def picture(self, row: int) -> Image.Image:
         for part in self.parts:
             if row < len(part):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from cdkernels._console import say
 from cdkernels._errors import InputError
 from cdkernels._internals import state_stamp
-from cdkernels.data.faces.geometry import remark_on_missing_landmarks
+from cdkernels.data.faces.geometry import check_landmarks
 from cdkernels.data.image_set import ImageSet
 from cdkernels.data.loading.face_preparation import FacePreparation
 from cdkernels.data.loading.loader import ImageLoader, LoaderOptions
@@ -99,7 +99,7 @@ class LoadedModel:
 
     def remark_on(self, origin: object, parts: Sequence[ImageSet]) -> None:
         if self.takes_landmarks:
-            remark_on_missing_landmarks(origin, parts)
+            check_landmarks(origin, parts)
 
     def apply(self, images: ImageSet, output: str = "features") -> Tensor:
         """One of the network's outputs for every image, on the host. The images are streamed."""

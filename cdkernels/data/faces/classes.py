@@ -23,7 +23,7 @@ _SAME = {
 }
 
 
-def _plain(name: str) -> str:
+def plain_class(name: str) -> str:
     return _SAME.get(name.casefold(), name.casefold())
 
 
@@ -34,8 +34,8 @@ def has_classes_of(domain: Domain, classes: Sequence[str]) -> bool:
         if not (are_numbers and len(domain.ids)):
             return True
         return bool(np.isin(domain.ids, list(map(int, classes))).any())
-    known = {*map(_plain, classes), *(EXPRESSIONS if are_numbers else ())}
-    return not known.isdisjoint(map(_plain, domain.id_names))
+    known = {*map(plain_class, classes), *(EXPRESSIONS if are_numbers else ())}
+    return not known.isdisjoint(map(plain_class, domain.id_names))
 
 
 def class_names(source: Domain, count: int) -> list[str]:
@@ -48,10 +48,10 @@ def class_names(source: Domain, count: int) -> list[str]:
         are_names = present[-1] >= max(HIGHEST_CLASS_NUMBER, count)  # such as dates
         numbers = present[present != -1] if are_names else range(max(present[-1] + 1, count))
         names = list(map(str, numbers))
-    elif {_plain(name) for name in source.id_names} <= set(EXPRESSIONS):
+    elif {plain_class(name) for name in source.id_names} <= set(EXPRESSIONS):
         names = list(EXPRESSIONS)
     else:
-        names = list({_plain(name): name for name in source.id_names}.values())
+        names = list({plain_class(name): name for name in source.id_names}.values())
     if len(names) > MOST_CLASSES:
         raise InputError(
             f"{source.path}: has {len(names)} classes, and the limit is {MOST_CLASSES}"
@@ -70,7 +70,9 @@ def _in_the_networks_terms(
 
     `source` is the network's training data. Version 0.1 kept the numbers of a folder such as fer2013.
     """
-    has_expressions = [bool(set(map(_plain, side)) & set(EXPRESSIONS)) for side in (names, classes)]
+    has_expressions = [
+        bool(set(map(plain_class, side)) & set(EXPRESSIONS)) for side in (names, classes)
+    ]
     are_numbers = [all(map(str.isdigit, side)) for side in (names, classes)]
     if has_expressions[0] and are_numbers[1]:
         own = None if Path(source).suffix else order_in_name(Path(source))
@@ -98,8 +100,8 @@ def relabelled(domain: Domain, split: str, classes: Sequence[str], source: str =
         raise InputError(
             f"{domain.path}: {images.name(int(rows.argmin()))} has the class {present[0]}"
         )
-    known = {_plain(name): index for index, name in enumerate(classes)}
-    names = [_plain(domain.id_names[k]) if domain.id_names else str(k) for k in present]
+    known = {plain_class(name): index for index, name in enumerate(classes)}
+    names = [plain_class(domain.id_names[k]) if domain.id_names else str(k) for k in present]
     names = _in_the_networks_terms(domain, names, classes, source)
     difference = f"{domain.path}: the network's classes ({', '.join(classes)}) lack"
     if (unknown := [name for name in names if name not in known]) == names:

@@ -73,6 +73,22 @@ def crop_face(
     return face, points
 
 
-def remark_on_missing_landmarks(origin: object, parts: Sequence[ImageSet]) -> None:
+def _are_misplaced(images: ImageSet) -> bool:
+    """Judged by a few faces, since a real set has some bad rows, and the crop clamps those."""
+    if images.landmarks is None or not len(images):
+        return False
+    rows = np.unique(np.linspace(0, len(images) - 1, 9).astype(int))
+    sizes, points = np.array([images.picture(row).size for row in rows]), images.landmarks[rows]
+    are_outside = (np.median(points, axis=1) > sizes).any(1)
+    return bool(np.abs(points).max() <= 1 or are_outside.mean() > 0.5)
+
+
+def check_landmarks(origin: object, parts: Sequence[ImageSet]) -> None:
+    """For a model that is about to use them."""
+    if any(map(_are_misplaced, parts)):
+        raise InputError(
+            f"{origin}: expected landmarks in each image's own pixels, but they are fractions or lie "
+            "outside the images"
+        )
     if any(part.landmarks is None for part in parts):
         say(f"{origin} has no landmarks, so five fixed points stand in for them")

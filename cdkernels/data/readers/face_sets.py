@@ -10,6 +10,7 @@ import numpy as np
 from cdkernels._console import say
 from cdkernels._errors import InputError
 from cdkernels._files import read_text
+from cdkernels.data.faces.classes import plain_class
 from cdkernels.data.image_set import EXPRESSIONS, Domain, ImageSet, as_files
 from cdkernels.data.readers.listing import contents, is_image, list_lines, listed_file
 
@@ -27,7 +28,7 @@ class Layout:
     images: str
     boxes: int | str | None
     landmarks: int | str | None
-    labels: str  # what is stored for each of EXPRESSIONS
+    labels: str  # what is stored for each of EXPRESSIONS; a class folder goes by its name
     label_field: int = -1
     members: str | None = None  # where a list is a folder: the files that each make a sample
     split_by_prefix: bool = False
@@ -58,11 +59,11 @@ _LAYOUTS = (
     Layout("Asian", _PAIR, "images", 1, _MARKS, "3 6 5 1 4 9 0", has_other_labels=True),
     Layout("CK+", ("Train/CK+_Train_crop", "Val/CK+_Val_crop"), "{list}/{label}", None,
            "{list}/landmark_5/{label}|landmark_5/{label}",
-           "Surprised Fear Disgust Happy Sad Anger Neutral", members="{list}/{label}"),
+           "", members="{list}/{label}"),
     Layout("JAFFE", (_JAFFE, _JAFFE), "images", "annos/bbox", _MARKS, _IN_ORDER, 1),
     Layout("SFEW", ("Train", "Val"), "{list}/imgs/{label}", _SFEW,
            "{list}/Annotations/Landmarks_5/{label}",
-           "Surprise Fear Disgust Happy Sad Angry Neutral", members=_SFEW),
+           "", members=_SFEW),
     Layout("FER2013-lists", _PAIR, "images", None, _MARKS, _FER),
     Layout("ExpW", (_EXPW.format("train"), _EXPW.format("val")), "data/image/origin", 2, 7, _FER, 6),
     Layout("MMI", (_ONE, _ONE), "images", "annos/bbox", _MARKS, _FER, 1),
@@ -99,7 +100,11 @@ def fitting_layouts(root: Path) -> list[str]:
             candidates = list(filter(test, candidates)) or candidates
     if all(layout.lists[0] == _RAF for layout in candidates):  # its editions, the richest first
         with_images = [layout for layout in candidates if (root / layout.images).is_dir()]
-        candidates = (with_images or candidates)[:1]
+        is_as_issued = any(root.glob("Annotation/boundingbox/*_boundingbox.txt"))
+        candidates = [
+            own for own in with_images if any(own.suffixes) or not is_as_issued
+        ] or candidates
+        candidates = candidates[:1]
     return [layout.name.lower() for layout in candidates]
 
 
@@ -112,15 +117,25 @@ def _numbers(place: object, fields: Sequence[str], count: int) -> list[int]:
     raise InputError(f"{place}: expected {count} numbers, got {' '.join(fields)!r}")
 
 
+def _class_of(folder: str) -> int:
+    """Its place among EXPRESSIONS, or after them."""
+    name = plain_class(folder)
+    return EXPRESSIONS.index(name) if name in EXPRESSIONS else len(EXPRESSIONS)
+
+
 def _rows(root: Path, layout: Layout, listing: str) -> Iterator[tuple[str, list[str]]]:
     if layout.members is None:
         yield from ((place, line.split()) for place, line in list_lines(root / listing))
         return
-    for label in layout.labels.split():
-        if (folder := root / layout.members.format(list=listing, label=label)).is_dir():
-            boxes = sorted(file.stem for file in folder.glob("[!.]*.txt"))
-            names = boxes if layout.members == layout.boxes else contents(folder)[0]
-            yield from ((str(folder), [name, label]) for name in names)
+    top = root / layout.images.format(list=listing, label="")
+    for label in sorted(contents(top)[1] if top.is_dir() else (), key=_class_of):
+        names = images = contents(top / label)[0]
+        if layout.members == layout.boxes:  # the authors leave out an image that has no box
+            boxes = root / layout.members.format(list=listing, label=label)
+            names = sorted(file.stem for file in boxes.glob("[!.]*.txt"))
+        if len(names) < len(images):
+            say(f"{top / label}: leaving out {len(images) - len(names)} images that have no box")
+        yield from ((str(top / label), [name, label]) for name in names)
 
 
 def _read_split(root: Path, layout: Layout, split: str, listing: str) -> ImageSet:
@@ -135,7 +150,11 @@ def _read_split(root: Path, layout: Layout, split: str, listing: str) -> ImageSe
         if isinstance(source, int):
             return _numbers(place, fields[source : source + count], count)
         file = listed_file(place, folder(source), f"{stem}{suffix}.txt")
-        values = read_text(Path(file)).split()
+        values = (text := read_text(Path(file))).split()
+        if [len(line.split()) for line in text.strip().splitlines()] == [5, 5]:
+            raise InputError(
+                f"{file}: expected each landmark's x before its y, got two rows of five"
+            )
         return _numbers(file, values[:count] if len(values) == count + ignored else values, count)
 
     for place, fields in _rows(root, layout, listing):
@@ -146,16 +165,17 @@ def _read_split(root: Path, layout: Layout, split: str, listing: str) -> ImageSe
             if not name.startswith(("train", "test")):
                 raise InputError(f"{place}: expected a name that starts with train or test")
             continue
-        if label not in labels:
-            if not (layout.has_other_labels and label.isdigit()):
-                raise InputError(f"{place}: expected a label among {sorted(labels)}, got {label!r}")
+        if not (layout.members or label in labels or (layout.has_other_labels and label.isdigit())):
+            raise InputError(f"{place}: expected a label among {sorted(labels)}, got {label!r}")
+        index = _class_of(label) if layout.members else [*labels, label].index(label)
+        if index == len(EXPRESSIONS):
             skipped += 1
             continue
         if not is_image(name):
             name += ".png" if (folder(layout.images) / f"{name}.png").exists() else ".jpg"
         (stem, extension), (of_image, of_box, of_marks) = name.rsplit(".", 1), layout.suffixes
         files.append(listed_file(place, folder(layout.images), f"{stem}{of_image}.{extension}"))
-        ids.append(labels.index(label))
+        ids.append(index)
         if layout.boxes is not None:
             boxes.append(annotation(layout.boxes, 4, of_box))
         if layout.landmarks is not None:

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from cdkernels._console import say
 from cdkernels._errors import InputError, suggestion
 from cdkernels._files import user_path
 from cdkernels.data.faces import numberings
@@ -146,7 +147,8 @@ def is_benchmark(path: Path) -> bool:
     """Whether it is a file, or one set that is more than folders of images."""
     try:
         return _evident(_own_folder(path)[0]) is not None
-    except InputError:  # its files fit two sets, and every image is wanted
+    except InputError as error:  # its files fit two sets, and every image is wanted
+        say(f"taking every image whole, without boxes: {error}")
         return False
 
 
@@ -188,7 +190,11 @@ def _recognised(path: Path, layout: str | None = None) -> Domain:
 def read_layout(layout: str | None, path: Path) -> Domain:
     """None takes the layout that the evidence shows."""
     if layout in numberings.ORDERS:
-        return numberings.named(_recognised(path), str(layout))
+        if (domain := _recognised(path)).layout in face_sets.LAYOUTS:
+            say(
+                f"{path}: its lists keep the order of {domain.layout}; for another, write a manifest"
+            )
+        return numberings.named(domain, str(layout))
     if (domain := _read_as_given(layout, path)).layout == "fer2013-csv":
         return replace(numberings.named(domain, "fer2013"), layout=domain.layout)
     return domain

@@ -101,6 +101,8 @@ def read_manifest(path: Path) -> Domain:
             points = np.reshape([_pixels(row, LANDMARKS) for row in rows], (-1, 5, 2))
             if np.abs(points).max() <= 1:
                 raise InputError(f"{rows[0][0]}: expected landmarks in pixels, and none is above 1")
+            if "x6" in header:
+                raise InputError(f"{top}: expected five landmarks: eyes, nose and mouth corners")
         splits[split] = ImageSet(files, boxes=_boxes(rows, box) if box else None, landmarks=points)
     doubt = blank_id or id_doubt or blank_camera or camera_doubt or split_doubt
     return labelled_domain(path, splits, ids, cameras, doubt)

@@ -5,8 +5,8 @@ from typing import Any
 
 from cdkernels._console import say, warn
 from cdkernels._errors import InputError
-from cdkernels.data.faces.classes import class_names, relabelled
-from cdkernels.data.faces.geometry import remark_on_missing_landmarks
+from cdkernels.data.faces.classes import class_names, plain_class, relabelled
+from cdkernels.data.faces.geometry import check_landmarks
 from cdkernels.data.image_set import Domain
 from cdkernels.data.loading.loader import ImageLoader
 from cdkernels.inference.evaluation import Scores, class_scores
@@ -52,12 +52,22 @@ def _first_network(architecture: dict[str, Any], weights: str) -> AgraNetwork:
         return AgraNetwork(**arguments)
     arch = arguments["arch"]
     is_own_file = arch in TRUNKS and weights != "imagenet" and not weights.startswith("timm/")
-    state = (
-        weights_in(read_weight_file(Path(weights))) if is_own_file else trunk_weights(weights, arch)
-    )
+    contents = read_weight_file(Path(weights)) if is_own_file else {}
+    state = weights_in(contents) if is_own_file else trunk_weights(weights, arch)
     assert state is not None
     if "fc.weight" in state and "output_layer.0.weight" in state:
-        load_weights(network := AgraNetwork(**arguments), state, weights)
+        network, classes = AgraNetwork(**arguments), architecture["classes"]
+        earlier = contents["architecture"]["classes"] if "format_version" in contents else classes
+        if list(map(plain_class, earlier)) != list(map(plain_class, classes)):
+            say(
+                f"{weights} has other classes ({', '.join(earlier)}), so the classifiers start anew"
+            )
+            own = network.state_dict()
+            state = {
+                **state,
+                **{key: own[key] for key in own if key.startswith(("fc.", "loc_fc."))},
+            }
+        load_weights(network, state, weights)
     elif is_own_file:
         load_face_trunk(network := AgraNetwork(**arguments), state, weights)
     else:
@@ -89,7 +99,7 @@ def train(settings: AgraSettings, data: Data, run: Run) -> Scores:
         return ImageLoader(images, settings.loading, augment=False)
 
     for domain in (source, target) if settings.local else ():
-        remark_on_missing_landmarks(domain.path, list(domain.splits.values()))
+        check_landmarks(domain.path, list(domain.splits.values()))
     source_loader = target_loader = ImageLoader(
         relabelled(source, "train", classes), settings.loading
     )
@@ -103,6 +113,9 @@ def train(settings: AgraSettings, data: Data, run: Run) -> Scores:
             f"{len(classes)} classes, {classes[0]} to {classes[-1]}"
         )
     target_test = test_loader(target)
+    untrained = set(() if target_test is None else target_test.ids) - set(source_loader.ids)
+    if names := ", ".join(name for index, name in enumerate(classes) if index in untrained):
+        warn(f"{source.path} has no training image of {names}, on which {target.path} is scored")
     loaders = source_loader, target_loader, test_loader(source), target_test
     if target_test is None:
         say(f"{target.path} has no labelled test split, so it cannot be scored")
