@@ -16,6 +16,7 @@ from cdkernels._internals import (
     weights_and_biases,
 )
 from cdkernels.ops.graph import graph_convolution, graph_stack
+from cdkernels.ops.graph.reference import project
 
 REGIONS = 6  # the whole face, then five landmarks
 
@@ -138,7 +139,7 @@ class GraphStack(nn.Module):
             intra, inter = layers[:4] if self.intra else [], layers[4:] if self.inter else []
             out, new_p, new_q = graph_stack(feature, p, q, mask, intra, inter, dropout=rate)
         else:
-            _, new_p, new_q = graph_stack(feature, p, q, mask)
+            new_p, new_q = project(p), project(q * mask)
             out = self._layer_by_layer(feature, new_p + (p - p.detach()), new_q + (q - q.detach()))
         # Neither torch.func nor an exported program lets a function change a parameter.
         if not (is_transformed() or is_exporting()):

@@ -1,6 +1,6 @@
 """Batch norm layers over one, two or three domains, with a fused residual add and ReLU."""
 
-import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -192,7 +192,8 @@ class _FusedBatchNorm(_NormLayer):
     @property
     def affine(self) -> bool:
         """A converter reads this, also where the layer has no parent that would see it replaced."""
-        if (reader := sys._getframe(1).f_code.co_name) in _CONVERTERS and self.relu:
+        reader = traceback.extract_stack(limit=2)[0].name if vars(self).get("relu") else ""
+        if reader in _CONVERTERS:
             raise TypeError(f"under {reader}, this layer would lose its ReLU. {_CONVERT_FIRST}")
         return vars(self)["affine"]
 
