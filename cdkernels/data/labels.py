@@ -47,8 +47,11 @@ def _one_form(text: str) -> str:
 def case_clash(names: Sequence[str] | None) -> str | None:
     first: dict[str, str] = {}
     for name in names or ():
-        if (other := first.setdefault(name.casefold(), name)) != name:
-            return f"{other!r} and {name!r} differ only by case; give each one spelling"
+        plain, by = (
+            (name.lstrip("0"), "leading zeros") if name.isdigit() else (name.casefold(), "case")
+        )
+        if (other := first.setdefault(plain, name)) != name:
+            return f"{other!r} and {name!r} differ only by {by}; give each one spelling"
     return None
 
 

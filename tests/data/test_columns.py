@@ -36,6 +36,10 @@ def test_other_names_of_a_tables_columns(table):
     [
         ("bbox_left,bbox_top,bbox_width,bbox_height", "1,2,9,8"),
         ("face_x,face_y,face_width,face_height", "1,2,9,8"),
+        ("crop_x,crop_y,crop_w,crop_h", "1,2,9,8"),
+        ("min_x,min_y,max_x,max_y", "1,2,10,10"),
+        ("left,top,right,bottom,bbox", "1,2,10,10,1 2 9 8"),
+        ("bbox,x,y,width,height", "1 2 9 8,14.4,20.1,40,40"),
         ("bbox_x1,bbox_y1,bbox_x2,bbox_y2", "1,2,10,10"),
         ("bbox_xmin,bbox_xmax,bbox_ymin,bbox_ymax", "1,10,2,10"),
         ("xtl,ytl,xbr,ybr", "1,2,10,10"),
@@ -168,3 +172,28 @@ def test_an_archives_arrays_may_have_other_usual_names(tmp_path):
         np.savez(tmp_path / "a.npz", **arrays, val_pids=ids)
         with pytest.raises(InputError, match="integers or strings"):
             read_domain(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize(
+    ("header", "rows", "cause"),
+    [
+        ("id,camera", ["a,1", "a,01"], "only by leading zeros"),
+        ("id,target", ["0,a", "1,a", "2,b"], "either target or id"),
+        ("class,employee", [f"person,{k}" for k in range(5)], "every row has the class person"),
+        ("left,top,right,bottom,bbox", ["0,0,32,32,1 2 9 8"], "boxes that disagree"),
+        ("rect", ["1 2 9 8"], "boxes of another form"),
+    ],
+)
+def test_columns_that_leave_a_doubt_are_refused(table, header, rows, cause):
+    with pytest.raises(InputError, match=cause):
+        read_domain(table(header, *rows)).check_labels()
+
+
+def test_a_garment_is_no_box(table):
+    assert read_domain(table("id,top", "a,red")).split("train").boxes is None
+
+
+@pytest.mark.parametrize(("name", "is_named"), [("train.csv", True), ("fer2013plus.csv", False)])
+def test_ferplus_does_not_get_fer2013s_order(tmp_path, name, is_named):
+    (tmp_path / name).write_text(f"emotion,pixels\n3,{'0 ' * 48 * 48}")
+    assert bool(read_domain(tmp_path / name).id_names) == is_named

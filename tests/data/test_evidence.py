@@ -37,6 +37,9 @@ def sizes(data):
         ("camera_entrance camera_exit", 2),
         ("cam1_rgb cam2_ir", 2),
         ("cctv11 cctv12", 2),
+        ("cam1-door cam2-hall", 2),
+        ("front_cam rear_cam", 2),
+        ("ch01 ch02", 2),
         ("MOT17-02 MOT17-04", 2),
         ("entrance exit", 0),
         ("fold0 fold1", 0),
@@ -49,7 +52,12 @@ def test_the_pattern_that_a_refusal_suggests_finds_the_identities(tops, cameras,
 
 @pytest.mark.parametrize(
     "below",
-    ["jan feb mar apr may jun", "2015 2016 2017 2018 2019 2020", "cam0 cam1 cam2 cam3 cam4 cam5"],
+    [
+        "jan feb mar apr may jun",
+        "2015 2016 2017 2018 2019 2020",
+        "cam0 cam1 cam2 cam3 cam4 cam5",
+        *(" ".join(f"{start}{k}" for k in range(1, 7)) for start in ("2024-01-0", "session")),
+    ],
 )
 def test_a_persons_photographs_may_lie_in_the_same_subfolders(below, tmp_path):
     assert read_domain(tree(tmp_path, "ann bob cy", below)).doubt is None
@@ -63,6 +71,11 @@ def test_a_persons_photographs_may_lie_in_the_same_subfolders(below, tmp_path):
         ("list.txt", "", "{label} {path}"),
         ("labels.CSV", "filename,name\n", "{path},{label}"),
         ("meta/labels.csv", "image,id\n", "{stem},{label}"),
+        ("list.txt", "", "{stem} {label}"),
+        ("list.txt", "# the labels\n", "{path} {label} 0 1"),
+        ("train.lst", "", "7\t{label}\t{path}"),
+        ("labels.csv", "8\nimage,whale_id\n", "{path},{label}"),
+        ("labels.csv", "path,target\n", "/home/me/data/{path},{label}"),
     ],
 )
 def test_a_list_with_other_labels_is_noticed(name, header, line, tmp_path):
@@ -338,3 +351,60 @@ def test_market_keeps_images_in_subfolders_and_under_a_plain_name(tmp_path):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "0001_c1s1_000001_00.jpg").touch()
     assert sizes(tmp_path) == {"train": (2, 1, 1), "query": (1, 1, 1), "gallery": (1, 1, 1)}
+
+
+def suggested(root):
+    return re.search("such as '(.*?)'", read_domain(root).doubt)[1]
+
+
+@pytest.mark.parametrize(
+    "tops", ["test_probe test_gallery", "queries_all database_all", "traindata testdata"]
+)
+def test_splits_under_longer_names_are_not_identities(tops, tmp_path):
+    assert list(sizes(suggested(tree(tmp_path, tops, "ann bob"))).values()) == [(8, 2, 0)] * 2
+
+
+def test_a_split_that_was_unpacked_into_itself_is_no_identity(tmp_path):
+    for split in ("train", "test"):
+        tree(tmp_path, split, split, "ann bob")
+    assert sizes(suggested(tmp_path)) == {"train": (8, 2, 0), "test": (8, 2, 0)}
+
+
+def test_a_few_groups_of_many_folders_are_not_identities(tmp_path):
+    for species in ("cats", "dogs"):
+        tree(tmp_path, species, " ".join(species[0] + letter for letter in "abcdefghij"))
+    assert sizes(suggested(tmp_path)) == {"train": (80, 20, 0)}
+
+
+def test_expressions_are_classes_whatever_lies_within_them(tmp_path):
+    assert read_domain(tree(tmp_path, "happy sad", "subject01 subject02")).doubt is None
+
+
+def test_a_suggested_pattern_finds_the_id_in_a_name(tmp_path):
+    for camera, person in itertools.product("ab", range(3)):
+        (tmp_path / f"cam_{camera}").mkdir(exist_ok=True)
+        (tmp_path / f"cam_{camera}/{person:03}_45.bmp").touch()
+    assert sizes(suggested(tmp_path)) == {"train": (6, 3, 2)}
+
+
+def test_a_list_beside_a_lone_folder_counts(tmp_path):
+    files = sorted(tree(tmp_path, "images", "part0 part1").rglob("*.jpg"))
+    lines = (f"{file.relative_to(tmp_path)},{k % 3}" for k, file in enumerate(files))
+    (tmp_path / "metadata.csv").write_text("\n".join(["path,identity", *lines]))
+    assert "metadata.csv gives its images other labels" in read_domain(tmp_path).doubt
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "list_train.txt", "list/train_list.txt"])
+@pytest.mark.parametrize("cells", [["train", "test"], ["cam0", "cam1"], ["CC-BY"] * 2])
+def test_a_list_of_other_facts_does_not_count(name, cells, tmp_path):
+    files = sorted(tree(tmp_path, "ann bob").rglob("*.jpg"))
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("\n".join(f"{f.name} {cells[k % 2]}" for k, f in enumerate(files)))
+    assert (read_domain(tmp_path).doubt, sizes(tmp_path)) == (None, {"train": (8, 2, 0)})
+
+
+def test_dukes_tracklets_give_their_cameras(tmp_path):
+    for person, camera in itertools.product(("0001", "0002"), (1, 6)):
+        (tmp_path / person).mkdir(exist_ok=True)
+        (tmp_path / f"{person}/{person}C{camera}F0099X30823.jpg").touch()
+    assert sizes(tmp_path) == {"train": (4, 2, 2)}

@@ -24,7 +24,8 @@ _TRACK_COLUMN = re.compile(r"track|(t|obj|object|instance|target|global)id$")
 # A column such as whale_id may be the identity, unless it names a picture, an occasion or a place.
 _NO_SUBJECTS = """image img file photo picture frame video clip seq sequence camera cam site location
     session encounter sighting observation event template utterance clothes outfit category species"""
-_UNLISTED_ID = re.compile(rf"(?!({'|'.join(_NO_SUBJECTS.split())})(id|name)$)(\w{{3,}}id|\w*name)$")
+UNLISTED_ID = re.compile(rf"(?!({'|'.join(_NO_SUBJECTS.split())})(id|name)$)(\w{{3,}}id|\w*name)$")
+_VAGUE_COLUMNS = ("target", "category", "plate", "tag")
 _ROUNDED = re.compile(r"\d[.,]\d{1,5}[eE]\+\d\d")  # as Excel saves a microchip's number
 _MOST_KINDS = 80  # of object that a detector tells apart, as in COCO
 _SPLIT_COLUMNS = ("subset", "usage", "partition", "set")  # beside `split`, if they hold split words
@@ -41,13 +42,14 @@ _CORNERS = (
     ("xmin", "ymin", "xmax", "ymax"),
     ("xtl", "ytl", "xbr", "ybr"),
     ("x1", "y1", "x2", "y2"),
+    ("minx", "miny", "maxx", "maxy"),
 )
 _SIZES = ("left", "top", "width", "height"), ("x", "y", "w", "h"), ("x", "y", "width", "height")
 # The ways to give a box, and whether each ends with a width and a height. Bare x1 is a landmark's.
 BOX_COLUMNS: dict[tuple[str, ...], bool] = {BOX: False, _CORNERS[1]: False, ("bbox",): True} | {
     tuple(prefix + side for side in sides): sides in _SIZES
     for sides in _CORNERS + _SIZES
-    for prefix in ("", "bb", "bbox", "box", "face", "facebox", "facerect", "roi")
+    for prefix in ("", "bb", "bbox", "box", "face", "facebox", "facerect", "roi", "crop")
     if prefix + sides[0] != "x1"
 }
 
@@ -77,7 +79,7 @@ def first_of(rows: list[Row], names: Collection[str]) -> Choice:
 def _may_be_meant(rows: list[Row], rival: str, chosen: str) -> bool:
     """Whether `rival` may be the identity, and `chosen` only the kind of object or a row's number."""
     is_track = bool(_TRACK_COLUMN.match(rival))
-    if rival in ID_COLUMNS or not (is_track or _UNLISTED_ID.match(rival)):
+    if rival in ID_COLUMNS or not (is_track or rival in _VAGUE_COLUMNS or UNLISTED_ID.match(rival)):
         return False
     labels, others = column(rows, chosen), column(rows, rival)
     kinds, groups = len(set(labels)), len(set(others))
@@ -102,6 +104,8 @@ def identity_column(rows: list[Row]) -> Choice:
             shown = ", ".join(sorted(set(column(rows, chosen)))[:3])
             cure = "name that one identity, and remove the other"
             return chosen, f"either {rival} or {chosen} (such as {shown}) could be meant; {cure}"
+    if chosen in _CLASS_COLUMNS and len(kinds := set(column(rows, chosen))) == 1 < len(rows) - 3:
+        doubt = f"every row has the {chosen} {kinds.pop()}; name the column of identities identity"
     return chosen, doubt
 
 

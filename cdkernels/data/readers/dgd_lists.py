@@ -20,6 +20,15 @@ def _read_lists(file: Path, *keys: str) -> list[list]:
         ) from error
 
 
+def is_formatted(folder: Path) -> bool:
+    meta, split = folder / "meta.json", folder / "split.json"
+    return (
+        meta.is_file()
+        and split.is_file()
+        and (b"identities" in meta.read_bytes() or b"trainval" in split.read_bytes())
+    )
+
+
 def read_formatted(folder: Path) -> Domain:
     """A probe identity's first half of views are its queries, and the rest go to the gallery."""
     (identities,) = _read_lists(folder / "meta.json", "identities")

@@ -8,23 +8,28 @@ from pathlib import Path
 
 import numpy as np
 
-from cdkernels.data.image_set import Domain
+from cdkernels.data.faces.classes import plain_class
+from cdkernels.data.image_set import EXPRESSIONS, Domain
 from cdkernels.data.readers.folders import split_folders
 from cdkernels.data.readers.listing import examples
 from cdkernels.data.readers.other_lists import OTHER_LABELS, against_ids
+from cdkernels.data.readers.patterns import fits
 
 _CAMERA = re.compile(
-    r"(?i:(?<![a-z])(?:camera|cam|cctv|view|channel))(?:[ _-]?\d\w*|[_-][a-z]+|[ _-]?[A-Za-z])$"
+    r"(?i:(?<![a-z])(?:camera|cam|cctv|view|channel))(?:[ _-]?\d.*|[_-][a-z]+|[ _-][A-Za-z]|[A-Za-d])$"
+    r"|(?i:^ch\d+$|.+[ _-]cam(?:era)?$)"
 )
 # Classes are named so too, so this counts only above folders that are numbered.
 _RECORDING = re.compile(r"(?i)^(c|seq|sequence|video|scene|mot\d\d)[ _-]?\d+$")
 _NUMBERED = re.compile(r"\d+$")
 _BARE_NUMBER, _PADDED_NUMBER = re.compile(r"^\d+$"), re.compile(r"^0\d\d+$")
-_DATE = re.compile(r"(?i)^((19|20)\d\d|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)")
+_OCCASION = re.compile(
+    r"(?i)^((19|20)\d\d.*|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|(session|day|visit)\W?\d+)"
+)
 _DAY = re.compile(r"^20\d\d[-_.]\d\d[-_.]\d\d")
 # Days, folds, batches, videos, a camera's own folders, and images beside their masks.
 _HOLDER = re.compile(
-    r"(?i)^(fold|batch|shard|chunk|site|session|day)[ _-]?(\d+|(?-i:[A-Z]))$"
+    r"(?i)^(fold|split|batch|shard|chunk|site|session|day)[ _-]?(\d+|(?-i:[A-Z]))$"
     r"|^mot\d\d-\d+|.+\.(mp4|avi|mov|mkv)$|^20\d\d[-_.]\d\d[-_.]\d\d$"
     r"|^1\d\d(?-i:[A-Z][A-Z_]{4})$|^(images|imgs|masks|annotations|thumbnails)$"
 )
@@ -32,15 +37,20 @@ _ARE_HOLDERS = "its folders are named like days, recordings or parts of a set"
 _ARE_WITHIN = "the folders within its folders look like the identities"
 _ARE_INNERMOST = "its innermost folders look like the identities"
 _SPLIT = re.compile(
-    r"(?:(?<![A-Za-z])|(?=[A-Z]))((?i:train(?:ing)?|val(?:id|idation)?|test(?:ing)?|query|gallery))(?![a-z])"
+    r"(?:(?<![A-Za-z])|(?=[A-Z]))(?i:train(?:ing)?|val(?:id|idation)?|test(?:ing)?|query|queries|probe"
+    r"|gallery|database)(?=set|data|im|[^a-z]|$)"
 )
 _PERSON = re.compile(r"(?i)(person|p?id|subject|individual)[ _-]?\d+$")
 
 
 def _are(kind: re.Pattern[str], names: Collection[str]) -> bool:
     """Whether half of the names, and two different ones, are of this kind."""
-    found = [match[0].lower() for name in names if (match := kind.search(name))]
-    return len(set(found)) > 1 and 2 * len(found) >= len(names)
+    found = ["".join(match[0] for match in kind.finditer(name)).lower() for name in names]
+    return len(set(found) - {""}) > 1 and 2 * found.count("") <= len(names)
+
+
+def _are_expressions(names: Collection[str]) -> bool:
+    return 2 * sum(plain_class(name) in EXPRESSIONS for name in names) > len(names)
 
 
 def _in_folder_names(paths: list[list[str]]) -> str | None:
@@ -51,13 +61,16 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     for kind, what in ((_CAMERA, "cameras"), (_SPLIT, "splits")):
         if _are(kind, tops):
             return f"its folders are named like {what}"
-    if _are(_PERSON, tops):
+    if _are(_PERSON, tops) or _are_expressions(tops):
         return None
     innermost = {path[-2] for path in paths if len(path) > 3}
     are_places = len(tops) <= 3 or _are(_DAY, tops)
-    if _are(_PERSON, innermost) or (are_places and _are(_PADDED_NUMBER, innermost)):
+    are_classes = len(innermost) > 4 and _are_expressions(innermost)
+    if _are(_PERSON, innermost) or (
+        are_places and (are_classes or _are(_PADDED_NUMBER, innermost))
+    ):
         return _ARE_INNERMOST
-    if _are(_CAMERA, below) or _are(_DATE, below):  # these are a person's occasions
+    if _are(_CAMERA, below) or _are(_OCCASION, below):  # these are a person's occasions
         return None
     if _are(_RECORDING, tops) and _are(_NUMBERED, below):
         return "its folders are named like cameras"
@@ -66,8 +79,8 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     repeat_and_outnumber = len(inner) >= 1.5 * len(below) and len(below) >= many
     are_numbers = are_places and len(below) > len(tops) and _are(_BARE_NUMBER, below)
     is_by_day = _are(_DAY, tops) and len(below) > 1
-    are_within = repeat_and_outnumber or are_numbers or is_by_day or _are(_PERSON, below)
-    if are_within:
+    are_groups = len(tops) <= 5 and len(below) >= 10 * len(tops)  # such as species, or sexes
+    if repeat_and_outnumber or are_numbers or is_by_day or are_groups or _are(_PERSON, below):
         return _ARE_WITHIN
     return _ARE_HOLDERS if _are(_HOLDER, tops) else None
 
@@ -81,7 +94,8 @@ def _field(names: set[str]) -> str:
         start = commonprefix(list(names))  # noqa: RUF071
         return re.sub(r"(?<=[ _-])[^ _-]*$|\d+$", "", start) + "{camera}"
     if _are(_SPLIT, names):
-        return _SPLIT.sub("{split}", min(filter(_SPLIT.search, names)), 1)
+        *_, word = _SPLIT.finditer(name := min(filter(_SPLIT.search, names)))
+        return f"{name[: word.start()]}{{split}}{name[word.end() :]}"
     return "*"
 
 
@@ -93,16 +107,19 @@ def with_cures(reason: str, root: Path, files: list[str]) -> str:
     free = [place for place, field in enumerate(fields) if field == "*"]
     if places := free[{_ARE_WITHIN: 1, _ARE_HOLDERS: 1, _ARE_INNERMOST: -1}.get(reason, 0) :]:
         fields[places[0]] = "{id}"
+    starts = {name.partition("_")[0] for name in names}
+    has_id_in_name = not places and 1 < len(starts) < len(names) and all(map(str.isdigit, starts))
+    pattern = "/".join([*fields, "{id}_" * has_id_in_name + f"*{Path(names[0]).suffix}"])
     found = f"{reason}{examples(['/'.join(path) for path in paths])}. Give a manifest"
     if reason.endswith(OTHER_LABELS):
         return found
-    pattern = "/".join([str(root), *fields, f"*{Path(names[0]).suffix}"])
+    found += ", or a pattern that says where {id}, {camera} and {split} stand"
+    if not fits(pattern, ["/".join(path) for path in paths[:: len(paths) // 999 + 1]]):
+        return found
     are_tracks = any(level[0].lower().startswith("track") for level in folders)
     caution = ". A tracker's numbers are no {id} if each camera has its own" * are_tracks
-    return (
-        f"{found}, or a pattern that says where {{id}}, {{camera}} and {{split}} stand, "
-        f"such as '{pattern}'{caution}"
-    )
+    caution = caution if "{id}" in pattern else ", which gives no identities"
+    return f"{found}, such as '{root}/{pattern}'{caution}"
 
 
 def labelled_files(domain: Domain) -> list[str]:
@@ -110,14 +127,19 @@ def labelled_files(domain: Domain) -> list[str]:
     return [file for part in domain.splits.values() if part.ids is not None for file in part.images]
 
 
-def against_folders(domain: Domain) -> str | None:
-    """For a set that `read_folders` has read."""
+def against_folders(domain: Domain, given: Path) -> str | None:
+    """For a set that `read_folders` has read, at the path that the user gave or below it."""
     root, files, ids = domain.path, labelled_files(domain), domain.ids.tolist()
     parts = [part for part in domain.splits.values() if part.ids is not None]
     start = int(bool(split_folders(root)))
     trees = ([f.removeprefix(f"{root}/").split("/")[start:] for f in part.images] for part in parts)
-    reason = next(filter(None, map(_in_folder_names, trees)), None) or against_ids(root, files, ids)
-    if reason is None and len(set(ids)) == 1:
+    reason = next(filter(None, map(_in_folder_names, trees)), None) or against_ids(
+        given, files, ids
+    )
+    trained = domain.splits["train"].images if start and "train" in domain.splits else ()
+    below_train = {tuple(file.removeprefix(f"{root}/").split("/")[1:-1][:2]) for file in trained}
+    is_wrapped = len(below_train) > 1 and len({folders[:1] for folders in below_train}) == 1
+    if reason is None and (is_wrapped or len(set(ids)) == 1):  # such as train/train/ID/
         reason = "it would have a single identity"
     way_out = f"To read one folder per identity all the same, write folders:{root}"
     return reason and f"{with_cures(reason, root, files)}. {way_out}"

@@ -95,6 +95,8 @@ def fitting_layouts(root: Path) -> list[str]:
         return layout.name.lower().split("-")[0] in root.resolve().name.lower()
 
     candidates = [layout for layout in _LAYOUTS if lists_in(root, layout)]
+    if not (root / "images").is_dir():  # any tree may have a list/train_list.txt
+        candidates = [layout for layout in candidates if layout.images != "images"]
     for test in (fields_fit, has_folders, is_named):
         if len(candidates) > 1:
             candidates = list(filter(test, candidates)) or candidates

@@ -4,6 +4,7 @@ Where the evidence is clear, the set is read. Otherwise it is refused, or gets a
 any use of its labels. `LAYOUT:PATH` overrules the evidence.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,7 @@ from cdkernels.data.faces import numberings
 from cdkernels.data.image_set import Domain, ImageSet, as_files, concatenate, fixed_part
 from cdkernels.data.readers import face_sets, folders, reid_sets
 from cdkernels.data.readers.archive import read_archive
-from cdkernels.data.readers.dgd_lists import read_formatted
+from cdkernels.data.readers.dgd_lists import is_formatted, read_formatted
 from cdkernels.data.readers.fer2013 import has_pixels_column, read_fer2013
 from cdkernels.data.readers.listing import contents, holds_images, images_below
 from cdkernels.data.readers.manifest import read_manifest
@@ -49,12 +50,12 @@ LAYOUTS: dict[str, Layout] = {
     "npz": Layout(read_archive, lambda file: file.suffix.lower() == ".npz", is_file=True),
     "fer2013-csv": Layout(read_fer2013, has_pixels_column, is_file=True),
     "manifest": Layout(read_manifest, lambda file: True, is_file=True),
-    "dgd": Layout(read_formatted, lambda top: _has("meta.json")(top) and _has("split.json")(top)),
+    "dgd": Layout(read_formatted, is_formatted),
     "market": Layout(
         partial(read_named_files, folders=_MARKET), _has("bounding_box_train", "bounding_box_test")
     ),
     "veri": Layout(partial(read_named_files, folders=_VERI), _has("image_query")),
-    "msmt17": Layout(read_msmt, _has("list_train.txt", "list_query.txt", "mask_train_v2")),
+    "msmt17": Layout(read_msmt, reid_sets.is_msmt),
     "unreal": Layout(reid_sets.read_unreal, _has(reid_sets.UNREAL_LIST)),
     **{name: _face_set(name) for name in face_sets.LAYOUTS},
     "market-names": Layout(lambda root: reid_sets.labelled_by_names(folders.read_folders(root))),
@@ -184,7 +185,7 @@ def _recognised(path: Path, layout: str | None = None) -> Domain:
         return _joined(root, sets)
     if name := layout or _evident(root):
         return _read_as(name, root)
-    return reid_sets.by_names_if_evident(_read_as("folders", root))
+    return reid_sets.by_names_if_evident(_read_as("folders", root), path)
 
 
 def read_layout(layout: str | None, path: Path) -> Domain:
@@ -195,7 +196,8 @@ def read_layout(layout: str | None, path: Path) -> Domain:
                 f"{path}: its lists keep the order of {domain.layout}; for another, write a manifest"
             )
         return numberings.named(domain, str(layout))
-    if (domain := _read_as_given(layout, path)).layout == "fer2013-csv":
+    is_fer_plus = layout is None and re.search(r"(?i)plus|\+", path.name)
+    if (domain := _read_as_given(layout, path)).layout == "fer2013-csv" and not is_fer_plus:
         return replace(numberings.named(domain, "fer2013"), layout=domain.layout)
     return domain
 

@@ -69,9 +69,9 @@ def _has_other_boxes(rows: list[Row], box: tuple[str, ...], unused: list[str]) -
     suspects = [name for name in unused if re.search("box|^bb|^x", name)]
     if suspects and len(set(columns.column(rows, "path"))) < len(rows):  # rows share an image
         return True
-    lists = [name for name in suspects if re.search("box|^xy", name)]
+    lists = [name for name in unused if re.search("box|^xy|rect$", name)]
     has_lists = any(_FOUR_NUMBERS.match(cells[name]) for name in lists for _, cells in rows)
-    return has_lists or any(names <= set(unused) for names in _CENTRED_BOXES)
+    return has_lists or len(lists) >= 4 or any(names <= set(unused) for names in _CENTRED_BOXES)
 
 
 def read_manifest(path: Path) -> Domain:
@@ -79,7 +79,8 @@ def read_manifest(path: Path) -> Domain:
     header = every_row[0][1].keys()
     box = next((names for names in BOX_COLUMNS if header >= set(names)), ())
     for group in (LANDMARKS,) if box else (BOX, LANDMARKS):
-        if 0 < len(absent := [name for name in group if name not in header]) < len(group):
+        absent = [name for name in group if name not in header]
+        if absent and len(absent) < len(group) - (group is BOX):  # a lone `top` may be a garment
             expected = f"expected all of {', '.join(group)}"
             raise InputError(f"{top}: {expected}; {absent[0]} is absent. {_BOX_CURE}")
     split_column, split_doubt = columns.split_column(every_row)
@@ -89,6 +90,14 @@ def read_manifest(path: Path) -> Domain:
     used = "", "path", split_column, id_column, camera_column, *box, *LANDMARKS
     if unused := [name for name in header if name not in used]:
         say(f"{path}: not using the columns {', '.join(unused)}")
+    # Beside a box, a bare x and y may be a place on a map.
+    for other in (names for names in BOX_COLUMNS if names[0] != "x" and header >= set(names)):
+        if other != box and not np.allclose(
+            _boxes(every_row, box), _boxes(every_row, other), atol=1.5, equal_nan=True
+        ):
+            raise InputError(
+                f"{path}: {box[0]} and {other[0]} start boxes that disagree; rename one"
+            )
     if _has_other_boxes(every_row, box, unused):
         raise InputError(f"{path}: its rows seem to have boxes of another form. {_BOX_CURE}")
     ids, blank_id = _labels(parts, id_column)

@@ -14,13 +14,13 @@ from xml.etree import ElementTree
 import yaml
 
 from cdkernels.data.labels import group_alike, plain_word, split_named
-from cdkernels.data.readers.columns import ID_COLUMNS
+from cdkernels.data.readers.columns import ID_COLUMNS, UNLISTED_ID
 from cdkernels.data.readers.listing import contents, is_image
 
 OTHER_LABELS = "gives its images other labels"
-_LABEL_KEYS = (*ID_COLUMNS, "name")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-_LIST_SUFFIXES = (*_TABLE_SUFFIXES, ".json", ".jsonl", ".xml", ".yaml", ".yml")
+_LABEL_KEYS = (*ID_COLUMNS, "target", "name")
+_NO_LABEL = re.compile(r"(?i)(fold|cam|camera)[ _-]?\d+$")
+_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".json", ".jsonl", ".xml", ".yaml", ".yml")
 # A list is only sampled, so that a large one does not hold up the reading.
 _MOST_LISTS, _MOST_LINES, _MOST_ENTRIES, _MOST_CHARACTERS = 20, 5000, 400_000, 64 << 20
 _NO_LIST = ValueError, SyntaxError, LookupError, TypeError, AttributeError, RecursionError
@@ -51,10 +51,15 @@ def _parsed(file: Path) -> Any:
         re.split("[,;\t]" if re.search("[,;\t]", line) else " +", line.strip()) for line in lines
     )
     rows = [[cell.strip('" ') for cell in row] for row in cells]
+    rows = list(
+        itertools.dropwhile(lambda row: len(row) == 1 < len(rows[-1]) or row[0] == "#", rows)
+    )
     if not rows or any(map(is_image, rows[0])):
         return rows
     if list(map(len, rows)) == [1]:
         return {"label": rows[0][0]}
+    if len(rows) > 1 and len(rows[0]) == 2 and rows[0][1].isdigit():  # no header, and no suffixes
+        return {row[0]: row[-1] for row in rows}
     is_ours = rows[0][0] == "row" or "probability" in rows[0]  # cluster and predict write these
     return [] if is_ours else [dict(zip(rows[0], row, strict=False)) for row in rows[1:]]
 
@@ -79,6 +84,18 @@ def _from_columns(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
             )
 
 
+def _column_of(key: str) -> str | None:
+    """Its place among `_LABEL_KEYS`. One such as whale_id comes last."""
+    word = plain_word(key)
+    return (
+        word
+        if word in _LABEL_KEYS
+        else "name"
+        if UNLISTED_ID.match(word) and word[-2:] == "id"
+        else None
+    )
+
+
 def _entries(node: Any, key: str = "") -> Iterator[tuple[str, str, object]]:
     """(a column or "", what may name an image, its label), wherever they stand in a parsed list."""
     yield "", "", ""  # every node counts towards the limit, since YAML's aliases can repeat them
@@ -87,18 +104,25 @@ def _entries(node: Any, key: str = "") -> Iterator[tuple[str, str, object]]:
     elif isinstance(node, dict) and isinstance(node.get("labels"), list):
         node = list(_from_columns(node)) or node
     if isinstance(node, dict):
-        named = [k for k in node if plain_word(k) in _LABEL_KEYS and isinstance(node[k], str | int)]
+        named = [k for k in node if _column_of(k) and isinstance(node[k], str | int)]
         for name, value in node.items():
             if name in named:
                 image, *_ = _images_among([key, *node.values()]) or node.values()
-                yield plain_word(name), str(image), value
+                yield _column_of(name) or "", str(image), value
             else:  # the images that an object lists have its label
                 own = node[named[0]] if named and isinstance(value, list) else name
                 yield from _entries(value, str(own))
     elif isinstance(node, str | int):  # {IMAGE: LABEL}
         yield "", key, node
-    elif isinstance(node, list) and len(node) in (2, 3) and len(images := _images_among(node)) == 1:
-        label = node[node[0] == images[0]]  # a third cell is a camera, and more would be a box
+    elif (
+        isinstance(node, list)
+        and len(node) in (2, 3, 4)
+        and len(images := _images_among(node)) == 1
+    ):
+        place = node.index(
+            images[0]
+        )  # other cells are an index or a camera, and more would be a box
+        label = node[place - 1 if place else 1]
         yield from _entries(label, images[0])
     elif isinstance(node, list):
         for item in node:
@@ -123,9 +147,15 @@ def _labels_in(file: Path, row_of: dict[str, int]) -> Iterator[tuple[str, int, o
     with contextlib.suppress(*_NO_LIST, yaml.YAMLError):
         for column, image, label in itertools.islice(_entries(_parsed(file)), _MOST_ENTRIES):
             name = _stem(image.replace("\\", "/").removeprefix("./"))
-            row = row_of.get(f"{file.parent}/{name}", row_of.get(name))
+            ends = (name[slash.end() :] for slash in re.finditer("/(?=.*/)", name))
+            keys = f"{file.parent}/{name}", name, *ends  # its start may be another machine's
+            row = next((row_of[key] for key in keys if key in row_of), None)
             row = own_row if column and own_row is not None else row
-            if row is not None and label != "":
+            if (
+                row is not None
+                and label != ""
+                and not (split_named(str(label)) or _NO_LABEL.match(str(label)))
+            ):
                 yield column, row, label
 
 
@@ -135,11 +165,9 @@ def _disagree(lists: list[Path], row_of: dict[str, int], ids: list[int]) -> bool
     for file in lists:
         for column, row, label in _labels_in(file, row_of):
             columns[column][row] = label
-    # A nested list has one key above all its images, and a detector's files name one kind of object.
-    fewest = 1 if len(lists) == 1 and lists[0].suffix.lower() in _TABLE_SUFFIXES else 2
     for labels in columns.values():
-        # Row numbers and checksums have nearly one value for each image, and are no labels.
-        if fewest <= len(set(labels.values())) <= 0.9 * len(labels):
+        # Row numbers and checksums have nearly one value for each image, and a kind of object one for all.
+        if 2 <= len(set(labels.values())) <= 0.9 * len(labels):
             return not group_alike((ids[row] for row in labels), labels.values())
     return False
 

@@ -34,14 +34,30 @@ def _expression(pattern: str) -> re.Pattern[str]:
     return re.compile("".join(pieces))
 
 
+def _match(
+    expression: re.Pattern[str], file: str, start: int = 0
+) -> tuple[str, re.Match[str]] | None:
+    """With the file's split."""
+    found = expression.fullmatch(file, start)
+    split = found and split_named(found.groupdict().get("split", "train"))
+    return (split, found) if found and split else None
+
+
+def fits(pattern: str, files: list[str]) -> bool:
+    """Whether it has a field, and matches a fair share of these files. Both start in one folder."""
+    if not (fields := re.findall(r"\{\w*\}|\*\*", pattern)) or not set(fields) <= set(FIELDS):
+        return False
+    expression = _expression(pattern)
+    return 3 * sum(bool(_match(expression, file)) for file in files) > len(files)
+
+
 def read_pattern(pattern: Path) -> Domain:
     root = fixed_part(pattern)
     expression, files = _expression(pattern.relative_to(root).as_posix()), images_below(root)
     matches: dict[str, list[re.Match[str]]] = {}
     for file in files:
-        found = expression.fullmatch(file, len(f"{root}/"))
-        if found and (split := split_named(found.groupdict().get("split", "train"))):
-            matches.setdefault(split, []).append(found)
+        if found := _match(expression, file, len(f"{root}/")):
+            matches.setdefault(found[0], []).append(found[1])
     if not matches:
         raise InputError(f"{pattern}: matches none of the {len(files)} images{examples(files)}")
 

@@ -17,10 +17,11 @@ from cdkernels.data.readers.listing import contents, images_below, list_lines, l
 MSMT_LISTS = {"train": "train", "val": "train", "query": "query", "gallery": "gallery"}
 UNREAL_LIST = "list_unreal_train.txt"
 
-# Market-1501's ID_cCAMERA, or MSMT17's ID_INDEX_CAMERA_DAYtime. A date is no id, and a hash no camera.
+# Market-1501's ID_cCAMERA, DukeMTMC's tracklets without the _, or MSMT17's ID_INDEX_CAMERA_DAYtime.
+# A date is no id, and a hash no camera.
 _ID_AND_CAMERA = re.compile(
-    r"(?!20\d\d[01]\d[0-3]\d_)(-1|\d{1,18})_"
-    r"(?:c(?![\da-f]*[a-e])|\d+_(?=\d+_\d{4}(?:morning|noon|afternoon)))(\d{1,18})",
+    r"(?!20\d\d[01]\d[0-3]\d_)(-1|\d{1,18})"
+    r"(?:_c(?![\da-f]*[a-e])|c(?=\d+f\d+x)|_\d+_(?=\d+_\d{4}(?:morning|noon|afternoon)))(\d{1,18})",
     re.IGNORECASE,
 )
 _MSMT_LINE = re.compile(r"((?:.*[/\\])?(\d+)_\d+_(\d+)_.*?\.[A-Za-z]+)(?:\s+-?\d+)?")
@@ -60,11 +61,11 @@ def labelled_by_names(domain: Domain) -> Domain:
     return Domain(domain.path, parts)
 
 
-def by_names_if_evident(domain: Domain) -> Domain:
+def by_names_if_evident(domain: Domain, given: Path) -> Domain:
     """Takes ids and cameras from a benchmark's kind of names, unless the folders contradict them."""
     files = [file for part in domain.splits.values() for file in part.images]
     if 2 * sum(bool(_match(file)) for file in files[:: len(files) // 99 + 1]) < min(len(files), 99):
-        return replace(domain, doubt=domain.doubt or evidence.against_folders(domain))
+        return replace(domain, doubt=domain.doubt or evidence.against_folders(domain, given))
     cure = f"write folders:{domain.path} to read one folder per identity"
     if (named := labelled_by_names(domain)).doubt:
         return replace(domain, doubt=f"{named.doubt}. Or {cure}")
@@ -84,6 +85,16 @@ def read_named_files(root: Path, folders: dict[str, str]) -> Domain:
         if folder.is_dir():
             splits[split] = ImageSet(as_files(images_below(folder)))
     return labelled_by_names(Domain(root, splits))
+
+
+def is_msmt(root: Path) -> bool:
+    """Other sets have such lists too, but beside other folders."""
+    folders = contents(root)[1]
+    has_list = any((root / f"list_{name}.txt").exists() for name in ("train", "query"))
+    has_its_folders = not folders or any(
+        name.endswith(("train", "test", "_v2")) for name in folders
+    )
+    return "mask_train_v2" in folders or (has_list and has_its_folders)
 
 
 def read_msmt(root: Path) -> Domain:
