@@ -98,6 +98,8 @@ def inference_weights(network: nn.Module) -> dict[str, Tensor]:
     for_training: tuple[str, ...] = "idm", "fc8.", "dropout."
     if not getattr(network, "gives_logits", False):
         for_training += ("classifier.",)
+    if "trunk.conv.conv1.weight" in state:
+        state = {key.removeprefix("trunk."): value for key, value in state.items()}
     stem = "conv." if "conv.conv1.weight" in state else ""
     return {
         key.removeprefix(stem): value

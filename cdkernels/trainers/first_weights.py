@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from cdkernels._errors import InputError
 from cdkernels.inference.checkpoints import load_checkpoint
@@ -22,7 +22,9 @@ _OWN_PARTS = re.compile(r"(idm\d|classifier|fc8|dropout)\.")
 
 
 def _is_run(weights: str) -> bool:
-    return weights not in ("none", "imagenet") and Path(weights).is_dir()
+    """Whether it is a run's folder, or one of its checkpoints."""
+    is_folder = weights not in ("none", "imagenet") and Path(weights).is_dir()
+    return is_folder or "format_version" in _contents(weights)
 
 
 def _contents(weights: str) -> dict[str, Any]:
@@ -55,7 +57,7 @@ def check_position_grid(weights: str, arch: str, size: tuple[int, int]) -> None:
 def first_levels(weights: str, arch: str) -> dict[str, Any]:
     """The settings that give the first weights the input that they were trained on."""
     contents = _contents(weights)
-    if not (_is_run(weights) or "format_version" in contents):
+    if not _is_run(weights):
         return levels_of_weights(weights, arch, weights_in(contents))
     stored = contents.get("settings", {})
     return {name: stored[name] for name in ("normalization", "mean", "std") if name in stored}
@@ -73,6 +75,11 @@ def first_shape(weights: str, arch: str | None) -> dict[str, Any]:
     return shape | {"last_stride": stored.get("last_stride", 1)}
 
 
+def _fits(key: str, earlier: Tensor, own: Tensor) -> bool:
+    """A neck of another width is left behind. Any other mismatch is for `load_weights` to name."""
+    return earlier.shape == own.shape or not key.startswith("feat")
+
+
 def first_network(build: Callable[[Weights], Network], weights: str, arch: str) -> Network:
     """`build` takes a trunk's weights. An earlier run gives the parts that both have, or its trunk."""
     if not _is_run(weights):
@@ -81,7 +88,9 @@ def first_network(build: Callable[[Weights], Network], weights: str, arch: str) 
     own = network.state_dict()
     optional = {key: value for key, value in own.items() if _OWN_PARTS.match(key) or key == "gap.p"}
     taken = {
-        key: value for key, value in earlier.items() if key in own and not _OWN_PARTS.match(key)
+        key: value
+        for key, value in earlier.items()
+        if key in own and not _OWN_PARTS.match(key) and _fits(key, value, own[key])
     }
     is_another_methods = bool(own.keys() - optional.keys() - taken.keys())
     if is_backbone(arch.removesuffix("_idm")) and is_another_methods:

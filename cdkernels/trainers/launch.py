@@ -96,7 +96,8 @@ def train_on(
         _distributed.on_rank_zero(check_is_free, out, resume)
         with contextlib.closing(Run(out, settings, data, resume)) as run:
             scores = method.train(settings, data, run)
-            compare_with_start(run.start_scores, run.history)
+            final = [record for record in run.history if record["stage"] in run.final_stages]
+            compare_with_start(run.start_scores, final or run.history)
             return scores, run.history
 
 

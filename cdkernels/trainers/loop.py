@@ -94,6 +94,7 @@ class Run:
         self._graphed: graphs.Forwards = {}
         self._log = Log(folder, settings.tensorboard)
         self._held = contextlib.ExitStack()
+        self.final_stages: set[str] = set()  # those of the run's own model, if others follow them
 
     def open(self, batches: int = 0) -> None:
         """Locks the folder and writes its settings. Nothing is written before this.
@@ -178,6 +179,8 @@ class Run:
             "scaler": scaler,
         }
         earlier, records = self.history, self._restore(stage, parts)
+        if len(records) > stage.epochs:
+            warn(f"{stage.name} has had {len(records)} epochs already, and keeps that model")
         if not records:
             self.reseed(f"{stage.name}/prepare")
             stage.prepare()

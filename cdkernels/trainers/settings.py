@@ -211,7 +211,7 @@ class Settings:
         shape = first_shape(given.get("weights", "none"), given.get("arch"))
         if survey.is_small or (shape | given).get("arch") == "small" or "auto" not in cls.recipes:
             say("recipe auto chose the recipe small")
-            return cls.from_recipe(**given | {"recipe": "small"})
+            return cls.from_recipe(**shape | given | {"recipe": "small"})
         suited = shape | cls.suited_to(data, survey, shape | given)
         settings = cls.from_recipe(**suited | given | {"recipe": "auto"})
         names = [name for name in cls.recipes["auto"] | suited if name not in given]

@@ -3,12 +3,14 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import stat
 
 import numpy as np
 import pytest
 import torch
+import torchvision
 from support.people import BRIEF, numbered_folders, people, scored_people
 from support.runs import call
 
@@ -218,3 +220,56 @@ def test_a_mean_in_levels_up_to_255_is_refused(tmp_path):
         cdkernels.train(
             "supervised", data=people(tmp_path), out=tmp_path / "run", mean=(124, 116, 104)
         )
+
+
+@pytest.mark.parametrize("weights", ["first", "first/checkpoint.pt"])
+def test_a_run_on_small_images_gives_its_input_size(tmp_path, weights):
+    data = people(tmp_path / "people")
+    cdkernels.train("supervised", data=data, out=tmp_path / "first", height=64, width=16, **BRIEF)
+    cdkernels.train(
+        "supervised", data=data, out=tmp_path / "next", weights=tmp_path / weights, **BRIEF
+    )
+    settings = json.loads((tmp_path / "next/settings.json").read_text())
+    assert (settings["height"], settings["width"]) == (64, 16)
+
+
+def test_dgd_compares_its_own_model_with_its_start(tmp_path, capsys):
+    domains = [scored_people(tmp_path / name) for name in "ab"]
+    result = cdkernels.train("dgd", domain=domains, out=tmp_path / "run", pipeline="all", **BRIEF)
+    line = next(line for line in capsys.readouterr().err.splitlines() if "-> trained" in line)
+    for name, own in result.scores["pipelines"]["jstl+dgd"].items():
+        assert re.search(rf"{name}/mAP \S+ -> {own['mAP']:.1%}", line)
+
+
+def test_dgd_gives_each_domain_a_name_of_its_own(tmp_path):
+    domains = [scored_people(tmp_path / name) for name in ("x/d", "y/d", "d-1")]
+    result = cdkernels.train(
+        "dgd", domain=domains, out=tmp_path / "run", pipeline="individually", **BRIEF
+    )
+    assert len(result.scores["pipelines"]["individually"]) == 3
+
+
+def test_dgds_resnet_is_exported_under_torchvisions_keys(tmp_path):
+    options = {"arch": "resnet18", "weights": "none", "pipeline": "jstl", **BRIEF}
+    result = cdkernels.train(
+        "dgd", domain=people(tmp_path / "people"), out=tmp_path / "run", **options
+    )
+    result.load().export(tmp_path / "model.pt")
+    loaded = torchvision.models.resnet18().load_state_dict(
+        torch.load(tmp_path / "model.pt"), strict=False
+    )
+    assert loaded.missing_keys == ["fc.weight", "fc.bias"]
+
+
+def test_a_run_that_stops_at_once_reports_the_model_that_it_keeps(tmp_path):
+    data = scored_people(tmp_path / "people")
+    options = {"eps": "auto", "batch_size": 128, **BRIEF}
+    result = cdkernels.train("cluster-contrast", target=data, out=tmp_path / "run", **options)
+    assert result.scores["mAP"] == pytest.approx(result.load().evaluate(data)["mAP"])
+
+
+def test_classes_take_any_batch_size(tmp_path):
+    options = {"data": people(tmp_path / "people"), "batch_size": 10, **BRIEF}
+    assert cdkernels.train("supervised", out=tmp_path / "run", task="classes", **options).history
+    with pytest.raises(cdkernels.InputError, match="not a multiple"):
+        cdkernels.train("supervised", out=tmp_path / "other", task="identities", **options)

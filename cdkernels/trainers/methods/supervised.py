@@ -68,6 +68,7 @@ class Supervised(ReidStage):
             if len(np.unique(np.asarray(images.ids))) < 2:
                 raise InputError(f"{domain.path}: expected at least two classes to train on")
         else:
+            settings.check_instances()
             images, count = identities_to_train(domain)
         self.architecture = {"create": settings.network_options | {"num_classes": count}}
         self.architecture |= {"classes": classes} if classes else {}
@@ -118,7 +119,7 @@ def train(settings: SupervisedSettings, data: Data, run: Run) -> Scores:
     run.open()
     records = run.fit(stage)
     if stage.class_test is None:
-        return final_scores(records)
+        return final_scores(run, records)
     return stage.classify(stage.class_test, draw=False)
 
 

@@ -35,8 +35,8 @@ def compare_with_start(start: dict[str, float], history: list[Record]) -> None:
         return
     pairs = (f"{name} {start[name]:.1%} -> {latest[name]:.1%}" for name in names)
     say(f"starting weights -> trained: {', '.join(pairs)}")
-    if latest[names[0]] < start[names[0]]:
-        warn(f"training lowered {names[0]}, so the starting weights are the better model")
+    if lowered := [n for n in names if not n.endswith("rank1") and latest[n] < start[n]]:
+        warn(f"training lowered {', '.join(lowered)}, so the starting weights are the better model")
 
 
 @dataclass

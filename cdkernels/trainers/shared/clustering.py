@@ -60,6 +60,7 @@ class ClusteringSettings(ReidSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_instances()
         if not isinstance(self.eps, str) and not 0 < self.eps < 1:
             raise InputError(f"`eps`: expected auto or a value between 0 and 1, got {self.eps}")
 
@@ -112,9 +113,10 @@ def cluster(
         return labels, cluster_counts(labels)
     eps, labels = widest_radius(found, settings.min_samples, in_a_batch)
     if labels.max() + 1 < in_a_batch:
+        cures = "`batch_size`" if settings.jaccard == "camera" else "`batch_size` or `k1`"
         raise CannotGoOn(
             f"no radius gives the {in_a_batch} clusters that fill a batch; the best gives "
-            f"{labels.max() + 1}. More images, or a lower `batch_size` or `k1`, may do"
+            f"{labels.max() + 1}. More images, or a lower {cures}, may do"
         )
     return labels, {"eps": eps, **cluster_counts(labels)}
 

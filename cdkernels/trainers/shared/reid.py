@@ -45,8 +45,7 @@ class ReidSettings(Settings):
         sizes = {"height": self.height, "width": self.width, "group_size": self.group_rows}
         return {"arch": self.arch, **sizes, **self.trunk_options}
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_instances(self) -> None:
         if self.num_instances and self.batch_size % self.num_instances:
             raise InputError(
                 f"`batch_size` {self.batch_size} is not a multiple of `num_instances` "
@@ -68,7 +67,9 @@ def retrieval_test_of(
     return None
 
 
-def final_scores(records: list[Record]) -> Scores:
+def final_scores(run: Run, records: list[Record]) -> Scores:
+    """A stage that stopped before its first epoch keeps the model that it began with."""
+    records = records or run.history or [dict(run.start_scores, epoch=0)]
     """The retrieval scores of the last epoch that has any."""
     mention_best_epoch(records, "mAP")
     last = next((record for record in reversed(records) if "mAP" in record), {})

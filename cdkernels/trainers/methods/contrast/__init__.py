@@ -63,7 +63,7 @@ def train(settings: ContrastSettings, data: Data, run: Run) -> Scores:
     (target,) = data["target"]
     stage = Contrast(run, settings, target)
     run.open()
-    return final_scores(run.fit(stage))
+    return final_scores(run, run.fit(stage))
 
 
 METHOD = Method(ContrastSettings, train)

@@ -5,6 +5,7 @@ import shutil
 import statistics
 
 from cdkernels import _distributed
+from cdkernels._console import say
 from cdkernels._files import atomic_file, write_text
 from cdkernels.inference.evaluation import Scores
 from cdkernels.models.weights.files import CHECKPOINT
@@ -34,8 +35,18 @@ def train(settings: DgdSettings, data: Data, run: Run) -> Scores:
     new_network(settings, 1, run.first_weights())
     pipelines = Pipelines(JointSet(data["domain"], settings), run)
     run.open(pipelines.planned_steps())
-    for pipeline in pipelines.chosen:
+    # The first stage gives the starting scores, which should be those of the run's own model.
+    for pipeline in sorted(
+        pipelines.chosen, key=lambda name: name == "individually" != pipelines.main
+    ):
         pipelines.train(pipeline)
+    if pipelines.main == "individually":
+        say(
+            f"{CHECKPOINT} is {pipelines.last_stage['individually'].name}; stages/ has each domain's"
+        )
+    run.final_stages = {
+        r["stage"] for r in run.history if r["stage"].partition("-")[0] == pipelines.main
+    }
     results = {name: pipelines.results[name] for name in PIPELINES if name in pipelines.results}
     _distributed.on_rank_zero(_write_summaries, run, pipelines, results)
     if pipelines.main not in results:

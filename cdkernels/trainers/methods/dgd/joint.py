@@ -51,6 +51,8 @@ class JointSet:
                 )
             train = np.setdiff1d(np.arange(len(images)), held_out)
             name = domain.name if names.count(domain.name) == 1 else f"{domain.name}-{index}"
+            while name in names[index + 1 :] or any(name == own.name for own in self.members):
+                name += f"-{index}"
             # The single-shot CMC needs queries that are apart from the gallery.
             test = retrieval_test_of(domain, settings, needs_queries=True)
             rows = first_row + train, first_row + held_out

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cdkernels import _distributed
+from cdkernels._console import say
 from cdkernels.inference.checkpoints import load_checkpoint
 from cdkernels.inference.extraction import extract
 from cdkernels.models.dgd import DgdNetwork, new_classifier
@@ -57,6 +58,10 @@ class Pipelines:
         self.main = kept if kept in trained else best
         # A domain gets a model of its own if that can be scored, or if none can.
         self.singled_out = [member for member in data.members if member.test] or data.members
+        if any(not name.startswith("jstl") for name in self.chosen):
+            for member in data.members:
+                if member.index not in {own.index for own in self.singled_out}:
+                    say(f"{member.name} gets no model of its own, since that could not be scored")
         self.results: dict[str, dict[str, dict[str, float]]] = {}  # [pipeline][domain][measure]
         self.last_stage: dict[str, Classification] = {}
         self.joint = functools.cache(self._fit)  # a pipeline's network for all domains
@@ -103,7 +108,7 @@ class Pipelines:
         stage = Classification(
             name, pipeline, self.run.place(network), members, self.data, self.run
         )
-        stage.is_shown = pipeline in ("jstl", self.main)
+        stage.is_shown = pipeline in (self.main, STARTS_FROM.get(self.main))
         stage.architecture = {"create": network_arguments(s, classes), "guided": None}
         if guided is not None:
             masks = {"mode": guided.mode, "convention": s.convention}

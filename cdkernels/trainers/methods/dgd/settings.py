@@ -86,7 +86,9 @@ class DgdSettings(Settings):
     temperature: float = option(1.0, "of the stochastic masks in fine-tuning", least=1e-30)
     convention: str = option("code", "how masks are scaled", choices=("code", "paper"))
     unit_features: bool = option(True, "scale retrieval features to length 1")
-    masked_features: bool = option(False, "score with the masked feature, as the paper describes")
+    masked_features: bool = option(
+        False, "log the masked feature's scores, as the paper does; evaluate never masks"
+    )
 
     @classmethod
     def suited_to(cls, data: Data, survey: Survey, given: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ def train(settings: IdmSettings, data: Data, run: Run) -> Scores:
     run.open(2 * (settings.warmup_iters + settings.epochs * settings.iters))
     if settings.warmup_iters:
         run.fit(WarmUp(task))
-    return final_scores(run.fit(Adaptation(task)))
+    return final_scores(run, run.fit(Adaptation(task)))
 
 
 METHOD = Method(IdmSettings, train)
