@@ -18,7 +18,10 @@ def _empty_queue(bank: "_Bank", _: Any) -> None:
     stored = bank.state_dict()
     for name, queue in list(bank.named_buffers()):
         if name not in stored:
-            setattr(bank, name, torch.zeros_like(queue, device=bank.running_mean.device))
+            is_in_place = queue.device == (device := bank.running_mean.device)
+            setattr(
+                bank, name, queue.zero_() if is_in_place else torch.zeros_like(queue, device=device)
+            )
 
 
 class _Bank(KeepsWideBuffers):

@@ -114,8 +114,10 @@ class ClusterMemory(KeepsWideBuffers):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "features":
             check_shape("features", value, self.num_samples, self.num_features)
-            if value.is_inference() or value.grad_fn is not None or value.itemsize < 4:
-                value = widened(value.detach()).clone()  # backward could not update it as it is
+            value = widened(value.detach() if value.grad_fn is not None else value)
+            if not torch.compiler.is_compiling() and value.is_inference():
+                with torch.inference_mode(False):  # or backward could not update it
+                    value = value.clone()
         super().__setattr__(name, value)
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:

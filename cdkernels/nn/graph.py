@@ -55,8 +55,8 @@ class GraphConvolution(nn.Module):
     def forward(self, input: Tensor, adj: Tensor) -> Tensor:
         rate = self.dropout if self.training else 0.0
         if not are_plain(nn.Linear, [self.FC]):
-            support = self.FC(input)
-            mixed = adj.to(support.dtype) @ support
+            support = self.FC(input.to(next(self.parameters()).dtype))
+            mixed = (adj.to(support.dtype) @ support).to(input.dtype)
             return nn.functional.dropout(mixed.relu() if self.relu else mixed, rate)
         return graph_convolution(
             input, adj, self.FC.weight, self.FC.bias, relu=self.relu, dropout=rate

@@ -54,7 +54,7 @@ class IDM(nn.Module):
         if len(x) % 2:
             raise ValueError(f"x: expected an even number of rows, [source; target], got {len(x)}")
         planes = x.detach().movedim(self.channel_dim, 1).flatten(2)
-        pooled = torch.cat([planes.mean(2), planes.amax(2)], 1)
+        pooled = torch.cat([planes.mean(2), planes.amax(2)], 1).to(next(self.parameters()).dtype)
         of_source, of_target = map(self.adaptiveFC1, pooled.chunk(2))
         lam = widened(self.adaptiveFC3(self.adaptiveFC2(of_source + of_target))).softmax(1)
         (source, target), shares = x.chunk(2), lam.T.reshape(2, -1, *[1] * (x.ndim - 1))

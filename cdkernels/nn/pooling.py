@@ -49,11 +49,12 @@ class GeneralizedMeanPooling(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         check_shape("x", x, "B", "C", "H", "W")
         x, p = widened(x).clamp(min=self.eps), widened(self.p)
-        # The powers are of x over its channel's peak, so they stay in range for any p.
-        peak = x.detach().amax((2, 3), keepdim=True).clamp(max=torch.finfo(x.dtype).max)
+        peak: Any = 1
+        if self.output_size in (1, (1, 1)):  # powers of x over its peak stay in range for any p
+            peak = x.detach().amax((2, 3), keepdim=True).clamp(max=torch.finfo(x.dtype).max)
         # One logarithm serves the power and both of its gradients; `pow` would take three.
         powers = ((x / peak).log() * p).exp()
         means = nn.functional.adaptive_avg_pool2d(powers, self.output_size)
-        # A dead window beside a live one can still underflow, and its root would have no gradient.
+        # Without a peak, a dead window's powers underflow from p = 6.4 on, and their root has no gradient.
         least = torch.finfo(means.dtype).tiny
         return (means.clamp(min=least).pow(1 / p) * peak).masked_fill(means < least, self.eps)

@@ -64,7 +64,8 @@ def as_features(name: str, value: Any) -> Tensor:
 def _as_vector(name: str, values: Any, count: int) -> np.ndarray:
     array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
     if isinstance(values, list | tuple) and array.dtype.kind in "fU":
-        array = np.asarray(values, object)  # a large id must not be rounded, nor NaN become a name
+        # A large id must not be rounded, nor NaN become a name.
+        array = np.asarray([v.tolist() if hasattr(v, "tolist") else v for v in values], object)
     if array.shape != (count,):
         raise InputError(f"{name}: expected {count} values, got shape {list(array.shape)}")
     if array.dtype.kind in "fO" and any(map(_is_missing, array.tolist())):

@@ -21,10 +21,10 @@ Network = TypeVar("Network", bound=nn.Module)
 _OWN_PARTS = re.compile(r"(idm\d|classifier|fc8|dropout)\.")
 
 
-def _is_run(weights: str) -> bool:
+def _is_run(weights: str, contents: dict[str, Any]) -> bool:
     """Whether it is a run's folder, or one of its checkpoints."""
     is_folder = weights not in ("none", "imagenet") and Path(weights).is_dir()
-    return is_folder or "format_version" in _contents(weights)
+    return is_folder or "format_version" in contents
 
 
 def _contents(weights: str) -> dict[str, Any]:
@@ -56,8 +56,7 @@ def check_position_grid(weights: str, arch: str, size: tuple[int, int]) -> None:
 
 def first_levels(weights: str, arch: str) -> dict[str, Any]:
     """The settings that give the first weights the input that they were trained on."""
-    contents = _contents(weights)
-    if not _is_run(weights):
+    if not _is_run(weights, contents := _contents(weights)):
         return levels_of_weights(weights, arch, weights_in(contents))
     stored = contents.get("settings", {})
     return {name: stored[name] for name in ("normalization", "mean", "std") if name in stored}
@@ -65,8 +64,8 @@ def first_levels(weights: str, arch: str) -> dict[str, Any]:
 
 def first_shape(weights: str, arch: str | None) -> dict[str, Any]:
     """The network and the input size of the run that gives the first weights, if one does."""
-    folder = str(Path(weights).expanduser())
-    stored = load_checkpoint(Path(folder)).get("settings", {}) if _is_run(folder) else {}
+    contents = _contents(path := str(Path(weights).expanduser()))
+    stored = contents.get("settings", {}) if _is_run(path, contents) else {}
     # Only IDM's authors add this suffix. Without it, every method knows the network.
     plain_arch = stored.get("arch", "").removesuffix("_idm")
     if not stored or arch not in (None, stored["arch"], plain_arch):
@@ -82,7 +81,7 @@ def _fits(key: str, earlier: Tensor, own: Tensor) -> bool:
 
 def first_network(build: Callable[[Weights], Network], weights: str, arch: str) -> Network:
     """`build` takes a trunk's weights. An earlier run gives the parts that both have, or its trunk."""
-    if not _is_run(weights):
+    if not _is_run(weights, _contents(weights)):
         return build(trunk_weights(weights, arch))
     network, earlier = build(None), open_model(Path(weights), "cpu").network.state_dict()
     own = network.state_dict()

@@ -209,10 +209,11 @@ class Settings:
             return cls.from_recipe(**given)
         survey = Survey.of([domain.split("train") for sets in data.values() for domain in sets])
         shape = first_shape(given.get("weights", "none"), given.get("arch"))
+        suited = shape | cls.suited_to(data, survey, shape | given)
         if survey.is_small or (shape | given).get("arch") == "small" or "auto" not in cls.recipes:
             say("recipe auto chose the recipe small")
-            return cls.from_recipe(**shape | given | {"recipe": "small"})
-        suited = shape | cls.suited_to(data, survey, shape | given)
+            inherited = {name: suited[name] for name in shape}
+            return cls.from_recipe(**inherited | given | {"recipe": "small"})
         settings = cls.from_recipe(**suited | given | {"recipe": "auto"})
         names = [name for name in cls.recipes["auto"] | suited if name not in given]
         say(

@@ -36,9 +36,8 @@ def test_other_names_of_a_tables_columns(table):
     [
         ("bbox_left,bbox_top,bbox_width,bbox_height", "1,2,9,8"),
         ("face_x,face_y,face_width,face_height", "1,2,9,8"),
-        ("crop_x,crop_y,crop_w,crop_h", "1,2,9,8"),
         ("min_x,min_y,max_x,max_y", "1,2,10,10"),
-        ("left,top,right,bottom,bbox", "1,2,10,10,1 2 9 8"),
+        ("left,top,right,bottom,bbox", "1,2,10,10,3 3 4 4"),
         ("bbox,x,y,width,height", "1 2 9 8,14.4,20.1,40,40"),
         ("bbox_x1,bbox_y1,bbox_x2,bbox_y2", "1,2,10,10"),
         ("bbox_xmin,bbox_xmax,bbox_ymin,bbox_ymax", "1,10,2,10"),
@@ -180,7 +179,7 @@ def test_an_archives_arrays_may_have_other_usual_names(tmp_path):
         ("id,camera", ["a,1", "a,01"], "only by leading zeros"),
         ("id,target", ["0,a", "1,a", "2,b"], "either target or id"),
         ("class,employee", [f"person,{k}" for k in range(5)], "every row has the class person"),
-        ("left,top,right,bottom,bbox", ["0,0,32,32,1 2 9 8"], "boxes that disagree"),
+        ("x,y,w,h,face_x,face_y,face_w,face_h", ["0,0,32,32,1,2,9,8"], "boxes of another form"),
         ("rect", ["1 2 9 8"], "boxes of another form"),
     ],
 )

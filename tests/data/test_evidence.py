@@ -72,7 +72,7 @@ def test_a_persons_photographs_may_lie_in_the_same_subfolders(below, tmp_path):
         ("labels.CSV", "filename,name\n", "{path},{label}"),
         ("meta/labels.csv", "image,id\n", "{stem},{label}"),
         ("list.txt", "", "{stem} {label}"),
-        ("list.txt", "# the labels\n", "{path} {label} 0 1"),
+        ("list.txt", "# the labels\n", "{path} {label}"),
         ("train.lst", "", "7\t{label}\t{path}"),
         ("labels.csv", "8\nimage,whale_id\n", "{path},{label}"),
         ("labels.csv", "path,target\n", "/home/me/data/{path},{label}"),
@@ -408,3 +408,25 @@ def test_dukes_tracklets_give_their_cameras(tmp_path):
         (tmp_path / person).mkdir(exist_ok=True)
         (tmp_path / f"{person}/{person}C{camera}F0099X30823.jpg").touch()
     assert sizes(tmp_path) == {"train": (4, 2, 2)}
+
+
+@pytest.mark.parametrize(
+    ("header", "line"),
+    [
+        ("path,batch_id,is_valid\n", "{path},{other},{other}"),
+        ("path,whale_id,batch_id\n", "{path},{same},{finer}"),
+        ("", "{same} {other} {path}"),
+        ("", "{path} {other} {same}"),
+    ],
+)
+def test_another_column_does_not_count_if_it_is_coarser_or_one_agrees(header, line, tmp_path):
+    files = enumerate(sorted(tree(tmp_path, "ann bob").rglob("*.jpg")))
+    lines = (line.format(path=f.name, same=k // 4, other=k % 2, finer=k % 3) for k, f in files)
+    (tmp_path / "notes.csv").write_text(header + "\n".join(lines))
+    assert read_domain(tmp_path).doubt is None
+
+
+def test_a_few_animals_may_have_many_clips(tmp_path):
+    for name in ("bella", "rex"):
+        tree(tmp_path, name, " ".join(f"{name}_{k}" for k in range(10)))
+    assert read_domain(tmp_path).doubt is None

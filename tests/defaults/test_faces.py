@@ -93,6 +93,12 @@ def test_a_classifier_is_kept_only_for_the_same_classes(face_run, tmp_path, last
     assert torch.allclose(before, after, atol=1e-6) == (last == "neutral")
 
 
+def test_a_run_of_seven_classes_starts_one_of_three(face_run, tmp_path):
+    source = write_faces(tmp_path / "faces", "abc", EXPRESSIONS[:3], shots=6)
+    assert train_briefly(source, source, tmp_path / "run", "--weights", face_run)[0] == 0
+    assert len(trained_weights(tmp_path / "run")["fc.weight"]) == 3
+
+
 def test_a_source_numbered_from_one_has_no_class_zero(tmp_path):
     source = write_faces(tmp_path / "source", "1234567", shots=4)
     for split in ("train", "test"):

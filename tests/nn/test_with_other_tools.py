@@ -38,6 +38,7 @@ def test_a_hook_on_a_linear_layer_runs_and_changes_no_result(name):
     for got, want in zip(*(output_and_gradients(m, x) for m in (hooked, plain)), strict=True):
         assert_near(got, want, 1e-5)
     assert calls
+    assert hooked(x.bfloat16())[0].dtype is torch.bfloat16
 
 
 @pytest.mark.parametrize("name", WITH_LINEAR_LAYERS)
@@ -104,7 +105,8 @@ def test_a_memory_trains_on_centres_from(source):
     )
     with torch.inference_mode(source == "inference mode"):
         rows = nn.functional.normalize(rows)
-    memory.features = rows.bfloat16() if source == "bfloat16" else rows
+        memory.features = rows.bfloat16() if source == "bfloat16" else rows
+    rows = rows.detach().clone()
     for _ in range(2):
         memory(torch.randn(12, 8, requires_grad=True), IDS).backward()
     assert memory.features.dtype is torch.float32
@@ -123,8 +125,10 @@ def test_a_loaded_bank_forgets_its_queue():
     used(torch.full((30, 8), 1e3))
     with torch.device("meta"):
         empty = cdkernels.ClusterBank(8, 1)
+    with torch.inference_mode():
+        used.load_state_dict(state)
+    empty.load_state_dict(state, assign=True)
     for bank in (used, empty):
-        bank.load_state_dict(copy.deepcopy(state), assign=bank is empty)
         bank(torch.ones(40, 8))
         torch.testing.assert_close(bank.running_mean, torch.full((1, 8), 0.1))
 

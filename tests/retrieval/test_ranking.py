@@ -170,6 +170,7 @@ def test_reranking_refuses_similarities_with_a_minus_sign():
     ("query", "gallery"),
     [
         ([2**63], [2**63 + 1, 2**63, 5]),
+        (list(torch.tensor([1.0])), list(torch.tensor([0.0, 1.0, 2.0]))),
         (np.array([1], object), np.array(["junk", 1, 2], object)),
         (["ann"], np.array([b"bo", b"ann", b"cy"], object)),
     ],

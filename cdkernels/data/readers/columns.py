@@ -23,7 +23,8 @@ CAMERA_COLUMNS = _spellings("camera", "cam")
 _TRACK_COLUMN = re.compile(r"track|(t|obj|object|instance|target|global)id$")
 # A column such as whale_id may be the identity, unless it names a picture, an occasion or a place.
 _NO_SUBJECTS = """image img file photo picture frame video clip seq sequence camera cam site location
-    session encounter sighting observation event template utterance clothes outfit category species"""
+    session encounter sighting observation event template utterance clothes outfit category species
+    photographer device license domain view"""
 UNLISTED_ID = re.compile(rf"(?!({'|'.join(_NO_SUBJECTS.split())})(id|name)$)(\w{{3,}}id|\w*name)$")
 _VAGUE_COLUMNS = ("target", "category", "plate", "tag")
 _ROUNDED = re.compile(r"\d[.,]\d{1,5}[eE]\+\d\d")  # as Excel saves a microchip's number
@@ -49,7 +50,7 @@ _SIZES = ("left", "top", "width", "height"), ("x", "y", "w", "h"), ("x", "y", "w
 BOX_COLUMNS: dict[tuple[str, ...], bool] = {BOX: False, _CORNERS[1]: False, ("bbox",): True} | {
     tuple(prefix + side for side in sides): sides in _SIZES
     for sides in _CORNERS + _SIZES
-    for prefix in ("", "bb", "bbox", "box", "face", "facebox", "facerect", "roi", "crop")
+    for prefix in ("", "bb", "bbox", "box", "face", "facebox", "facerect", "roi")
     if prefix + sides[0] != "x1"
 }
 

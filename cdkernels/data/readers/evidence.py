@@ -1,6 +1,7 @@
 """Finds the evidence that a tree is not one folder per identity, and suggests a pattern for it."""
 
 import collections
+import itertools
 import re
 from collections.abc import Collection
 from os.path import commonprefix
@@ -17,15 +18,16 @@ from cdkernels.data.readers.patterns import fits
 
 _CAMERA = re.compile(
     r"(?i:(?<![a-z])(?:camera|cam|cctv|view|channel))(?:[ _-]?\d.*|[_-][a-z]+|[ _-][A-Za-z]|[A-Za-d])$"
-    r"|(?i:^ch\d+$|.+[ _-]cam(?:era)?$)"
+    r"|^ch\d+$|(?i:.+[ _-]cam(?:era)?$)"
 )
 # Classes are named so too, so this counts only above folders that are numbered.
-_RECORDING = re.compile(r"(?i)^(c|seq|sequence|video|scene|mot\d\d)[ _-]?\d+$")
+_RECORDING = re.compile(r"(?i)^(c|ch|seq|sequence|video|scene|mot\d\d)[ _-]?\d+$")
 _NUMBERED = re.compile(r"\d+$")
 _BARE_NUMBER, _PADDED_NUMBER = re.compile(r"^\d+$"), re.compile(r"^0\d\d+$")
 _OCCASION = re.compile(
     r"(?i)^((19|20)\d\d.*|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|(session|day|visit)\W?\d+)"
 )
+_CLIP = re.compile(r"(?i)(clip|video|track|seq).*")
 _DAY = re.compile(r"^20\d\d[-_.]\d\d[-_.]\d\d")
 # Days, folds, batches, videos, a camera's own folders, and images beside their masks.
 _HOLDER = re.compile(
@@ -79,7 +81,10 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     repeat_and_outnumber = len(inner) >= 1.5 * len(below) and len(below) >= many
     are_numbers = are_places and len(below) > len(tops) and _are(_BARE_NUMBER, below)
     is_by_day = _are(_DAY, tops) and len(below) > 1
-    are_groups = len(tops) <= 5 and len(below) >= 10 * len(tops)  # such as species, or sexes
+    are_clips = _are(_CLIP, below) or all(name.startswith(top) for top, name in inner)
+    are_groups = (
+        len(tops) <= 5 and len(below) >= 10 * len(tops) and not are_clips
+    )  # such as species
     if repeat_and_outnumber or are_numbers or is_by_day or are_groups or _are(_PERSON, below):
         return _ARE_WITHIN
     return _ARE_HOLDERS if _are(_HOLDER, tops) else None
@@ -133,9 +138,8 @@ def against_folders(domain: Domain, given: Path) -> str | None:
     parts = [part for part in domain.splits.values() if part.ids is not None]
     start = int(bool(split_folders(root)))
     trees = ([f.removeprefix(f"{root}/").split("/")[start:] for f in part.images] for part in parts)
-    reason = next(filter(None, map(_in_folder_names, trees)), None) or against_ids(
-        given, files, ids
-    )
+    in_lists = (against_ids(top, files, ids) for top in dict.fromkeys((root, given)))
+    reason = next(filter(None, itertools.chain(map(_in_folder_names, trees), in_lists)), None)
     trained = domain.splits["train"].images if start and "train" in domain.splits else ()
     below_train = {tuple(file.removeprefix(f"{root}/").split("/")[1:-1][:2]) for file in trained}
     is_wrapped = len(below_train) > 1 and len({folders[:1] for folders in below_train}) == 1

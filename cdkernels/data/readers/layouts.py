@@ -196,7 +196,9 @@ def read_layout(layout: str | None, path: Path) -> Domain:
                 f"{path}: its lists keep the order of {domain.layout}; for another, write a manifest"
             )
         return numberings.named(domain, str(layout))
-    is_fer_plus = layout is None and re.search(r"(?i)plus|\+", path.name)
+    is_fer_plus = layout is None and re.search(
+        r"(?i)fer[\W_]?(2013)?[\W_]?(plus|\+(?![a-z]))", path.name
+    )
     if (domain := _read_as_given(layout, path)).layout == "fer2013-csv" and not is_fer_plus:
         return replace(numberings.named(domain, "fer2013"), layout=domain.layout)
     return domain

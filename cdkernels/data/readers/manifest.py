@@ -65,13 +65,16 @@ def _boxes(rows: list[Row], names: tuple[str, ...]) -> np.ndarray:
 
 def _has_other_boxes(rows: list[Row], box: tuple[str, ...], unused: list[str]) -> bool:
     if box:  # Label Studio gives these as percentages of `original_width` and `original_height`
-        return box == ("x", "y", "width", "height") and "originalwidth" in unused
-    suspects = [name for name in unused if re.search("box|^bb|^x", name)]
+        are_shares = box == ("x", "y", "width", "height") and "originalwidth" in unused
+        # Beside another box, a bare x and y may be a place on a map.
+        return are_shares or (box[0] == "x" and any(set(unused) >= set(own) for own in BOX_COLUMNS))
+    suspects = [name for name in unused if re.search("box|^bb|^x|^crop[xy]$", name)]
     if suspects and len(set(columns.column(rows, "path"))) < len(rows):  # rows share an image
         return True
     lists = [name for name in unused if re.search("box|^xy|rect$", name)]
     has_lists = any(_FOUR_NUMBERS.match(cells[name]) for name in lists for _, cells in rows)
-    return has_lists or len(lists) >= 4 or any(names <= set(unused) for names in _CENTRED_BOXES)
+    has_numbered_sides = sum(name[-1].isdigit() for name in lists) >= 4
+    return has_lists or has_numbered_sides or any(names <= set(unused) for names in _CENTRED_BOXES)
 
 
 def read_manifest(path: Path) -> Domain:
@@ -90,14 +93,6 @@ def read_manifest(path: Path) -> Domain:
     used = "", "path", split_column, id_column, camera_column, *box, *LANDMARKS
     if unused := [name for name in header if name not in used]:
         say(f"{path}: not using the columns {', '.join(unused)}")
-    # Beside a box, a bare x and y may be a place on a map.
-    for other in (names for names in BOX_COLUMNS if names[0] != "x" and header >= set(names)):
-        if other != box and not np.allclose(
-            _boxes(every_row, box), _boxes(every_row, other), atol=1.5, equal_nan=True
-        ):
-            raise InputError(
-                f"{path}: {box[0]} and {other[0]} start boxes that disagree; rename one"
-            )
     if _has_other_boxes(every_row, box, unused):
         raise InputError(f"{path}: its rows seem to have boxes of another form. {_BOX_CURE}")
     ids, blank_id = _labels(parts, id_column)

@@ -18,7 +18,7 @@ from cdkernels.data.readers.columns import ID_COLUMNS, UNLISTED_ID
 from cdkernels.data.readers.listing import contents, is_image
 
 OTHER_LABELS = "gives its images other labels"
-_LABEL_KEYS = (*ID_COLUMNS, "target", "name")
+_LABEL_KEYS = (*ID_COLUMNS, "name")
 _NO_LABEL = re.compile(r"(?i)(fold|cam|camera)[ _-]?\d+$")
 _LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".json", ".jsonl", ".xml", ".yaml", ".yml")
 # A list is only sampled, so that a large one does not hold up the reading.
@@ -84,16 +84,10 @@ def _from_columns(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
             )
 
 
-def _column_of(key: str) -> str | None:
-    """Its place among `_LABEL_KEYS`. One such as whale_id comes last."""
+def _may_label(key: str) -> bool:
     word = plain_word(key)
-    return (
-        word
-        if word in _LABEL_KEYS
-        else "name"
-        if UNLISTED_ID.match(word) and word[-2:] == "id"
-        else None
-    )
+    is_other_id = word.endswith("id") and bool(UNLISTED_ID.match(word))  # such as whale_id
+    return word in _LABEL_KEYS or word == "target" or is_other_id
 
 
 def _entries(node: Any, key: str = "") -> Iterator[tuple[str, str, object]]:
@@ -104,26 +98,21 @@ def _entries(node: Any, key: str = "") -> Iterator[tuple[str, str, object]]:
     elif isinstance(node, dict) and isinstance(node.get("labels"), list):
         node = list(_from_columns(node)) or node
     if isinstance(node, dict):
-        named = [k for k in node if _column_of(k) and isinstance(node[k], str | int)]
+        named = [k for k in node if _may_label(k) and isinstance(node[k], str | int)]
         for name, value in node.items():
             if name in named:
                 image, *_ = _images_among([key, *node.values()]) or node.values()
-                yield _column_of(name) or "", str(image), value
+                yield plain_word(name), str(image), value
             else:  # the images that an object lists have its label
-                own = node[named[0]] if named and isinstance(value, list) else name
+                labels = [node[k] for k in named if plain_word(k) in _LABEL_KEYS]
+                own = labels[0] if labels and isinstance(value, list) else name
                 yield from _entries(value, str(own))
     elif isinstance(node, str | int):  # {IMAGE: LABEL}
         yield "", key, node
-    elif (
-        isinstance(node, list)
-        and len(node) in (2, 3, 4)
-        and len(images := _images_among(node)) == 1
-    ):
-        place = node.index(
-            images[0]
-        )  # other cells are an index or a camera, and more would be a box
-        label = node[place - 1 if place else 1]
-        yield from _entries(label, images[0])
+    elif isinstance(node, list) and len(node) in (2, 3) and len(images := _images_among(node)) == 1:
+        first, *last = (cell for cell in node if cell != images[0])  # more cells would be a box
+        yield from _entries(first, images[0])
+        yield from (("last cell", images[0], cell) for cell in last if isinstance(cell, str | int))
     elif isinstance(node, list):
         for item in node:
             if isinstance(item, list | dict):
@@ -151,25 +140,28 @@ def _labels_in(file: Path, row_of: dict[str, int]) -> Iterator[tuple[str, int, o
             keys = f"{file.parent}/{name}", name, *ends  # its start may be another machine's
             row = next((row_of[key] for key in keys if key in row_of), None)
             row = own_row if column and own_row is not None else row
-            if (
-                row is not None
-                and label != ""
-                and not (split_named(str(label)) or _NO_LABEL.match(str(label)))
-            ):
+            is_label = label != "" and not (split_named(str(label)) or _NO_LABEL.match(str(label)))
+            if row is not None and is_label:
                 yield column, row, label
 
 
 def _disagree(lists: list[Path], row_of: dict[str, int], ids: list[int]) -> bool:
     """The likeliest column that may be the label decides."""
-    columns: dict[str, dict[int, object]] = {name: {} for name in (*_LABEL_KEYS, "")}
+    columns: dict[str, dict[int, object]] = collections.defaultdict(dict)
     for file in lists:
         for column, row, label in _labels_in(file, row_of):
             columns[column][row] = label
-    for labels in columns.values():
+    agrees, has_more_kinds = {}, False
+    for column, labels in columns.items():
+        kinds, in_folders = len(set(labels.values())), [ids[row] for row in labels]
         # Row numbers and checksums have nearly one value for each image, and a kind of object one for all.
-        if 2 <= len(set(labels.values())) <= 0.9 * len(labels):
-            return not group_alike((ids[row] for row in labels), labels.values())
-    return False
+        if 2 <= kinds <= 0.9 * len(labels):
+            agrees[column] = group_alike(in_folders, labels.values())
+            has_more_kinds |= kinds > len(set(in_folders))
+    if likeliest := next((column for column in _LABEL_KEYS if column in agrees), None):
+        return not agrees[likeliest]
+    # Any other column may name a device or a photographer, of whom there are fewer than identities.
+    return not any(agrees.values()) and ("" in agrees or has_more_kinds)
 
 
 def _sample(items: list[_T]) -> list[_T]:

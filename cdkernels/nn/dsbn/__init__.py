@@ -192,7 +192,8 @@ class _FusedBatchNorm(_NormLayer):
     @property
     def affine(self) -> bool:
         """A converter reads this, also where the layer has no parent that would see it replaced."""
-        reader = traceback.extract_stack(limit=2)[0].name if vars(self).get("relu") else ""
+        may_lose_relu = not torch.compiler.is_compiling() and vars(self).get("relu")
+        reader = traceback.extract_stack(limit=2)[0].name if may_lose_relu else ""
         if reader in _CONVERTERS:
             raise TypeError(f"under {reader}, this layer would lose its ReLU. {_CONVERT_FIRST}")
         return vars(self)["affine"]

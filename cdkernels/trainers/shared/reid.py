@@ -68,9 +68,8 @@ def retrieval_test_of(
 
 
 def final_scores(run: Run, records: list[Record]) -> Scores:
-    """A stage that stopped before its first epoch keeps the model that it began with."""
+    """The retrieval scores of the last epoch that has any, or else those that the stage began with."""
     records = records or run.history or [dict(run.start_scores, epoch=0)]
-    """The retrieval scores of the last epoch that has any."""
     mention_best_epoch(records, "mAP")
     last = next((record for record in reversed(records) if "mAP" in record), {})
     names = "mAP", "rank1", "rank5", "rank10", "mINP"  # format 2 has no mINP

@@ -62,10 +62,10 @@ def _first_network(architecture: dict[str, Any], weights: str) -> AgraNetwork:
             say(
                 f"{weights} has other classes ({', '.join(earlier)}), so the classifiers start anew"
             )
-            own = network.state_dict()
+            own, by_class = network.state_dict(), ("fc.", "loc_fc.", "SourceMean.", "TargetMean.")
             state = {
                 **state,
-                **{key: own[key] for key in own if key.startswith(("fc.", "loc_fc."))},
+                **{key: own[key] for key in own if key.startswith(by_class)},
             }
         load_weights(network, state, weights)
     elif is_own_file:

@@ -36,9 +36,8 @@ def train(settings: DgdSettings, data: Data, run: Run) -> Scores:
     pipelines = Pipelines(JointSet(data["domain"], settings), run)
     run.open(pipelines.planned_steps())
     # The first stage gives the starting scores, which should be those of the run's own model.
-    for pipeline in sorted(
-        pipelines.chosen, key=lambda name: name == "individually" != pipelines.main
-    ):
+    comes_last = "" if pipelines.main == "individually" else "individually"
+    for pipeline in sorted(pipelines.chosen, key=lambda name: name == comes_last):
         pipelines.train(pipeline)
     if pipelines.main == "individually":
         say(
