@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from cdkernels._errors import InputError
-from cdkernels.data.labels import case_clash, numbered, printable
+from cdkernels.data.labels import numbered, printable, spelling_clash
 from cdkernels.data.pictures import open_picture, upright_rgb
 
 SPLITS = ("train", "query", "gallery", "test", "val")
@@ -162,7 +162,7 @@ def labelled_domain(
         split: replace(part, ids=id_numbers.get(split), cameras=camera_numbers.get(split))
         for split, part in splits.items()
     }
-    clash = case_clash(id_names) or case_clash(camera_names)
+    clash = spelling_clash(id_names) or spelling_clash(camera_names)
     return Domain(path, parts, id_names, doubt=doubt or clash, camera_names=camera_names)
 
 

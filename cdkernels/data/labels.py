@@ -44,13 +44,12 @@ def _one_form(text: str) -> str:
     return re.sub("[\u200b\u200e\u200f\u2060\ufeff]", "", normal)
 
 
-def case_clash(names: Sequence[str] | None) -> str | None:
+def spelling_clash(names: Sequence[str] | None) -> str | None:
     first: dict[str, str] = {}
     for name in names or ():
-        plain, by = (
-            (name.lstrip("0"), "leading zeros") if name.isdigit() else (name.casefold(), "case")
-        )
+        plain = name.lstrip("0") if name.isdigit() else name.casefold()
         if (other := first.setdefault(plain, name)) != name:
+            by = "leading zeros" if name.isdigit() else "case"
             return f"{other!r} and {name!r} differ only by {by}; give each one spelling"
     return None
 

@@ -105,8 +105,10 @@ def identity_column(rows: list[Row]) -> Choice:
             shown = ", ".join(sorted(set(column(rows, chosen)))[:3])
             cure = "name that one identity, and remove the other"
             return chosen, f"either {rival} or {chosen} (such as {shown}) could be meant; {cure}"
-    if chosen in _CLASS_COLUMNS and len(kinds := set(column(rows, chosen))) == 1 < len(rows) - 3:
-        doubt = f"every row has the {chosen} {kinds.pop()}; name the column of identities identity"
+    if chosen in _CLASS_COLUMNS and len(rows) > 4 and len(kinds := set(column(rows, chosen))) == 1:
+        doubt = (
+            f"every row has the {chosen} {kinds.pop()}; give the identities in a column named id"
+        )
     return chosen, doubt
 
 

@@ -68,9 +68,8 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     innermost = {path[-2] for path in paths if len(path) > 3}
     are_places = len(tops) <= 3 or _are(_DAY, tops)
     are_classes = len(innermost) > 4 and _are_expressions(innermost)
-    if _are(_PERSON, innermost) or (
-        are_places and (are_classes or _are(_PADDED_NUMBER, innermost))
-    ):
+    are_labels = are_classes or _are(_PADDED_NUMBER, innermost)
+    if _are(_PERSON, innermost) or (are_places and are_labels):
         return _ARE_INNERMOST
     if _are(_CAMERA, below) or _are(_OCCASION, below):  # these are a person's occasions
         return None
@@ -82,9 +81,8 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     are_numbers = are_places and len(below) > len(tops) and _are(_BARE_NUMBER, below)
     is_by_day = _are(_DAY, tops) and len(below) > 1
     are_clips = _are(_CLIP, below) or all(name.startswith(top) for top, name in inner)
-    are_groups = (
-        len(tops) <= 5 and len(below) >= 10 * len(tops) and not are_clips
-    )  # such as species
+    # Species or sexes are few, and each holds many identities.
+    are_groups = len(tops) <= 5 and len(below) >= 10 * len(tops) and not are_clips
     if repeat_and_outnumber or are_numbers or is_by_day or are_groups or _are(_PERSON, below):
         return _ARE_WITHIN
     return _ARE_HOLDERS if _are(_HOLDER, tops) else None
@@ -132,6 +130,13 @@ def labelled_files(domain: Domain) -> list[str]:
     return [file for part in domain.splits.values() if part.ids is not None for file in part.images]
 
 
+def _trains_within_one_folder(domain: Domain) -> bool:
+    """As in train/train/ID/."""
+    files = domain.splits["train"].images if "train" in domain.splits else ()
+    below = {tuple(file.removeprefix(f"{domain.path}/").split("/")[:-1][:3]) for file in files}
+    return len(below) > 1 and len({folders[:2] for folders in below}) == 1
+
+
 def against_folders(domain: Domain, given: Path) -> str | None:
     """For a set that `read_folders` has read, at the path that the user gave or below it."""
     root, files, ids = domain.path, labelled_files(domain), domain.ids.tolist()
@@ -140,10 +145,7 @@ def against_folders(domain: Domain, given: Path) -> str | None:
     trees = ([f.removeprefix(f"{root}/").split("/")[start:] for f in part.images] for part in parts)
     in_lists = (against_ids(top, files, ids) for top in dict.fromkeys((root, given)))
     reason = next(filter(None, itertools.chain(map(_in_folder_names, trees), in_lists)), None)
-    trained = domain.splits["train"].images if start and "train" in domain.splits else ()
-    below_train = {tuple(file.removeprefix(f"{root}/").split("/")[1:-1][:2]) for file in trained}
-    is_wrapped = len(below_train) > 1 and len({folders[:1] for folders in below_train}) == 1
-    if reason is None and (is_wrapped or len(set(ids)) == 1):  # such as train/train/ID/
+    if reason is None and (len(set(ids)) == 1 or _trains_within_one_folder(domain)):
         reason = "it would have a single identity"
     way_out = f"To read one folder per identity all the same, write folders:{root}"
     return reason and f"{with_cures(reason, root, files)}. {way_out}"

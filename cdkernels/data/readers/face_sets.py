@@ -103,10 +103,8 @@ def fitting_layouts(root: Path) -> list[str]:
     if all(layout.lists[0] == _RAF for layout in candidates):  # its editions, the richest first
         with_images = [layout for layout in candidates if (root / layout.images).is_dir()]
         is_as_issued = any(root.glob("Annotation/boundingbox/*_boundingbox.txt"))
-        candidates = [
-            own for own in with_images if any(own.suffixes) or not is_as_issued
-        ] or candidates
-        candidates = candidates[:1]
+        fitting = [own for own in with_images if any(own.suffixes) or not is_as_issued]
+        candidates = (fitting or candidates)[:1]
     return [layout.name.lower() for layout in candidates]
 
 

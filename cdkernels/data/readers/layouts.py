@@ -74,6 +74,7 @@ _UNPACKED = (
     "AsianMovie_0725_0730",
 )
 _MOST_SETS_IN_A_FOLDER, _DEEPEST_SET = 64, 3
+_FER_PLUS = re.compile(r"(?i)fer[\W_]?(2013)?[\W_]?(plus|\+(?![a-z]))")  # it has another order
 
 
 def split_layout(given: str | Path) -> tuple[str | None, Path]:
@@ -196,9 +197,7 @@ def read_layout(layout: str | None, path: Path) -> Domain:
                 f"{path}: its lists keep the order of {domain.layout}; for another, write a manifest"
             )
         return numberings.named(domain, str(layout))
-    is_fer_plus = layout is None and re.search(
-        r"(?i)fer[\W_]?(2013)?[\W_]?(plus|\+(?![a-z]))", path.name
-    )
+    is_fer_plus = layout is None and _FER_PLUS.search(path.name)
     if (domain := _read_as_given(layout, path)).layout == "fer2013-csv" and not is_fer_plus:
         return replace(numberings.named(domain, "fer2013"), layout=domain.layout)
     return domain

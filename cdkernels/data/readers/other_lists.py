@@ -51,9 +51,8 @@ def _parsed(file: Path) -> Any:
         re.split("[,;\t]" if re.search("[,;\t]", line) else " +", line.strip()) for line in lines
     )
     rows = [[cell.strip('" ') for cell in row] for row in cells]
-    rows = list(
-        itertools.dropwhile(lambda row: len(row) == 1 < len(rows[-1]) or row[0] == "#", rows)
-    )
+    while rows and (rows[0][0] == "#" or len(rows[0]) == 1 < len(rows[-1])):
+        del rows[0]  # a comment, or the count of the rows
     if not rows or any(map(is_image, rows[0])):
         return rows
     if list(map(len, rows)) == [1]:

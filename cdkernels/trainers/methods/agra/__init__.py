@@ -62,11 +62,9 @@ def _first_network(architecture: dict[str, Any], weights: str) -> AgraNetwork:
             say(
                 f"{weights} has other classes ({', '.join(earlier)}), so the classifiers start anew"
             )
-            own, by_class = network.state_dict(), ("fc.", "loc_fc.", "SourceMean.", "TargetMean.")
-            state = {
-                **state,
-                **{key: own[key] for key in own if key.startswith(by_class)},
-            }
+            by_class = "fc.", "loc_fc.", "SourceMean.", "TargetMean."
+            anew = {k: v for k, v in network.state_dict().items() if k.startswith(by_class)}
+            state = {**state, **anew}
         load_weights(network, state, weights)
     elif is_own_file:
         load_face_trunk(network := AgraNetwork(**arguments), state, weights)

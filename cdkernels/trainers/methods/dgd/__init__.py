@@ -40,12 +40,8 @@ def train(settings: DgdSettings, data: Data, run: Run) -> Scores:
     for pipeline in sorted(pipelines.chosen, key=lambda name: name == comes_last):
         pipelines.train(pipeline)
     if pipelines.main == "individually":
-        say(
-            f"{CHECKPOINT} is {pipelines.last_stage['individually'].name}; stages/ has each domain's"
-        )
-    run.final_stages = {
-        r["stage"] for r in run.history if r["stage"].partition("-")[0] == pipelines.main
-    }
+        stage = pipelines.last_stage["individually"].name
+        say(f"{CHECKPOINT} holds {stage}; stages/ has each domain's model")
     results = {name: pipelines.results[name] for name in PIPELINES if name in pipelines.results}
     _distributed.on_rank_zero(_write_summaries, run, pipelines, results)
     if pipelines.main not in results:

@@ -58,10 +58,9 @@ class Pipelines:
         self.main = kept if kept in trained else best
         # A domain gets a model of its own if that can be scored, or if none can.
         self.singled_out = [member for member in data.members if member.test] or data.members
-        if any(not name.startswith("jstl") for name in self.chosen):
-            for member in data.members:
-                if member.index not in {own.index for own in self.singled_out}:
-                    say(f"{member.name} gets no model of its own, since that could not be scored")
+        left_out = [m.name for m in data.members if not m.test and self.singled_out[0].test]
+        if left_out and not all(name.startswith("jstl") for name in self.chosen):
+            say(f"no model of its own is trained for {', '.join(left_out)}, which cannot be scored")
         self.results: dict[str, dict[str, dict[str, float]]] = {}  # [pipeline][domain][measure]
         self.last_stage: dict[str, Classification] = {}
         self.joint = functools.cache(self._fit)  # a pipeline's network for all domains
@@ -118,6 +117,8 @@ class Pipelines:
                 domain, measure = key.rsplit("/", 1)
                 self.results.setdefault(pipeline, {}).setdefault(domain, {})[measure] = value
         self.last_stage[pipeline] = stage
+        if pipeline == self.main:
+            self.run.final_stages.add(name)
         return network
 
     def _scores(self, pipeline: str) -> Tensor:
