@@ -222,8 +222,12 @@ def is_called_plainly(module: nn.Module) -> bool:
 
 
 def are_plain(kind: type[nn.Module], layers: Sequence[nn.Module]) -> bool:
-    """Whether a kernel may take their weights instead of calling them."""
-    return all(type(layer) is kind and is_called_plainly(layer) for layer in layers)
+    """Whether a kernel may take their weights instead of calling them. `fuse`'s subclasses count."""
+    for layer in layers:
+        is_of_kind = type(layer) is kind or getattr(type(layer), "_fused_from", None) is kind
+        if not (is_of_kind and is_called_plainly(layer)):
+            return False
+    return True
 
 
 def is_recomputed() -> bool:

@@ -60,6 +60,15 @@ def test_a_pruned_layer_goes_on_training(name):
     assert not layer.weight_orig.grad[layer.weight_mask == 0].any()
 
 
+def test_a_fused_graph_stack_keeps_its_kernel():
+    saving = cdkernels.fuse(copy.deepcopy(plain := cdkernels.GraphStack()), save_memory=True)
+    x, results = torch.randn(2, 12, 64), []
+    for module in (saving, plain):
+        torch.manual_seed(0)  # layer by layer, dropout would draw another mask
+        results.append(module(x))
+    assert torch.equal(*results)
+
+
 def filled_memory():
     memory = cdkernels.ClusterMemory(8, 4)
     memory.features = nn.functional.normalize(torch.randn(4, 8))
