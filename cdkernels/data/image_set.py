@@ -166,6 +166,11 @@ def labelled_domain(
     return Domain(path, parts, id_names, doubt=doubt or clash, camera_names=camera_names)
 
 
+def spread_rows(length: int, count: int) -> np.ndarray:
+    """Up to `count` different rows, evenly spaced from the first to the last."""
+    return np.unique(np.linspace(0, length - 1, count).astype(np.int64))
+
+
 def as_files(paths: Iterable[str | Path | np.ndarray]) -> np.ndarray:
     return np.fromiter(paths, object)
 

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from cdkernels.data.image_set import Domain, ImageSet
+from cdkernels.data.image_set import Domain, ImageSet, spread_rows
 from cdkernels.data.loading.decoding import Decoder, Framing
 
 SAMPLED_IMAGES = 48  # of each set
@@ -28,7 +28,7 @@ class Survey:
     def of(cls, parts: Sequence[ImageSet]) -> Self:
         sizes = []
         for part in parts:
-            rows = np.unique(np.linspace(0, len(part) - 1, SAMPLED_IMAGES).astype(np.int64))
+            rows = spread_rows(len(part), SAMPLED_IMAGES)
             sizes.append(np.array([part.subject(row).size for row in rows]))
         widths, heights = np.concatenate(sizes).T
         side = max(float(np.median(own.max(1))) for own in sizes)

@@ -15,7 +15,7 @@ from cdkernels import _distributed
 from cdkernels._console import say
 from cdkernels._errors import InputError
 from cdkernels.data.faces.classes import has_classes_of, relabelled
-from cdkernels.data.image_set import Domain, ImageSet
+from cdkernels.data.image_set import Domain, ImageSet, spread_rows
 from cdkernels.data.loading.loader import ImageLoader, LoaderOptions
 from cdkernels.data.summary import has_match, why_unscorable, without_junk
 from cdkernels.inference.extraction import extract
@@ -117,7 +117,7 @@ class RetrievalTest:
     def plot(self, path: Path, query_features: Tensor, gallery_features: Tensor) -> None:
         """Eight queries beside their ten nearest gallery images, without those that scoring ignores."""
         queries, gallery = self.query.images, self.gallery.images
-        rows = np.unique(np.linspace(0, len(queries) - 1, 8).astype(np.int64))
+        rows = spread_rows(len(queries), 8)
         orders = torch.cdist(query_features[rows], gallery_features).argsort(1).cpu().numpy()
         lines = []
         for row, order in zip(rows, orders, strict=True):

@@ -7,21 +7,26 @@ buffers outside the state dict, which therefore has the authors' keys. Non-finit
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cdkernels._internals import KeepsWideBuffers, is_recomputed
 from cdkernels.ops._tensors import accumulation_dtype, check_shape, without_autocast
 
 
+def unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """Those that its state dict leaves out, such as the queues of its banks."""
+    saved = module.state_dict()
+    return {name: value for name, value in module.named_buffers() if name not in saved}
+
+
 def _empty_queue(bank: "_Bank", _: Any) -> None:
     """After loading, a queue holds another state's rows, or nothing defined if it was built on `meta`."""
-    stored = bank.state_dict()
-    for name, queue in list(bank.named_buffers()):
-        if name not in stored:
-            is_in_place = queue.device == (device := bank.running_mean.device)
-            setattr(
-                bank, name, queue.zero_() if is_in_place else torch.zeros_like(queue, device=device)
-            )
+    device = bank.running_mean.device
+    for name, queue in unsaved_buffers(bank).items():
+        if queue.device == device:
+            queue.zero_()
+        else:
+            setattr(bank, name, torch.zeros_like(queue, device=device))
 
 
 class _Bank(KeepsWideBuffers):

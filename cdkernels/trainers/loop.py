@@ -23,6 +23,7 @@ from cdkernels.inference.checkpoints import load_checkpoint, save_checkpoint
 from cdkernels.inference.devices import resolve_device, warn_of_slow_precision
 from cdkernels.models.backbones import Weights
 from cdkernels.models.weights.files import CHECKPOINT
+from cdkernels.nn.banks import unsaved_buffers
 from cdkernels.nn.fusion import install_all
 from cdkernels.nn.gather import GatherRows
 from cdkernels.plots.figures import try_drawing
@@ -70,8 +71,7 @@ class _Queues:
         self._network = network
 
     def state_dict(self) -> dict[str, Tensor]:
-        saved = self._network.state_dict()
-        return {name: value for name, value in self._network.named_buffers() if name not in saved}
+        return unsaved_buffers(self._network)
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for name, buffer in self.state_dict().items():

@@ -209,8 +209,11 @@ class Settings:
             return cls.from_recipe(**given)
         survey = Survey.of([domain.split("train") for sets in data.values() for domain in sets])
         shape = first_shape(given.get("weights", "none"), given.get("arch"))
-        suited = shape | cls.suited_to(data, survey, shape | given)
-        if survey.is_small or (shape | given).get("arch") == "small" or "auto" not in cls.recipes:
+        is_small = survey.is_small or (shape | given).get("arch") == "small"
+        is_small = is_small or "auto" not in cls.recipes
+        # The small recipe takes only an earlier run's shape from this, and it may read images.
+        suited = shape | cls.suited_to(data, survey, shape | given) if shape or not is_small else {}
+        if is_small:
             say("recipe auto chose the recipe small")
             inherited = {name: suited[name] for name in shape}
             return cls.from_recipe(**inherited | given | {"recipe": "small"})

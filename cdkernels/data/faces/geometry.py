@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from cdkernels._console import say
 from cdkernels._errors import InputError
-from cdkernels.data.image_set import ImageSet
+from cdkernels.data.image_set import ImageSet, spread_rows
 
 # Eyes, nose and mouth corners of an upright face, as fractions of its crop.
 FIXED_POINTS = np.array([[0.3, 0.35], [0.7, 0.35], [0.5, 0.55], [0.35, 0.75], [0.65, 0.75]])
@@ -77,7 +77,7 @@ def _are_misplaced(images: ImageSet) -> bool:
     """Judged by a few faces, since a real set has some bad rows, and the crop clamps those."""
     if images.landmarks is None or not len(images):
         return False
-    rows = np.unique(np.linspace(0, len(images) - 1, 9).astype(int))
+    rows = spread_rows(len(images), 9)
     sizes, points = np.array([images.picture(row).size for row in rows]), images.landmarks[rows]
     are_outside = (np.median(points, axis=1) > sizes).any(1)
     return bool(np.abs(points).max() <= 1 or are_outside.mean() > 0.5)

@@ -98,12 +98,12 @@ def _entries(node: Any, key: str = "") -> Iterator[tuple[str, str, object]]:
         node = list(_from_columns(node)) or node
     if isinstance(node, dict):
         named = [k for k in node if _may_label(k) and isinstance(node[k], str | int)]
+        labels = [node[k] for k in named if plain_word(k) in _LABEL_KEYS]
         for name, value in node.items():
             if name in named:
                 image, *_ = _images_among([key, *node.values()]) or node.values()
                 yield plain_word(name), str(image), value
             else:  # the images that an object lists have its label
-                labels = [node[k] for k in named if plain_word(k) in _LABEL_KEYS]
                 own = labels[0] if labels and isinstance(value, list) else name
                 yield from _entries(value, str(own))
     elif isinstance(node, str | int):  # {IMAGE: LABEL}
