@@ -68,7 +68,9 @@ def test_a_persons_photographs_may_lie_in_the_same_subfolders(below, tmp_path):
     ("name", "header", "line"),
     [
         ("list.txt", "", "{path} {label} 1"),
+        ("list.txt", "", "{path} {label} 1 0"),
         ("list.txt", "", "{label} {path}"),
+        ("meta/splits/train.txt", "", "{path} {label}"),
         ("labels.CSV", "filename,name\n", "{path},{label}"),
         ("meta/labels.csv", "image,id\n", "{stem},{label}"),
         ("list.txt", "", "{stem} {label}"),
@@ -81,7 +83,7 @@ def test_a_persons_photographs_may_lie_in_the_same_subfolders(below, tmp_path):
 def test_a_list_with_other_labels_is_noticed(name, header, line, tmp_path):
     files = [f.relative_to(tmp_path) for f in sorted(tree(tmp_path, "part0 part1").rglob("*.jpg"))]
     lines = [line.format(path=f, stem=f.stem, label=k % 3) for k, f in enumerate(files)]
-    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_text(header + "\n".join(lines))
     assert "gives its images other labels" in read_domain(tmp_path).doubt
 
@@ -126,6 +128,28 @@ def test_sites_and_days_above_the_identities_are_noticed(levels, tmp_path):
 )
 def test_days_recordings_and_parts_of_a_set_are_not_identities(levels, tmp_path):
     assert "days, recordings or parts" in read_domain(tree(tmp_path, *levels)).doubt
+
+
+@pytest.mark.parametrize(
+    ("folders", "name", "is_refused"),
+    [
+        ("occluded partial whole", "{series:03}_{shot:03}.jpg", True),
+        ("detected labeled", "1_{series:03}_2_{shot:02}.png", True),
+        ("P1/cam1 P1/cam2 P2/cam1 P2/cam2", "{series:03}_{shot:05}.png", True),
+        ("ann bob", "{series}{shot}_01.jpg", False),
+        ("ann bob", "202405{series:02}_1200{shot:02}.jpg", False),
+        ("ann bob", "2024_05_{series:02}_{shot}.jpg", False),
+        ("ann bob cy dee eve fay", "{series:03}_{shot:03}.jpg", False),
+    ],
+)
+def test_a_few_folders_of_many_numbered_series_are_not_identities(
+    folders, name, is_refused, tmp_path
+):
+    for folder, series, shot in itertools.product(folders.split(), range(1, 31), range(3)):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / name.format(series=series, shot=shot)).touch()
+    doubt = read_domain(tmp_path).doubt
+    assert "start its files' names" in doubt if is_refused else doubt is None
 
 
 def test_empty_folders_do_not_make_one_persons_occasions_the_identities(tmp_path):

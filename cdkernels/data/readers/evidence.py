@@ -38,6 +38,8 @@ _HOLDER = re.compile(
 _ARE_HOLDERS = "its folders are named like days, recordings or parts of a set"
 _ARE_WITHIN = "the folders within its folders look like the identities"
 _ARE_INNERMOST = "its innermost folders look like the identities"
+_ARE_IN_NAMES = "the numbers that start its files' names look like the identities"
+_SERIES = re.compile(r"(?!(19|20)\d\d_)(\d{1,5}_)+(?=\d+\.)")  # 012_ of 012_003.jpg, but no date
 _SPLIT = re.compile(
     r"(?:(?<![A-Za-z])|(?=[A-Z]))(?i:train(?:ing)?|val(?:id|idation)?|test(?:ing)?|query|queries|probe"
     r"|gallery|database)(?=set|data|im|[^a-z]|$)"
@@ -53,6 +55,12 @@ def _are(kind: re.Pattern[str], names: Collection[str]) -> bool:
 
 def _are_expressions(names: Collection[str]) -> bool:
     return 2 * sum(plain_class(name) in EXPRESSIONS for name in names) > len(names)
+
+
+def _holds_many_series(tops: set[str], paths: list[list[str]]) -> bool:
+    """Whether a few folders each hold many numbered series of pictures, as the parts of a set do."""
+    series = [(path[0], found[0]) for path in paths if (found := _SERIES.match(path[-1]))]
+    return len(tops) <= 5 and 10 * len(tops) <= len(set(series)) <= len(series) / 2
 
 
 def _in_folder_names(paths: list[list[str]]) -> str | None:
@@ -71,8 +79,9 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     are_labels = are_classes or _are(_PADDED_NUMBER, innermost)
     if _are(_PERSON, innermost) or (are_places and are_labels):
         return _ARE_INNERMOST
+    in_names = _ARE_IN_NAMES if _holds_many_series(tops, paths) else None
     if _are(_CAMERA, below) or _are(_OCCASION, below):  # these are a person's occasions
-        return None
+        return in_names
     if _are(_RECORDING, tops) and _are(_NUMBERED, below):
         return "its folders are named like cameras"
     # Identities outnumber the places that they were seen at, and come again at several of them.
@@ -85,7 +94,7 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     are_groups = len(tops) <= 5 and len(below) >= 10 * len(tops) and not are_clips
     if repeat_and_outnumber or are_numbers or is_by_day or are_groups or _are(_PERSON, below):
         return _ARE_WITHIN
-    return _ARE_HOLDERS if _are(_HOLDER, tops) else None
+    return _ARE_HOLDERS if _are(_HOLDER, tops) else in_names
 
 
 def _field(names: set[str]) -> str:
@@ -117,7 +126,9 @@ def with_cures(reason: str, root: Path, files: list[str]) -> str:
     if reason.endswith(OTHER_LABELS):
         return found
     found += ", or a pattern that says where {id}, {camera} and {split} stand"
-    if not fits(pattern, ["/".join(path) for path in paths[:: len(paths) // 999 + 1]]):
+    sample = ["/".join(path) for path in paths[:: len(paths) // 999 + 1]]
+    # Such numbers may start anew in each folder, or stand behind another one.
+    if reason == _ARE_IN_NAMES or not fits(pattern, sample):
         return found
     are_tracks = any(level[0].lower().startswith("track") for level in folders)
     caution = ". A tracker's numbers are no {id} if each camera has its own" * are_tracks

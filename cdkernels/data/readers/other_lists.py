@@ -108,10 +108,11 @@ def _entries(node: Any, key: str = "") -> Iterator[tuple[str, str, object]]:
                 yield from _entries(value, str(own))
     elif isinstance(node, str | int):  # {IMAGE: LABEL}
         yield "", key, node
-    elif isinstance(node, list) and len(node) in (2, 3) and len(images := _images_among(node)) == 1:
-        first, *last = (cell for cell in node if cell != images[0])  # more cells would be a box
+    elif isinstance(node, list) and 2 <= len(node) <= 4 and len(images := _images_among(node)) == 1:
+        first, *later = (cell for cell in node if cell != images[0])  # more cells would be a box
         yield from _entries(first, images[0])
-        yield from (("last cell", images[0], cell) for cell in last if isinstance(cell, str | int))
+        cells = ((f"cell {place}", images[0], cell) for place, cell in enumerate(later))
+        yield from (entry for entry in cells if isinstance(entry[2], str | int))
     elif isinstance(node, list):
         for item in node:
             if isinstance(item, list | dict):
@@ -169,9 +170,10 @@ def _sample(items: list[_T]) -> list[_T]:
 
 
 def _lists_beside(root: Path, files: list[str]) -> list[Path]:
-    """Those in the root and in its folders without images, then those in the images' folders."""
+    """Those in the root and in two levels of folders without images, then those in the images' folders."""
     tops = {file.removeprefix(f"{root}/").partition("/")[0] for file in files}
-    outer = [root, *(root / name for name in contents(root)[1] if name not in tops)]
+    others = [root / name for name in contents(root)[1] if name not in tops]
+    outer = [root, *others, *(other / name for other in others for name in contents(other)[1])]
     above_images = {folder for file in _sample(files) for folder in Path(file).parents}
     found = (
         folder / name
