@@ -111,6 +111,17 @@ def test_converting_back_keeps_one_branch_and_the_relu(use_target):
     assert_near(model(x), second(first(x).relu()))
 
 
+def test_a_bare_norm_cannot_be_converted_in_place():
+    for convert, norm in (
+        (cdkernels.convert_dsbn, nn.BatchNorm2d(2)),
+        (cdkernels.convert_bn, DSBN2d(2)),
+    ):
+        with pytest.raises(TypeError, match="give the module that holds it"):
+            convert(norm)
+    cdkernels.convert_dsbn(split := DSBN2d(2))
+    assert type(split.BN_T) is nn.BatchNorm2d
+
+
 def test_conversion_keeps_dtype_mode_and_frozen_parameters():
     model = nn.Sequential(nn.BatchNorm1d(3).double().eval())
     model[0].bias.requires_grad_(False)

@@ -1,6 +1,7 @@
 """Swaps a model's batch norm layers for domain-specific ones, and back, in place.
 
-A new layer keeps the old one's state, options, mode, device, dtype and frozen parameters.
+A new layer keeps the old one's state, options, mode, device, dtype and frozen parameters. As with
+torch's `convert_sync_batchnorm`, hooks must be registered afterwards.
 """
 
 import copy
@@ -41,7 +42,12 @@ def _replace(model: nn.Module, convert: Callable[[Path, nn.Module], nn.Module | 
             elif not isinstance(child, _DSBN):
                 visit(child, (*path, name))
 
-    visit(model, ())
+    if convert((), model) is not None:
+        raise TypeError(
+            f"a {type(model).__name__} cannot be replaced in place; give the module that holds it"
+        )
+    if not isinstance(model, _DSBN):
+        visit(model, ())
     # Nothing changes until every layer has converted, so an error leaves the model whole.
     for parent, name, new in swaps:
         setattr(parent, name, new)
@@ -90,7 +96,7 @@ def convert_dsbn(model: nn.Module) -> None:
         model: Any module. Make its optimiser afterwards, since the parameters are new.
 
     Raises:
-        TypeError: A norm has a forward of its own. The model is then unchanged.
+        TypeError: The model is a bare norm, or a norm has a forward of its own. Nothing then changes.
 
     Example:
         >>> import torch, cdkernels
@@ -101,7 +107,7 @@ def convert_dsbn(model: nn.Module) -> None:
     """
 
     def convert(path: Path, child: nn.Module) -> nn.Module | None:
-        exempt = path[-1] == "d_bn1" and isinstance(child, nn.BatchNorm1d | nn.SyncBatchNorm)
+        exempt = path[-1:] == ("d_bn1",) and isinstance(child, nn.BatchNorm1d | nn.SyncBatchNorm)
         return None if exempt else _split(path, child, three_way=False)
 
     _replace(model, convert)
