@@ -110,6 +110,7 @@ def train(
         if stored is None:
             data = _read_data(method.settings.data_paths(given), None)
             settings = method.settings.for_data(data, given)
+            settings.warn_of_unused(given)
             check_position_grid(settings.weights, settings.arch, (settings.height, settings.width))
         else:
             settings = _resumed(method, given, stored, out)

@@ -23,6 +23,8 @@ class Option:
     known: Sequence[str] = ()  # some of the values allowed, or the words that a number may be
     is_data: bool = False  # it names one or more data sets, and must be given
     is_rate: bool = False  # a learning rate, which may be lowered after a run has diverged
+    # It has an effect only while each of these other settings has one of the given values.
+    only_with: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     # The authors' command lines. `aliases` are their names for the flag, which for a boolean take a
     # yes or no. `spellings` are their names for values. `switches` are their yes-or-no flags that
     # each stand for a choice; a no leaves the first choice.

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from cdkernels._console import say
+from cdkernels._console import say, warn
 from cdkernels._errors import InputError, suggestion
 from cdkernels._files import user_path
 from cdkernels.data.image_set import Domain
@@ -175,6 +175,14 @@ class Settings:
     @property
     def group_rows(self) -> int | None:
         return min(self.group_size, self.batch_size) or None
+
+    def warn_of_unused(self, given: Mapping[str, Any]) -> None:
+        """Scripts pass every flag, so one that has its default value is not mentioned."""
+        for entry in fields(self):
+            if given.get(entry.name, entry.default) != entry.default:
+                for other, values in option_of(entry).only_with.items():
+                    if (value := getattr(self, other)) not in values:
+                        warn(f"`{entry.name}` has no effect, since `{other}` is {value}")
 
     def check_shares(self, processes: int) -> None:
         if self.batch_size % (processes * (self.group_rows or 1)):

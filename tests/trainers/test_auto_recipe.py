@@ -67,6 +67,16 @@ def test_cameras_are_used_where_known_and_guessed_for_upright_crops(method):
     assert clustering(blank(300, 128, 64), jaccard="idm", eps=0.4) == ("idm", 0, 0.4)
 
 
+def test_a_given_setting_without_effect_is_named(capsys):
+    given = {"ratio": 0.5, "k1": 9, "k2": 6}
+    settings = chosen("idm", blank(400, 128, 64, np.arange(400) % 3), **given)
+    settings.warn_of_unused(given)
+    assert re.findall("warning: (.*)", capsys.readouterr().err) == [
+        "`k1` has no effect, since `jaccard` is camera",
+        "`ratio` has no effect, since `use_xbm` is False",
+    ]
+
+
 def test_the_settings_that_prevent_a_collapse_stay():
     faces, people = chosen("agra", blank(9, 48, 48)), chosen("idm", blank(9, 128, 64))
     assert (faces.tie_domains, faces.swap_sides, people.mu2, people.mu3) == (True, True, 0.01, 10)

@@ -29,6 +29,7 @@ JACCARD_HELP = "whose Jaccard distance: IDM's, SpCL's, or the camera-aware one"
 
 
 AUTO_CLUSTERING = {"eps": "auto", "centre": True, "step_size": 0, "lr": 3.5e-4}
+_WITHOUT_CAMERAS = {"jaccard": ("idm", "spcl")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +41,18 @@ class ClusteringSettings(ReidSettings):
         0, "groups of similar backgrounds that stand in for the cameras; 0 guesses none", least=0
     )
     centre: bool = option(False, "subtract each camera's mean feature before clustering")
-    k1: int = option(20, "neighbours of the Jaccard distance, unless it is camera-aware", least=1)
-    k2: int = option(6, "neighbours averaged by it, unless it is camera-aware", least=1)
+    k1: int = option(
+        20,
+        "neighbours of the Jaccard distance, unless it is camera-aware",
+        least=1,
+        only_with=_WITHOUT_CAMERAS,
+    )
+    k2: int = option(
+        6,
+        "neighbours averaged by it, unless it is camera-aware",
+        least=1,
+        only_with=_WITHOUT_CAMERAS,
+    )
     eps: float | str = option(
         0.5, "DBSCAN's radius; auto chooses it anew for each clustering", least=0, known=("auto",)
     )

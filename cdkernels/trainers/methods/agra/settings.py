@@ -11,6 +11,8 @@ from cdkernels.trainers.settings import PHOTOGRAPHS, Data, Settings, auto_length
 
 _AUTHORS_NAMES = {"ResNet18": "ir18", "ResNet50": "ir50", "VGGNet": "vgg", "MobileNet": "mobilenet"}
 
+_WITH_AFN = {"afn": [True]}
+
 
 @dataclass(frozen=True, kw_only=True)
 class AgraSettings(Settings):
@@ -128,10 +130,16 @@ class AgraSettings(Settings):
     )
     random_layer: bool = option(False, "project CDAN's input at random", aliases=("--randomLayer",))
     afn: bool = option(False, "add a feature-norm loss", aliases=("--useAFN",))
-    afn_method: str = option("safn", "which", choices=("safn", "hafn"), aliases=("--methodOfAFN",))
-    afn_weight: float = option(0.05, "its weight", least=0, aliases=("--weight_L2norm",))
-    radius: float = option(25.0, "HAFN's norm", least=0)
-    delta_radius: float = option(1.0, "SAFN's step", least=0, aliases=("--deltaRadius",))
+    afn_method: str = option(
+        "safn", "which", choices=("safn", "hafn"), aliases=("--methodOfAFN",), only_with=_WITH_AFN
+    )
+    afn_weight: float = option(
+        0.05, "its weight", least=0, aliases=("--weight_L2norm",), only_with=_WITH_AFN
+    )
+    radius: float = option(25.0, "HAFN's norm", least=0, only_with=_WITH_AFN)
+    delta_radius: float = option(
+        1.0, "SAFN's step", least=0, aliases=("--deltaRadius",), only_with=_WITH_AFN
+    )
     swap_sides: bool = option(False, "swap left and right landmarks when mirroring")
     compat: bool = option(
         False, "update, initialise and look up the banks as the authors' code does"

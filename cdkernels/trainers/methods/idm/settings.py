@@ -6,6 +6,8 @@ from cdkernels.trainers.options import option
 from cdkernels.trainers.settings import PHOTOGRAPHS, Data, auto_length
 from cdkernels.trainers.shared.clustering import AUTO_CLUSTERING, ClusteringSettings
 
+_WITH_MEMORY = {"use_xbm": [True]}
+
 
 @dataclass(frozen=True, kw_only=True)
 class IdmSettings(ClusteringSettings):
@@ -59,8 +61,12 @@ class IdmSettings(ClusteringSettings):
     mu2: float = option(0.1, "weight of the bridge loss on features", least=0)
     mu3: float = option(1.0, "weight of the diversity loss", least=0)
     use_xbm: bool = option(False, "add the triplet loss against a cross-batch memory")
-    ratio: float = option(1.0, "memory size over the number of training images", least=0)
-    drop_stale_targets: bool = option(False, "forget the memory's target rows at each clustering")
+    ratio: float = option(
+        1.0, "memory size over the number of training images", least=0, only_with=_WITH_MEMORY
+    )
+    drop_stale_targets: bool = option(
+        False, "forget the memory's target rows at each clustering", only_with=_WITH_MEMORY
+    )
 
     @classmethod
     def suited_to(cls, data: Data, survey: Survey, given: dict[str, Any]) -> dict[str, Any]:
