@@ -107,6 +107,10 @@ def check_format(path: Path) -> None:
         raise InputError(f"{path}: expected a name that ends in one of {', '.join(FORMATS)}")
 
 
+def is_state_dict(path: Path) -> bool:
+    return FORMATS[path.suffix.lower()] is _weights
+
+
 def _largest_error(got: Any, want: Any) -> float:
     got, want = (out if isinstance(out, tuple | list) else [out] for out in (got, want))
     pairs = zip(map(torch.as_tensor, got), want, strict=True)
@@ -116,6 +120,7 @@ def _largest_error(got: Any, want: Any) -> float:
 
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)
 def export(model: LoadedModel, path: Path) -> float:
     """Returns the file's largest error on random input, relative to the largest output."""
     check_format(path)
