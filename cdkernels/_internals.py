@@ -154,6 +154,10 @@ def buffer_of(module: nn.Module, name: str) -> Any:
     return buffers[name] if name in buffers else getattr(module, name)
 
 
+def running_mean_of(norm: nn.Module) -> Tensor | None:
+    return norm._buffers.get("running_mean")
+
+
 def norm_state(norm: nn.Module) -> tuple[Any, ...]:
     """A batch norm's weight, bias, running mean, running variance and count, or None for each."""
     parameters, buffers = norm._parameters, norm._buffers

@@ -93,7 +93,12 @@ def first_mismatch(fused: nn.Module, unfused: nn.Module, example: Any, trains: b
     for model in (fused, unfused):
         with _same_draws(model):
             _randomise_norms(model)
-    shaken = _results(_rounded_otherwise(unfused), example, trains)
+    try:
+        shaken = _results(_rounded_otherwise(unfused), example, trains)
+    except Exception as failure:
+        modes = "eval and in training mode" if trains else "eval mode"
+        failure.add_note(f"cdkernels.fuse ran an unfused copy on `example`, in {modes}.")
+        raise
     wanted, got = _results(unfused, example, trains), _results(fused, example, trains)
     if not any(tensors for group, tensors in wanted.items() if group.endswith("output")):
         raise ValueError("example: expected the model to return tensors, or containers of them")
@@ -105,11 +110,13 @@ def first_mismatch(fused: nn.Module, unfused: nn.Module, example: Any, trains: b
         noise = 1e-3 * max(norms.values(), default=0)
         for name, want in tensors.items():
             actual, other = got[group][name], shaken[group].get(name, want)
+            if other.shape != want.shape:  # rounding decides it, as a detector's number of boxes
+                continue
             if (actual.shape, actual.dtype) != (want.shape, want.dtype):
                 return f"{group} {name} has another shape or dtype"
             precision = torch.finfo(want.dtype).eps if want.is_floating_point() else 0
             allowed = min(0.25, 60 * precision**0.5) * max(norms[name], noise)
-            allowed += 5 * _distance(other, want) if other.shape == want.shape else 0
+            allowed += 5 * _distance(other, want)
             if (error := _distance(actual, want)) and not error <= allowed:
                 return f"{group} {name} differs by {error:.3g}, at a size of {norms[name]:.3g}"
     return None

@@ -67,6 +67,11 @@ def _hand_over(results: Any, recipes: Any) -> None:
         recipes.release_shared()
 
 
+def _refuse_gradients(inputs: Any) -> None:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(inputs)):
+        raise RuntimeError(f"a layer's input requires a gradient. {_FROZEN}")
+
+
 def _run_new_pass(module: Any, *inputs: Any) -> Any:
     """`_run`, with all that a forward pass shares with the modules within it."""
     options, results = module._fuse_options, None
@@ -76,8 +81,7 @@ def _run_new_pass(module: Any, *inputs: Any) -> Any:
             state.layouts.restore_all(inputs)
             stack.enter_context(SetAside(state.layouts, None))
         if options.frozen:
-            if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(inputs)):
-                raise RuntimeError(f"a layer's input requires a gradient. {_FROZEN}")
+            _refuse_gradients(inputs)
             stack.enter_context(torch.no_grad())
         maps, recipes = _maps_that_gain_by_layouts(inputs), state.recipes
         for x in filter(torch.Tensor.is_contiguous, maps):
@@ -117,6 +121,14 @@ def _run(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return links.settled((method if callable(method) else forward)(module, *args, **kwargs))
 
 
+def _call_eagerly(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if _is_traced():
+        return module._fused_from.forward(module, *args, **kwargs)
+    if state.options is module._fuse_options and state.hook is outer_pack_hook():
+        return _run(module, args, kwargs)
+    return call_with_room(_run_new_pass, module, args, kwargs)
+
+
 class Fused(nn.Module):
     """The first base of every fused class. The second is the module's own."""
 
@@ -125,18 +137,6 @@ class Fused(nn.Module):
 
     def __init_subclass__(cls) -> None:
         """Keeps the user's base classes from hearing of a subclass, as a registry would."""
-
-    def _fused_call(self, *args: Any, **kwargs: Any) -> Any:
-        options = self._fuse_options
-        if torch.compiler.is_compiling():
-            if options.save_memory and torch.is_grad_enabled() and not _internals.is_exporting():
-                _cannot_save("under torch.compile, which chooses by itself what to keep")
-            return self._fused_from.forward(self, *args, **kwargs)
-        if _is_traced():
-            return self._fused_from.forward(self, *args, **kwargs)
-        if state.options is options and state.hook is outer_pack_hook():
-            return _run(self, args, kwargs)
-        return call_with_room(_run_new_pass, self, args, kwargs)
 
     def train(self, mode: bool = True, *args: Any, **kwargs: Any) -> Self:
         if mode and self._fuse_options.frozen:
@@ -186,8 +186,19 @@ def _shared(options: Options) -> Options:
 @functools.cache
 def _subclass(base: Any, options: Options) -> type:
     def forward(self: Fused, *args: Any, **kwargs: Any) -> Any:
-        return self._fused_call(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            return _call_eagerly(self, args, kwargs)
+        if torch.is_grad_enabled() and not _internals.is_exporting():
+            if options.frozen:
+                _refuse_gradients((args, kwargs))
+                with torch.no_grad():
+                    return base.forward(self, *args, **kwargs)
+            if options.save_memory:
+                _cannot_save("under torch.compile, which chooses by itself what to keep")
+        return base.forward(self, *args, **kwargs)
 
+    # The compiler allows each code object only a few graphs, so each class gets its own.
+    forward.__code__ = forward.__code__.replace()
     # The signature shows through `__wrapped__`. Copying the annotations could evaluate them.
     functools.update_wrapper(forward, base.forward, ("__doc__",), ())
     members = {"forward": forward, "_fused_from": base, "_fuse_options": _shared(options)}

@@ -113,6 +113,12 @@ def keep_gradient_contiguous(x: Tensor) -> None:
         hook_once(x, _contiguous)
 
 
+def keep_operands_gradient_contiguous(x: Tensor) -> None:
+    """For an unmarked map that meets a marked one. A user's own `backward` may have made it."""
+    if x.grad_fn is not None and x.ndim == 4 and x.is_contiguous() and x.stride(1) > 1:
+        keep_gradient_contiguous(x)
+
+
 class Layouts(TorchFunctionMode):
     """Marks go by storage, since autograd makes aliases that no function mode sees."""
 
@@ -261,9 +267,7 @@ class Layouts(TorchFunctionMode):
             and not (function is torch.conv2d and any(map(is_narrow_pointwise, tensors)))
             and self._may_pass_marks(compress(tensors, marked))
         )
-        others = (
-            tensor for tensor, is_marked in zip(tensors, marked, strict=True) if not is_marked
-        )
+        others = list(compress(tensors, map(operator.not_, marked)))
         results = None
         if is_alike and all(map(_gives_contiguous_results, others)):
             results = BETTER_WHEN_MARKED.get(function, function)(*args, **kwargs)
@@ -271,6 +275,8 @@ class Layouts(TorchFunctionMode):
             for tensor in tensors:
                 self._restore(tensor)
             return function(*args, **kwargs)
+        for operand in others:
+            keep_operands_gradient_contiguous(operand)
         for out in tensors_in(results):
             if all(out is not tensor for tensor in tensors) and (
                 is_channels_last(out) or not out.is_contiguous()

@@ -20,6 +20,7 @@ from cdkernels._internals import (
     is_called_plainly,
     is_compiled,
     reads_as_stored,
+    running_mean_of,
     uses_torch_func,
 )
 from cdkernels.nn.dsbn import ranks_of
@@ -122,15 +123,21 @@ def _call_linear(layer: nn.Linear, kind: str, x: Any) -> Any:
     return products.of_layer(layer, settled(x)) if functional.linear is linear else None
 
 
+def _may_share_statistics(first: Any, second: Any) -> bool:
+    """Each is a norm, or a bare running mean, which may be any norm's."""
+    if first is second or Tensor in (type(first), type(second)):
+        return True
+    mean = running_mean_of(first)
+    return mean is not None and mean is running_mean_of(second)
+
+
 def _normalized(
     owner: Any, norm: Fixed | Training | str, x: Any, ranks: tuple[int, ...]
 ) -> Pending | None:
     """None where the norm must be called as it is."""
-    # Statistics must move in the order of the calls. A bare running mean may be any norm's.
+    # Statistics must move in the order of the calls.
     for other in state.waiting:
-        if other.owner is owner or (
-            other.owner is not None and Tensor in (type(owner), type(other.owner))
-        ):
+        if other.owner is not None and _may_share_statistics(owner, other.owner):
             settle()
             break
     is_convolution = type(x) is Pending and x.value is x.norm is x.residual is None

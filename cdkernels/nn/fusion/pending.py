@@ -11,7 +11,12 @@ from torch import Tensor, nn
 from cdkernels._internals import SetAside, convolve_as_torch, parameter_of, weight_and_bias
 from cdkernels.nn.dsbn import normalize_branches
 from cdkernels.nn.fusion.inference import Fixed, Operands, operands_of, per_channel
-from cdkernels.nn.fusion.layouts import Layouts, is_channels_last, keep_gradient_contiguous
+from cdkernels.nn.fusion.layouts import (
+    Layouts,
+    is_channels_last,
+    keep_gradient_contiguous,
+    keep_operands_gradient_contiguous,
+)
 from cdkernels.nn.fusion.passes import PATTERNS, active_layouts, current_workspace, note, state
 from cdkernels.nn.fusion.repeats import run_or_repeat
 from cdkernels.ops import conv as convolution
@@ -81,6 +86,8 @@ class Pending:
         wanted = is_seen_channels_last(x) or (
             conv is not None and is_channels_last(parameter_of(conv, "weight"))
         )
+        if layouts is not None and not wanted and self.residual is not None:
+            keep_operands_gradient_contiguous(self.residual)
         if conv is None:
             out = self._normalized(x, None, activation, slopes)
         else:

@@ -1,5 +1,6 @@
 """Memory for the maps that convolutions write where there are no gradients."""
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -10,7 +11,8 @@ from cdkernels._internals import references_to
 MOST_KEPT = 256 << 20  # bytes of buffers
 SMALLEST_KEPT = 1 << 18  # the allocator has a smaller one at hand, sooner than we find ours
 
-_kept: Any = weakref.WeakKeyDictionary()  # by a frozen model, the buffers of its last call
+# The buffers of the last frozen call, by its model, with which they die. Any frozen model may take them.
+_kept: Any = weakref.WeakKeyDictionary()
 
 
 def forget_buffers(model: nn.Module) -> None:
@@ -21,16 +23,17 @@ class Workspace:
     """Serves one forward pass. `frozen` is its model, if the user has said that the weights stay.
 
     Fresh memory is slow, since the system must clear it. So a map that nothing refers to any more gives
-    its memory to a later one, and a frozen model keeps those buffers for its next call.
+    its memory to a later one, and a frozen model leaves those buffers for the next frozen call.
     """
 
     def __init__(self, frozen: nn.Module | None) -> None:
         self._model, self._most_in_use = frozen, 0
         self.is_frozen = frozen is not None
         # By their size, each with its address. A call in another thread finds none, and makes its own.
-        self._storages: dict[int, list[tuple[UntypedStorage, int]]] = (
-            {} if frozen is None else _kept.pop(frozen, {})
-        )
+        self._storages: dict[int, list[tuple[UntypedStorage, int]]] = {}
+        if self.is_frozen:
+            with contextlib.suppress(KeyError):
+                _, self._storages = _kept.popitem()
 
     def new_map(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         """Uninitialised, and channels-last."""

@@ -258,6 +258,12 @@ def test_an_example_passes_a_right_fusion_and_stops_a_wrong_one(monkeypatch):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_an_example_that_cannot_train_is_said_to_have_been_tried():
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.ReLU()).eval()
+    with pytest.raises(ValueError, match="unfused copy on `example`, in eval and in training mode"):
+        cdkernels.fuse(model, example=torch.ones(1, 3))
+
+
 def imported(file, lines):
     head = "import torch\nfrom support import pasted_blocks\n\nclass Made(pasted_blocks.Block):\n"
     file.write_text(head + "    def forward(self, x):\n" + "".join(f"        {x}\n" for x in lines))

@@ -127,6 +127,21 @@ def test_compiling_whole(pair):
     assert_all_near(results(model.eval(), X, compiled), results(plain.eval(), X), 1e-4)
 
 
+def test_each_class_has_the_compilers_whole_allowance_of_graphs():
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for model in blocks.Block(), nn.Sequential(nn.BatchNorm2d(X.shape[1])):
+            fused, plain = twins(model)
+            assert_near(torch.compile(fused, fullgraph=True, backend="eager")(X), plain(X))
+
+
+def test_a_frozen_model_computes_no_gradients_when_compiled():
+    compiled = torch.compile(cdkernels.fuse(blocks.Block(), frozen=True), backend="eager")
+    assert not compiled(X).requires_grad
+    with pytest.raises(RuntimeError, match="input requires a gradient"):
+        compiled(X.clone().requires_grad_())
+
+
 def test_functional_transforms_and_tracers(pair):
     model, plain = (network.eval() for network in pair)
     got, want = (torch.func.grad(lambda x, m=m: m(x).sum())(X) for m in (model, plain))

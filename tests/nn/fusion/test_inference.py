@@ -20,6 +20,7 @@ from cdkernels.models.agra import AgraNetwork
 from cdkernels.models.catalogue import create
 from cdkernels.models.dgd import DgdNetwork
 from cdkernels.nn.fusion import frozen_copy
+from cdkernels.nn.fusion import workspace as workspace_module
 from cdkernels.nn.fusion.workspace import Workspace
 from cdkernels.ops import conv as convolution
 
@@ -153,6 +154,14 @@ def test_a_buffer_is_used_again_unless_it_was_shared_or_would_pass_the_limit(mon
     monkeypatch.setattr("cdkernels.nn.fusion.workspace.MOST_KEPT", X.nbytes)
     workspace.new_map(X[:1].shape, X)
     assert second() is None
+
+
+@torch.no_grad()
+def test_parts_that_are_called_one_by_one_share_their_buffers():
+    model = cdkernels.fuse(torch.nn.Sequential(blocks.Block(), blocks.Block()), frozen=True)
+    for part in model:
+        part(X)
+    assert list(workspace_module._kept) == [model[1]]
 
 
 def split_resnet(arch):

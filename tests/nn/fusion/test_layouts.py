@@ -378,6 +378,40 @@ def test_the_gradient_of_a_map_that_the_user_kept_is_contiguous():
     assert torch.autograd.grad(model(X).sum(), model.kept)[0].is_contiguous()
 
 
+class AddsOwnFunction(Between):
+    def forward(self, x):
+        y, (convolution, norm, activation) = self.first(x), self.second
+        return self.second(activation(norm(convolution(y)) + ViewsItsGradient.apply(y)))
+
+
+class GatedByOwnFunction(Between):
+    def forward(self, x):
+        gate = ViewsItsGradient.apply(y := self.first(x))
+        return self.second(self.second(y) * gate)
+
+
+@pytest.mark.parametrize("kind", [AddsOwnFunction, GatedByOwnFunction])
+def test_a_users_backward_gets_a_contiguous_gradient(kind):
+    assert_all_near(*(results(model, X) for model in twins(kind(None))), 1e-4)
+
+
+def test_norms_that_share_their_statistics_move_them_in_order():
+    class Shared(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.p, self.q = nn.BatchNorm2d(3), nn.BatchNorm2d(3)
+            self.q.running_mean = self.p.running_mean
+
+        def forward(self, x, y):
+            first = self.p(x)
+            second = self.q(y)
+            return torch.relu(first + second)
+
+    for model in (pair := twins(Shared())):
+        model(X, X + 9)
+    assert_near(*(model.p.running_mean for model in pair))
+
+
 def test_a_pooled_maps_gradient_has_memory_of_its_own_for_each_pixel():
     def pooled(self, y):
         self.kept.append(self.second(y))
