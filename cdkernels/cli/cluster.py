@@ -95,7 +95,7 @@ def _cameras(
     """The cameras to cluster by, and where they come from."""
     if images is None:
         return None, "no cameras"
-    from cdkernels.data.survey import cameras_to_guess, guessed_cameras, has_cameras
+    from cdkernels.data.cameras import cameras_to_guess, guessed_cameras, has_cameras
 
     whole, guessed = images.joined(), arguments.guess_cameras
     if guessed is None and is_auto and not arguments.jaccard:

@@ -8,13 +8,10 @@ from typing import Self
 import numpy as np
 
 from cdkernels.data.image_set import Domain, ImageSet, spread_rows
-from cdkernels.data.loading.decoding import Decoder, Framing
 
 SAMPLED_IMAGES = 48  # of each set
 SMALL_SIDE = 32
 INPUT_PIXELS, SIDE_STEP = 128 * 64, 32
-UPRIGHT = 1.5  # the height over the width from which a crop has background at both sides
-GUESSED_CAMERAS = 6
 FEW_LABELS = 20
 
 
@@ -56,35 +53,3 @@ def labels_are_classes(domain: Domain) -> bool:
         return bool(np.isin(np.asarray(domain.splits["test"].ids), labels).mean() > 0.5)
     are_clusters = domain.id_names is None and -1 in labels
     return train.cameras is None and len(labels) <= FEW_LABELS and not are_clusters
-
-
-def has_cameras(cameras: np.ndarray | None) -> bool:
-    return cameras is not None and len(np.unique(cameras)) > 1
-
-
-def cameras_to_guess(images: ImageSet) -> int:
-    """Guessing helps with upright figures, and is not needed where the cameras are known."""
-    if has_cameras(images.cameras) or len(images) < 30 * GUESSED_CAMERAS:
-        return 0
-    survey = Survey.of([images])
-    return GUESSED_CAMERAS if survey.aspect >= UPRIGHT and not survey.is_small else 0
-
-
-def guessed_cameras(images: ImageSet, count: int, threads: int = 4) -> np.ndarray:
-    """Groups the images by k-means of their backgrounds.
-
-    A background is the mean and the spread of each colour in the left and right eighths of an image,
-    in four horizontal bands.
-    """
-    from sklearn.cluster import KMeans
-    from sklearn.preprocessing import StandardScaler
-
-    decoder, backgrounds = Decoder(images, Framing(64, 32), threads), []
-    for rows in np.array_split(np.arange(len(images)), len(images) // 1024 + 1):
-        decoder.fill(rows, pixels := np.empty((len(rows), 64, 32, 3), np.uint8))
-        edges = np.concatenate([pixels[:, :, :4], pixels[:, :, -4:]], 2)
-        bands = edges.reshape(len(rows), 4, -1, 3)
-        backgrounds.append(np.concatenate([bands.mean(2), bands.std(2)], 2).reshape(len(rows), -1))
-    standardised = StandardScaler().fit_transform(np.concatenate(backgrounds))
-    count = min(count, len(np.unique(standardised, axis=0)))
-    return KMeans(count, n_init=4, random_state=0).fit_predict(standardised)

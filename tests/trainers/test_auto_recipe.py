@@ -12,8 +12,8 @@ from sklearn.metrics import adjusted_rand_score
 from support.runs import call, failure, history, quick_command
 
 import cdkernels
+from cdkernels.data.cameras import guessed_cameras
 from cdkernels.data.image_set import Domain, ImageSet
-from cdkernels.data.survey import guessed_cameras
 from cdkernels.trainers.registry import METHODS, method_named
 
 
@@ -80,6 +80,19 @@ def test_a_given_setting_without_effect_is_named(capsys):
 def test_the_settings_that_prevent_a_collapse_stay():
     faces, people = chosen("agra", blank(9, 48, 48)), chosen("idm", blank(9, 128, 64))
     assert (faces.tie_domains, faces.swap_sides, people.mu2, people.mu3) == (True, True, 0.01, 10)
+
+
+def test_a_faint_tint_tells_cameras_apart_under_changing_light(monkeypatch):
+    monkeypatch.setattr("cdkernels.data.cameras.FITTED_IMAGES", 45)
+    rng, cameras = np.random.default_rng(0), np.arange(120) // 40
+    tints = np.array([[1.05, 1, 1], [1, 1.05, 1], [1, 1, 1.05]])[cameras]
+    light = rng.uniform(100, 160, (120, 1, 1, 1)) * rng.uniform(0.5, 1.4, (120, 64, 32, 1))
+    images = (light * tints[:, None, None]).astype(np.uint8)
+    assert adjusted_rand_score(cameras, guessed_cameras(ImageSet(images), 3)) == 1
+
+
+def test_equal_grey_backgrounds_are_one_camera():
+    assert not guessed_cameras(ImageSet(np.zeros((9, 64, 32, 3), np.uint8)), 6).any()
 
 
 def test_backgrounds_stand_in_for_cameras():

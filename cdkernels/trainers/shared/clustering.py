@@ -12,8 +12,9 @@ from torch.nn.functional import normalize
 from cdkernels import _distributed
 from cdkernels._console import say
 from cdkernels._errors import InputError
+from cdkernels.data.cameras import cameras_to_guess, guessed_cameras, has_cameras
 from cdkernels.data.image_set import Domain
-from cdkernels.data.survey import Survey, cameras_to_guess, guessed_cameras, has_cameras
+from cdkernels.data.survey import Survey
 from cdkernels.retrieval.automatic import centred, cluster_counts, suited_neighbours, widest_radius
 from cdkernels.retrieval.index import neighbourhoods
 from cdkernels.retrieval.knn.neighbours import ENGINES
