@@ -152,6 +152,19 @@ def test_a_few_folders_of_many_numbered_series_are_not_identities(
     assert "start its files' names" in doubt if is_refused else doubt is None
 
 
+@pytest.mark.parametrize(
+    ("tops", "kind"), [("trainval holdout", "splits"), ("dev eval", "splits"), ("c1 c2", "cameras")]
+)
+def test_splits_and_cameras_are_noticed_above_named_people(tops, kind, tmp_path):
+    assert f"named like {kind}" in read_domain(tree(tmp_path, tops, "ann bob")).doubt
+
+
+@pytest.mark.parametrize("wrapper", ["images", "test"])
+def test_a_folder_that_wraps_a_whole_test_split_is_no_identity(wrapper, tmp_path):
+    tree(tmp_path, "train", "ann bob")
+    assert sizes(tree(tmp_path, "test", wrapper)) == {"train": (8, 2, 0), "test": (4, 0, 0)}
+
+
 def test_empty_folders_do_not_make_one_persons_occasions_the_identities(tmp_path):
     (tree(tmp_path, "alice", "home work") / "bob").mkdir()
     assert "single identity" in read_domain(tmp_path).doubt

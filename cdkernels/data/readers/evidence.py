@@ -20,7 +20,7 @@ _CAMERA = re.compile(
     r"(?i:(?<![a-z])(?:camera|cam|cctv|view|channel))(?:[ _-]?\d.*|[_-][a-z]+|[ _-][A-Za-z]|[A-Za-d])$"
     r"|^ch\d+$|(?i:.+[ _-]cam(?:era)?$)"
 )
-# Classes are named so too, so this counts only above folders that are numbered.
+# Classes are named so too, so this counts only above folders that are numbered or come again.
 _RECORDING = re.compile(r"(?i)^(c|ch|seq|sequence|video|scene|mot\d\d)[ _-]?\d+$")
 _NUMBERED = re.compile(r"\d+$")
 _BARE_NUMBER, _PADDED_NUMBER = re.compile(r"^\d+$"), re.compile(r"^0\d\d+$")
@@ -41,8 +41,8 @@ _ARE_INNERMOST = "its innermost folders look like the identities"
 _ARE_IN_NAMES = "the numbers that start its files' names look like the identities"
 _SERIES = re.compile(r"(?!(19|20)\d\d_)(\d{1,5}_)+(?=\d+\.)")  # 012_ of 012_003.jpg, but no date
 _SPLIT = re.compile(
-    r"(?:(?<![A-Za-z])|(?=[A-Z]))(?i:train(?:ing)?|val(?:id|idation)?|test(?:ing)?|query|queries|probe"
-    r"|gallery|database)(?=set|data|im|[^a-z]|$)"
+    r"(?:(?<![A-Za-z])|(?=[A-Z]))(?i:train(?:ing|val)?|val(?:id|idation)?|test(?:ing)?|dev"
+    r"|eval(?:uation)?|holdout|query|queries|probe|gallery|database)(?=set|data|im|[^a-z]|$)"
 )
 _PERSON = re.compile(r"(?i)(person|p?id|subject|individual)[ _-]?\d+$")
 
@@ -82,11 +82,12 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     in_names = _ARE_IN_NAMES if _holds_many_series(tops, paths) else None
     if _are(_CAMERA, below) or _are(_OCCASION, below):  # these are a person's occasions
         return in_names
-    if _are(_RECORDING, tops) and _are(_NUMBERED, below):
+    come_again = len(inner) >= 1.5 * len(below) > 0
+    if _are(_RECORDING, tops) and (come_again or _are(_NUMBERED, below)):
         return "its folders are named like cameras"
     # Identities outnumber the places that they were seen at, and come again at several of them.
     many = len(tops) + 1 if _are(_PADDED_NUMBER, below) else max(6, 2 * len(tops))
-    repeat_and_outnumber = len(inner) >= 1.5 * len(below) and len(below) >= many
+    repeat_and_outnumber = come_again and len(below) >= many
     are_numbers = are_places and len(below) > len(tops) and _are(_BARE_NUMBER, below)
     is_by_day = _are(_DAY, tops) and len(below) > 1
     are_clips = _are(_CLIP, below) or all(name.startswith(top) for top, name in inner)

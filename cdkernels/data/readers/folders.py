@@ -13,6 +13,7 @@ from cdkernels.data.readers.listing import contents, holds_images, images_below
 _SPLITS = SPLIT_WORDS | {"trainall": "train"}
 # Market-1501 has these beside its splits. They repeat images of the others.
 _EXTRAS = ("multiquery", "gtbbox", "gtquery")
+_WRAPPERS = {"images", "imgs", "unlabeled", "unlabelled", *SPLIT_WORDS}
 _CACHED = re.compile(r"[0-9a-f]{32}\.(pixels|lock)")
 
 
@@ -88,6 +89,11 @@ def _without_labels(root: Path, doubt: str) -> Domain:
     return Domain(root, splits, doubt=doubt)
 
 
+def _is_one_wrapper(ids: list[str]) -> bool:
+    """An unlabelled split is often put in a folder such as test/images/, for torchvision to read."""
+    return len(set(ids)) == 1 and plain_word(ids[0]) in _WRAPPERS
+
+
 def read_folders(root: Path) -> Domain:
     if (parts := split_folders(root)) and (reason := _why_not_splits(root, parts)):
         return _without_labels(root, reason)
@@ -109,4 +115,6 @@ def read_folders(root: Path) -> Domain:
             texts[split] = ids
     if not any(map(len, splits.values())):
         raise InputError(f"{root}: holds no images")
+    if len(set(texts.get("train", ()))) > 1:
+        texts = {split: ids for split, ids in texts.items() if not _is_one_wrapper(ids)}
     return labelled_domain(root, splits, texts, {}, doubt)
