@@ -36,8 +36,11 @@ def read_images(given: str | Path, split: str | None = None) -> dict[str, ImageS
     if split is not None or layout or is_pattern(path) or is_benchmark(path):
         if (domain := read_domain(given)).left_out:
             say(f"{path}: {domain.left_out} images do not match the pattern, and are left out")
-        names = [name for name, part in domain.splits.items() if part] if split is None else [split]
-        return {name: domain.split(name) for name in names}
+        if split is not None:
+            return {split: domain.split(split)}
+        # A set such as JAFFE trains and tests on one list, which is then given once.
+        names = {id(part): name for name, part in domain.splits.items() if part}
+        return {name: domain.split(name) for name in names.values()}
     if not (files := images_below(path)):
         raise InputError(f"{path}: holds no images")
     return {"images": ImageSet(as_files(files), cameras=cameras_in_names(files))}

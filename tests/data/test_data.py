@@ -231,6 +231,7 @@ def test_the_expression_sets(name, tmp_path):
     assert (part.images.tolist(), part.ids.tolist()) == ([str(root / image)], [3])
     np.testing.assert_equal(part.boxes[0], [1, 2, 30, 40] if box or BOX in (row or "") else np.nan)
     assert part.landmarks.ravel().tolist() == list(range(10))
+    assert sum(map(len, read_images(root).values())) == 1
     if marks:
         (root / marks).write_text("1 2\n3")
         with pytest.raises(InputError, match="expected 10 numbers"):

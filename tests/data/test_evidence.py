@@ -153,6 +153,27 @@ def test_a_few_folders_of_many_numbered_series_are_not_identities(
 
 
 @pytest.mark.parametrize(
+    ("start", "folders", "shots", "reason"),
+    [
+        ("c", 3, 100, "named like cameras"),
+        ("video_", 2, 100, "named like cameras"),
+        ("part", 2, 100, "parts of a set"),
+        ("c", 3, 20, None),
+        ("c", 10, 100, None),
+        ("part", 3, 20, None),
+    ],
+)
+def test_a_few_full_folders_named_like_recordings_are_not_identities(
+    start, folders, shots, reason, tmp_path
+):
+    for folder, shot in itertools.product(range(folders), range(shots)):
+        (tmp_path / f"{start}{folder}").mkdir(exist_ok=True)
+        (tmp_path / f"{start}{folder}" / f"shot{shot}.jpg").touch()
+    doubt = read_domain(tmp_path).doubt
+    assert reason in doubt if reason else doubt is None
+
+
+@pytest.mark.parametrize(
     ("tops", "kind"), [("trainval holdout", "splits"), ("dev eval", "splits"), ("c1 c2", "cameras")]
 )
 def test_splits_and_cameras_are_noticed_above_named_people(tops, kind, tmp_path):

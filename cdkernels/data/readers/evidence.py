@@ -20,8 +20,9 @@ _CAMERA = re.compile(
     r"(?i:(?<![a-z])(?:camera|cam|cctv|view|channel))(?:[ _-]?\d.*|[_-][a-z]+|[ _-][A-Za-z]|[A-Za-d])$"
     r"|^ch\d+$|(?i:.+[ _-]cam(?:era)?$)"
 )
-# Classes are named so too, so this counts only above folders that are numbered or come again.
+# Classes are named so too, so these two count only together with the tree's shape.
 _RECORDING = re.compile(r"(?i)^(c|ch|seq|sequence|video|scene|mot\d\d)[ _-]?\d+$")
+_PART = re.compile(r"(?i)^(part|set)[ _-]?\d+$")
 _NUMBERED = re.compile(r"\d+$")
 _BARE_NUMBER, _PADDED_NUMBER = re.compile(r"^\d+$"), re.compile(r"^0\d\d+$")
 _OCCASION = re.compile(
@@ -83,7 +84,8 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     if _are(_CAMERA, below) or _are(_OCCASION, below):  # these are a person's occasions
         return in_names
     come_again = len(inner) >= 1.5 * len(below) > 0
-    if _are(_RECORDING, tops) and (come_again or _are(_NUMBERED, below)):
+    are_few_and_full = len(tops) <= 8 and len(paths) >= 100 * len(tops)
+    if _are(_RECORDING, tops) and (come_again or are_few_and_full or _are(_NUMBERED, below)):
         return "its folders are named like cameras"
     # Identities outnumber the places that they were seen at, and come again at several of them.
     many = len(tops) + 1 if _are(_PADDED_NUMBER, below) else max(6, 2 * len(tops))
@@ -95,7 +97,8 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     are_groups = len(tops) <= 5 and len(below) >= 10 * len(tops) and not are_clips
     if repeat_and_outnumber or are_numbers or is_by_day or are_groups or _are(_PERSON, below):
         return _ARE_WITHIN
-    return _ARE_HOLDERS if _are(_HOLDER, tops) else in_names
+    are_holders = _are(_HOLDER, tops) or (are_few_and_full and _are(_PART, tops))
+    return _ARE_HOLDERS if are_holders else in_names
 
 
 def _field(names: set[str]) -> str:

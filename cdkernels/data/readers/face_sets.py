@@ -188,6 +188,9 @@ def _read_split(root: Path, layout: Layout, split: str, listing: str) -> ImageSe
 
 
 def read_face_set(root: Path, layout: Layout) -> Domain:
+    if len(set(layout.lists)) == 1 and not layout.split_by_prefix:
+        whole = _read_split(root, layout, "train", layout.lists[0])
+        return Domain(root, {"train": whole, "test": whole}, EXPRESSIONS)
     splits = {
         split: _read_split(root, layout, split, listing)
         for split, listing in zip(("train", "test"), layout.lists, strict=True)
