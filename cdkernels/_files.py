@@ -157,6 +157,16 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     write_text(path, csv_text(header, rows))
 
 
+def is_our_plot(file: str) -> bool:
+    """Whether a PNG has the signature that `plots.figures.save` gives it."""
+    with (
+        contextlib.suppress(OSError),
+        Path(file).open("rb") as contents,
+    ):  # its reader names the fault
+        return b"Software\0cdkernels" in contents.read(64)
+    return False
+
+
 def is_run_folder(folder: str | Path) -> bool:
     settings = f"{folder}/settings.json"  # a listing asks this of every folder, and Path is slow
     return os.path.isfile(settings) and b'"format_version"' in Path(settings).read_bytes()  # noqa: PTH113

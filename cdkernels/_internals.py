@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import dlpack
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,6 +35,11 @@ _global_forward_hooks = nn.modules.module._global_forward_hooks
 _global_forward_pre_hooks = nn.modules.module._global_forward_pre_hooks
 _global_backward_hooks = nn.modules.module._global_backward_hooks
 _global_backward_pre_hooks = nn.modules.module._global_backward_pre_hooks
+
+
+def traceable_tensors_in(nested: Any) -> list[Tensor]:
+    """The compiler follows this without a guard on each container's identity."""
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
 def is_observed() -> bool:

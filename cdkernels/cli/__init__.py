@@ -54,6 +54,8 @@ def _run(name: str, words: Sequence[str]) -> int | None:
     _console.spelling.set(functools.partial(as_flags, settings=vars(arguments)))
     with _console.heartbeat(), warnings.catch_warnings():
         warnings.showwarning = _show_warning
+        # Pillow suspects an attack from 89 million pixels on, which a phone's photograph may have.
+        warnings.filterwarnings("ignore", "Image size .* exceeds limit")
         return command.run(arguments)
 
 

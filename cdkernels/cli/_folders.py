@@ -20,12 +20,14 @@ def check_is_new_folder(folder: Path) -> None:
 
 
 def check_is_outside(folder: Path, images: "NamedImages") -> None:
-    if Path(images.origin).is_dir() and folder.resolve().is_relative_to(
-        Path(images.origin).resolve()
-    ):
-        raise InputError(
-            f"{folder} lies within {images.origin}, which would then hold each image twice"
-        )
+    from cdkernels.data.labels import split_named
+    from cdkernels.data.readers.folders import has_labelled_splits
+
+    data = Path(images.origin).resolve()
+    if split_named(data.name) and has_labelled_splits(data.parent):
+        data = data.parent
+    if data.is_dir() and folder.resolve().is_relative_to(data):
+        raise InputError(f"{folder} lies within {data}, which would then hold each image twice")
 
 
 def link_into_folders(folder: Path, labels: np.ndarray, images: "NamedImages") -> None:

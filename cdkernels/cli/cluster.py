@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--folders",
         type=user_path,
-        help="link the images into a new folder, with one in it for each cluster",
+        help="link the images into a new folder, with one in it for each cluster; implies --data",
     )
 
 

@@ -15,7 +15,7 @@ from cdkernels.data.image_set import Domain, ImageSet, as_files
 from cdkernels.data.readers.columns import BOX
 from cdkernels.data.readers.listing import images_below, is_image
 from cdkernels.data.readers.manifest import LANDMARKS
-from cdkernels.data.summary import remark_on
+from cdkernels.data.summary import announce
 from cdkernels.inference.outputs import refuse_overwriting
 
 
@@ -39,7 +39,7 @@ def _photographs(given: Path) -> Domain:
     if given.is_file() and is_image(given.name):
         return Domain(given, {"train": read_images(given)["images"]})
     try:
-        remark_on(domain := read_domain(given))
+        domain = announce(read_domain(given))
     except InputError as error:  # faces can be found in any tree
         if not (given.is_dir() and (files := images_below(given))):
             raise

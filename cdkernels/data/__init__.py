@@ -10,6 +10,7 @@ from cdkernels.data.readers.layouts import check_exists, is_benchmark, read_layo
 from cdkernels.data.readers.listing import images_below, is_image
 from cdkernels.data.readers.patterns import is_pattern
 from cdkernels.data.readers.reid_sets import cameras_in_names
+from cdkernels.data.summary import what_is_left_out
 
 
 def read_domain(given: str | Path, layout: str | None = None) -> Domain:
@@ -35,7 +36,7 @@ def read_images(given: str | Path, split: str | None = None) -> dict[str, ImageS
         return {"images": ImageSet(as_files([path]))}
     if split is not None or layout or is_pattern(path) or is_benchmark(path):
         if (domain := read_domain(given)).left_out:
-            say(f"{path}: {domain.left_out} images do not match the pattern, and are left out")
+            say(f"{path}: {what_is_left_out(domain)}")
         if split is not None:
             return {split: domain.split(split)}
         # A set such as JAFFE trains and tests on one list, which is then given once.

@@ -108,7 +108,7 @@ class Domain:
     given_name: str = ""
     layout: str = "arrays"  # how it was read
     doubt: str | None = None  # why its labels cannot be trusted; work that needs none goes on
-    left_out: int = 0  # images that a pattern did not match
+    left_out: int = 0  # images that the pattern or the splits do not take
     camera_names: tuple[str, ...] | None = None  # as `id_names`
 
     @property
@@ -121,6 +121,11 @@ class Domain:
         """Those of all splits that have them."""
         columns = [part.ids for part in self.splits.values() if part.ids is not None]
         return np.concatenate([np.empty(0, np.int64), *columns])
+
+    @property
+    def test_name(self) -> str:
+        """The split to score. A competition's test images come without labels."""
+        return "val" if self.has_labelled("val") and not self.has_labelled("test") else "test"
 
     def check_labels(self) -> None:
         if self.doubt:

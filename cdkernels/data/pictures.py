@@ -79,6 +79,11 @@ def naming_errors(name: str, cause: str = "") -> Iterator[None]:
         yield
     except InputError:
         raise
+    except Image.DecompressionBombError as error:
+        limit = 2 * int(Image.MAX_IMAGE_PIXELS or 0)
+        raise InputError(
+            f"{name}: has over {limit:,} pixels, which is the limit; scale it down"
+        ) from error
     except Exception as error:  # Pillow's decoders raise many kinds
         cause = cause or str(error) or "its file is closed"  # which is a bare assertion
         raise InputError(f"{name}: cannot read the image ({cause})") from error

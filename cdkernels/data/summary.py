@@ -21,13 +21,18 @@ def counts(domain: Domain) -> dict[str, Any]:
     return {"layout": domain.layout, "splits": splits, **left_out}
 
 
+def what_is_left_out(domain: Domain) -> str:
+    fault = "do not match the pattern" if domain.layout == "pattern" else "lie beside the splits"
+    return f"{domain.left_out} images {fault}, and are left out"
+
+
 def table(domain: Domain) -> str:
     lines = [f"{domain.path}, read as {domain.layout}", "  split       images  identities  cameras"]
     for name, row in counts(domain)["splits"].items():
         images, identities, cameras = row.values()
         lines.append(f"  {name:8}{images:10}{identities or '-':>12}{cameras or '-':>9}")
     if domain.left_out:
-        lines.append(f"  {domain.left_out} images do not match the pattern, and are left out")
+        lines.append(f"  {what_is_left_out(domain)}")
     if domain.id_names and len(domain.id_names) <= 10:
         lines.append(f"  names: {', '.join(domain.id_names)}")
     return "\n".join(lines)

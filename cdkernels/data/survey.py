@@ -1,6 +1,7 @@
 """Looks at some images, so that defaults can suit them."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -13,6 +14,7 @@ SAMPLED_IMAGES = 48  # of each set
 SMALL_SIDE = 32
 INPUT_PIXELS, SIDE_STEP = 128 * 64, 32
 FEW_LABELS = 20
+_LINKED = re.compile(r"/row\d+[-.][^/]*$")  # as `cluster` names the files in its folders
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def labels_are_classes(domain: Domain) -> bool:
     if "query" in domain.splits:
         return False
     labels = np.unique(np.asarray(train.ids))
-    if domain.has_labelled("test"):
-        return bool(np.isin(np.asarray(domain.splits["test"].ids), labels).mean() > 0.5)
-    are_clusters = domain.id_names is None and -1 in labels
+    if domain.has_labelled(domain.test_name):
+        return bool(np.isin(np.asarray(domain.splits[domain.test_name].ids), labels).mean() > 0.5)
+    is_linked = _LINKED.search(train.name(0)) is not None
+    are_clusters = is_linked or (domain.id_names is None and -1 in labels)
     return train.cameras is None and len(labels) <= FEW_LABELS and not are_clusters

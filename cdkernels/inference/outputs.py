@@ -14,7 +14,9 @@ _RUN_FILES = ("checkpoint.pt", "settings.json", "metrics.jsonl", "results.json")
 
 
 def _owners(out: Path) -> Iterator[Path]:
-    """The results whose companion this file is. Features need not be named .npy."""
+    """The results of which this file is a part. Features need not be named .npy."""
+    if is_matrix_file(out) and (names := out.with_suffix(".names.csv")).exists():
+        yield names
     for ending, suffix in COMPANIONS.items():
         if out.name.endswith(ending):
             stem = out.name.removesuffix(ending)
@@ -55,7 +57,7 @@ def _files_read(given: Path, out: Path) -> Iterator[Path]:
 def refuse_overwriting(outputs: Sequence[Path | None], inputs: Sequence[Path | str | None]) -> None:
     """The first output is the result. Those after it may be its own companions."""
     wanted = [out for out in outputs if out is not None]
-    if len({out.resolve() for out in wanted}) < len(wanted):
+    if len(places := {out.resolve() for out in wanted}) < len(wanted):
         raise InputError(f"{wanted[0]}: two outputs would be the same file")
     for out in filter(Path.exists, wanted):
         for file in (
@@ -63,7 +65,7 @@ def refuse_overwriting(outputs: Sequence[Path | None], inputs: Sequence[Path | s
         ):
             if file.exists() and out.samefile(file):
                 raise InputError(f"{out} would overwrite an input")
-        if owner := next((o for o in _owners(out.resolve()) if o != wanted[0].resolve()), None):
+        if owner := next((o for o in _owners(out.resolve()) if o not in places), None):
             raise InputError(
                 f"{out} would overwrite an input of other commands: it belongs to {owner}"
             )

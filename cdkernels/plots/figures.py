@@ -32,8 +32,9 @@ def save(figure: Figure, path: Path) -> None:
     kind = picture_format(path)
     for text in figure.findobj(Text):  # a name such as $5_$10 is no formula
         text.set(parse_math=False, usetex=False)
+    signature: dict[str, Any] = {"metadata": {"Software": "cdkernels"}} if kind == "png" else {}
     with atomic_file(picture_path(path)) as file:
-        figure.savefig(file, format=kind, dpi=DPI)
+        figure.savefig(file, format=kind, dpi=DPI, **signature)
 
 
 def try_drawing(path: Path, plot: Callable[..., None], *arguments: Any) -> None:

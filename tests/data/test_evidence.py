@@ -139,6 +139,9 @@ def test_days_recordings_and_parts_of_a_set_are_not_identities(levels, tmp_path)
         ("ann bob", "{series}{shot}_01.jpg", False),
         ("ann bob", "202405{series:02}_1200{shot:02}.jpg", False),
         ("ann bob", "2024_05_{series:02}_{shot}.jpg", False),
+        ("ann bob", "{series:02}_05_2024_{shot}.jpg", False),
+        ("female male", "{series}_0_1_2017011617452512{shot}.jpg", False),
+        ("train/real train/fake test/real test/fake", "{series:03}_{shot:03}.png", False),
         ("ann bob cy dee eve fay", "{series:03}_{shot:03}.jpg", False),
     ],
 )
@@ -184,6 +187,27 @@ def test_splits_and_cameras_are_noticed_above_named_people(tops, kind, tmp_path)
 def test_a_folder_that_wraps_a_whole_test_split_is_no_identity(wrapper, tmp_path):
     tree(tmp_path, "train", "ann bob")
     assert sizes(tree(tmp_path, "test", wrapper)) == {"train": (8, 2, 0), "test": (4, 0, 0)}
+
+
+@pytest.mark.parametrize("levels", [("DEVON VALERIE ANN",), ("c0 c1 c2 c3", "left right")])
+def test_names_that_only_resemble_splits_or_cameras_are_identities(levels, tmp_path):
+    assert read_domain(tree(tmp_path, *levels)).doubt is None
+
+
+def test_images_beside_the_splits_train_or_are_counted(tmp_path):
+    (tree(tmp_path, "test") / "loose.jpg").touch()
+    assert sizes(tmp_path) == {"train": (1, 0, 0), "test": (4, 0, 0)}
+    assert read_domain(tree(tmp_path, "train")).left_out == 1
+
+
+def test_sizes_and_a_models_outputs_are_no_labels(tmp_path):
+    files = sorted(tree(tmp_path, "ann bob cy dee").glob("*/*"))
+    rows = [f"{file} {640 + row % 2} 480 {row}" for row, file in enumerate(files)]
+    (tmp_path / "sizes.txt").write_text("\n".join(rows))
+    (tmp_path / "outputs/first").mkdir(parents=True)
+    rows = [f"{file},{row % 3}" for row, file in enumerate(files)]
+    (tmp_path / "outputs/first/predictions.csv").write_text("\n".join(["image,label", *rows]))
+    assert read_domain(tmp_path).doubt is None
 
 
 def test_empty_folders_do_not_make_one_persons_occasions_the_identities(tmp_path):

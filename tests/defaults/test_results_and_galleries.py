@@ -14,6 +14,7 @@ from support.runs import call, read_rows
 
 import cdkernels
 from cdkernels.data import read_domain
+from cdkernels.data.survey import labels_are_classes
 
 
 @contextlib.contextmanager
@@ -109,6 +110,52 @@ def test_clusters_are_not_linked_into_their_own_data(run, tmp_path):
         "cluster", tmp_path / "f.npy", "--out", tmp_path / "c.csv", "--folders", data / "sorted"
     )[2]
     assert "each image twice" in err
+
+
+def test_clusters_are_not_linked_beside_the_split_that_they_repeat(run, tmp_path):
+    site = scored_people(tmp_path / "site")
+    assert call("embed", run, site / "train", "--out", tmp_path / "f.npy")[0] == 0
+    outputs = "--out", tmp_path / "c.csv", "--folders", site / "sorted"
+    assert "each image twice" in call("cluster", tmp_path / "f.npy", *outputs)[2]
+
+
+def test_a_plot_among_the_images_does_not_become_one_of_them(run, tmp_path):
+    data = people(tmp_path / "people")
+    outputs = "--out", tmp_path / "m.csv", "--plot", data / "matches.png", "--top", 100
+    for _ in range(2):
+        assert call("search", run, data / "person0/0.png", "--gallery", data, *outputs)[0] == 0
+        assert len(read_rows(tmp_path / "m.csv")) == 40
+    assert (data / "matches.png").exists()
+    assert read_domain(data).doubt is None
+
+
+def test_a_table_does_not_replace_other_features(run, tmp_path):
+    data = people(tmp_path / "people")
+    for name in ("f.npy", "g.npy"):
+        assert call("embed", run, data, "--out", tmp_path / name)[0] == 0
+    assert "would overwrite" in call("cluster", tmp_path / "f.npy", "--out", tmp_path / "g.npy")[2]
+    assert len(np.load(tmp_path / "g.npy")) == 40
+
+
+def test_clusters_stay_identities_without_their_outliers(run, tmp_path):
+    assert call("embed", run, people(tmp_path / "people"), "--out", tmp_path / "f.npy")[0] == 0
+    outputs = "--out", tmp_path / "c.csv", "--folders", tmp_path / "sorted"
+    assert call("cluster", tmp_path / "f.npy", *outputs)[0] == 0
+    shutil.rmtree(tmp_path / "sorted/-1", ignore_errors=True)
+    assert not labels_are_classes(read_domain(tmp_path / "sorted"))
+
+
+def test_val_is_scored_where_test_has_no_labels(run, tmp_path):
+    people(tmp_path / "train", count=2)
+    wanted = cdkernels.load(run).evaluate(people(tmp_path / "val"))
+    picture(tmp_path / "test/images/0.png", 0)
+    assert cdkernels.load(run).evaluate(tmp_path) == wanted
+
+
+def test_a_picture_with_too_many_pixels_is_refused_with_the_cure(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    with pytest.raises(cdkernels.InputError, match=r"a\.png: has over 200 pixels.*scale it down"):
+        cdkernels.load(run).embed(picture(tmp_path / "a.png", 0))
 
 
 def test_embed_may_replace_its_own_files_among_the_images(run, tmp_path):

@@ -40,10 +40,11 @@ _ARE_HOLDERS = "its folders are named like days, recordings or parts of a set"
 _ARE_WITHIN = "the folders within its folders look like the identities"
 _ARE_INNERMOST = "its innermost folders look like the identities"
 _ARE_IN_NAMES = "the numbers that start its files' names look like the identities"
-_SERIES = re.compile(r"(?!(19|20)\d\d_)(\d{1,5}_)+(?=\d+\.)")  # 012_ of 012_003.jpg, but no date
+# 012_ of 012_003.jpg, but no date or time.
+_SERIES = re.compile(r"((?!(19|20)\d\d_)\d{1,5}_)+(?=\d{1,6}\.)")
 _SPLIT = re.compile(
-    r"(?:(?<![A-Za-z])|(?=[A-Z]))(?i:train(?:ing|val)?|val(?:id|idation)?|test(?:ing)?|dev"
-    r"|eval(?:uation)?|holdout|query|queries|probe|gallery|database)(?=set|data|im|[^a-z]|$)"
+    r"(?:(?<![A-Za-z])|(?=[A-Z]))(?i:train(?:ing|val)?|val(?:id|idation)?|test(?:ing)?|holdout"
+    r"|(?:dev|eval(?:uation)?)(?=set|[_-]|$)|query|queries|probe|gallery|database)(?=set|data|im|[^a-z]|$)"
 )
 _PERSON = re.compile(r"(?i)(person|p?id|subject|individual)[ _-]?\d+$")
 
@@ -61,10 +62,11 @@ def _are_expressions(names: Collection[str]) -> bool:
 def _holds_many_series(tops: set[str], paths: list[list[str]]) -> bool:
     """Whether a few folders each hold many numbered series of pictures, as the parts of a set do."""
     series = [(path[0], found[0]) for path in paths if (found := _SERIES.match(path[-1]))]
-    return len(tops) <= 5 and 10 * len(tops) <= len(set(series)) <= len(series) / 2
+    are_many = 10 * len(tops) <= len(set(series)) <= len(series) / 2
+    return len(tops) <= 5 and are_many and 2 * len(series) > len(paths)
 
 
-def _in_folder_names(paths: list[list[str]]) -> str | None:
+def _in_folder_names(paths: list[list[str]], is_a_split: bool) -> str | None:
     """Each path starts with the folder that would be its identity."""
     tops = {path[0] for path in paths}
     inner = {(path[0], path[1]) for path in paths if len(path) > 2}
@@ -80,12 +82,14 @@ def _in_folder_names(paths: list[list[str]]) -> str | None:
     are_labels = are_classes or _are(_PADDED_NUMBER, innermost)
     if _are(_PERSON, innermost) or (are_places and are_labels):
         return _ARE_INNERMOST
-    in_names = _ARE_IN_NAMES if _holds_many_series(tops, paths) else None
+    # Whoever made splits chose their folders, such as real/ and fake/ over frames of many videos.
+    in_names = _ARE_IN_NAMES if not is_a_split and _holds_many_series(tops, paths) else None
     if _are(_CAMERA, below) or _are(_OCCASION, below):  # these are a person's occasions
         return in_names
     come_again = len(inner) >= 1.5 * len(below) > 0
     are_few_and_full = len(tops) <= 8 and len(paths) >= 100 * len(tops)
-    if _are(_RECORDING, tops) and (come_again or are_few_and_full or _are(_NUMBERED, below)):
+    share_people = come_again and len(below) >= len(tops)
+    if _are(_RECORDING, tops) and (share_people or are_few_and_full or _are(_NUMBERED, below)):
         return "its folders are named like cameras"
     # Identities outnumber the places that they were seen at, and come again at several of them.
     many = len(tops) + 1 if _are(_PADDED_NUMBER, below) else max(6, 2 * len(tops))
@@ -159,7 +163,8 @@ def against_folders(domain: Domain, given: Path) -> str | None:
     start = int(bool(split_folders(root)))
     trees = ([f.removeprefix(f"{root}/").split("/")[start:] for f in part.images] for part in parts)
     in_lists = (against_ids(top, files, ids) for top in dict.fromkeys((root, given)))
-    reason = next(filter(None, itertools.chain(map(_in_folder_names, trees), in_lists)), None)
+    in_folders = (_in_folder_names(tree, bool(start)) for tree in trees)
+    reason = next(filter(None, itertools.chain(in_folders, in_lists)), None)
     if reason is None and (len(set(ids)) == 1 or _trains_within_one_folder(domain)):
         reason = "it would have a single identity"
     way_out = f"To read one folder per identity all the same, write folders:{root}"

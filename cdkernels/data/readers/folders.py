@@ -1,6 +1,7 @@
 """Reads a folder per identity or class, or a flat folder, alone or under train/, query/ and so on."""
 
 import re
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -85,6 +86,8 @@ def _without_labels(root: Path, doubt: str) -> Domain:
     for name in contents(root)[1]:
         if (word := plain_word(name)) not in _EXTRAS:
             files.setdefault(_SPLITS.get(word, "train"), []).extend(images_below(root / name))
+    if loose := [f"{root}/{name}" for name in contents(root)[0]]:
+        files["train"] = loose + files.get("train", [])
     splits = {split: ImageSet(as_files(own)) for split, own in files.items()}
     return Domain(root, splits, doubt=doubt)
 
@@ -113,8 +116,11 @@ def read_folders(root: Path) -> Domain:
         splits[split] = ImageSet(as_files(files))
         if len(ids) == len(files) > 0:
             texts[split] = ids
+    beside_splits = [f"{root}/{name}" for name in contents(root)[0]] if parts else []
+    if beside_splits and "train" not in splits:
+        splits, beside_splits = {"train": ImageSet(as_files(beside_splits))} | splits, []
     if not any(map(len, splits.values())):
         raise InputError(f"{root}: holds no images")
     if len(set(texts.get("train", ()))) > 1:
         texts = {split: ids for split, ids in texts.items() if not _is_one_wrapper(ids)}
-    return labelled_domain(root, splits, texts, {}, doubt)
+    return replace(labelled_domain(root, splits, texts, {}, doubt), left_out=len(beside_splits))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from cdkernels._errors import InputError
-from cdkernels._files import is_run_folder, read_text
+from cdkernels._files import is_our_plot, is_run_folder, read_text
 
 DEEPEST = 100
 
@@ -15,6 +15,9 @@ DEEPEST = 100
 _IMAGE = re.compile(
     r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|hei[cf]|hif|jp2|jxl|p[pgn]m)$", re.IGNORECASE
 )
+_MAY_BE_PLOT = re.compile(
+    r"(?i)(?!.*\d{3})\D.*\.png$"
+)  # so that a data set's PNGs need not be opened
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle", "#snapshot", "@Recycle"}
 
 
@@ -23,10 +26,13 @@ def is_image(name: str) -> bool:
 
 
 def contents(folder: str | Path) -> tuple[list[str], list[str]]:
-    """The sorted names of a folder's images and of its folders, without hidden ones and runs."""
+    """The sorted names of a folder's images and of its folders, without hidden ones, runs and plots."""
     with os.scandir(folder) as scan:
         entries = [e for e in scan if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS]
-    images = sorted(e.name for e in entries if _IMAGE.search(e.name) and not e.is_dir())
+    files = (e for e in entries if _IMAGE.search(e.name) and not e.is_dir())
+    images = sorted(
+        e.name for e in files if not (_MAY_BE_PLOT.match(e.name) and is_our_plot(e.path))
+    )
     return images, sorted(e.name for e in entries if e.is_dir() and not is_run_folder(e.path))
 
 

@@ -91,8 +91,9 @@ def read_manifest(path: Path) -> Domain:
     id_column, id_doubt = columns.identity_column(every_row)
     camera_column, camera_doubt = columns.first_of(every_row, columns.CAMERA_COLUMNS)
     used = "", "path", split_column, id_column, camera_column, *box, *LANDMARKS
-    if unused := [name for name in header if name not in used]:
-        say(f"{path}: not using the columns {', '.join(unused)}")
+    unused = [name for name in header if name not in used]
+    if filled := [name for name in unused if any(columns.column(every_row, name))]:
+        say(f"{path}: not using the columns {', '.join(filled)}")
     if _has_other_boxes(every_row, box, unused):
         raise InputError(f"{path}: its rows seem to have boxes of another form. {_BOX_CURE}")
     ids, blank_id = _labels(parts, id_column)

@@ -20,6 +20,7 @@ from cdkernels.data.readers.listing import contents, is_image
 OTHER_LABELS = "gives its images other labels"
 _LABEL_KEYS = (*ID_COLUMNS, "name")
 _NO_LABEL = re.compile(r"(?i)(fold|cam|camera)[ _-]?\d+$")
+_NAMED_LIST = re.compile(r"(?i)(train|val|test|query|gallery|labels?)([_-]?(list|labels?))?\.")
 _LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".json", ".jsonl", ".xml", ".yaml", ".yml")
 # A list is only sampled, so that a large one does not hold up the reading.
 _MOST_LISTS, _MOST_LINES, _MOST_ENTRIES, _MOST_CHARACTERS = 20, 5000, 400_000, 64 << 20
@@ -109,8 +110,11 @@ def _entries(node: Any, key: str = "") -> Iterator[tuple[str, str, object]]:
     elif isinstance(node, str | int):  # {IMAGE: LABEL}
         yield "", key, node
     elif isinstance(node, list) and 2 <= len(node) <= 4 and len(images := _images_among(node)) == 1:
-        first, *later = (cell for cell in node if cell != images[0])  # more cells would be a box
-        yield from _entries(first, images[0])
+        later = [cell for cell in node if cell != images[0]]  # more cells would be a box
+        if (
+            0 < len(later) < 3
+        ):  # three may be sizes or angles, so none of those is taken for the label
+            yield from _entries(later.pop(0), images[0])
         cells = ((f"cell {place}", images[0], cell) for place, cell in enumerate(later))
         yield from (entry for entry in cells if isinstance(entry[2], str | int))
     elif isinstance(node, list):
@@ -170,16 +174,22 @@ def _sample(items: list[_T]) -> list[_T]:
 
 
 def _lists_beside(root: Path, files: list[str]) -> list[Path]:
-    """Those in the root and in two levels of folders without images, then those in the images' folders."""
+    """Those in the root, in its other folders, among the images, and named ones further down."""
     tops = {file.removeprefix(f"{root}/").partition("/")[0] for file in files}
     others = [root / name for name in contents(root)[1] if name not in tops]
-    outer = [root, *others, *(other / name for other in others for name in contents(other)[1])]
+    deeper = {other / name for other in others for name in contents(other)[1]}
     above_images = {folder for file in _sample(files) for folder in Path(file).parents}
     found = (
         folder / name
-        for folder in outer + sorted(above_images - {root, *root.parents})
+        for folder in [
+            root,
+            *others,
+            *sorted(above_images - {root, *root.parents}),
+            *sorted(deeper),
+        ]
         for name in sorted(os.listdir(folder))  # noqa: PTH208 (a Path for every image is slow)
         if name.lower().endswith(_LIST_SUFFIXES) and not name.startswith(".")
+        if folder not in deeper or _NAMED_LIST.match(name)
     )
     return [file for file in found if file.is_file()]
 

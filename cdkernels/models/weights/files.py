@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from cdkernels._errors import InputError
+from cdkernels._files import is_run_folder
 
 CHECKPOINT = "checkpoint.pt"
 
@@ -74,7 +75,9 @@ def read_weight_file(path: Path) -> dict[str, Any]:
     if path.is_dir():
         path = path / CHECKPOINT
     if not path.exists():
-        raise InputError(f"{path}: no such checkpoint")
+        is_unfinished = path.name == CHECKPOINT and is_run_folder(path.parent)
+        cure = "; the run has not got that far, so resume it" * is_unfinished
+        raise InputError(f"{path}: no such checkpoint{cure}")
     if path.suffix != ".safetensors" and zipfile.is_zipfile(path):
         _check_sums(path)
     try:

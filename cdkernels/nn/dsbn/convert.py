@@ -63,7 +63,9 @@ def _copy_into(new: BatchNorm, old: nn.Module) -> BatchNorm:
 
 def _split(path: Path, old: nn.Module, three_way: bool) -> nn.Module | None:
     if isinstance(old, nn.LazyBatchNorm1d | nn.LazyBatchNorm2d):
-        raise TypeError(f"{'.'.join(path)} is lazy; call the model once before converting it")
+        raise TypeError(
+            f"{'.'.join(path) or 'the norm'} is lazy; call the model once before converting it"
+        )
     if not isinstance(old, BatchNorm | nn.SyncBatchNorm):
         return None
     keeps_class = isinstance(old, nn.SyncBatchNorm) or is_timm_norm_class(type(old))

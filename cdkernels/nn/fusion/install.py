@@ -67,8 +67,8 @@ def _hand_over(results: Any, recipes: Any) -> None:
         recipes.release_shared()
 
 
-def _refuse_gradients(inputs: Any) -> None:
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(inputs)):
+def _refuse_gradients(inputs: list[torch.Tensor]) -> None:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
         raise RuntimeError(f"a layer's input requires a gradient. {_FROZEN}")
 
 
@@ -81,7 +81,7 @@ def _run_new_pass(module: Any, *inputs: Any) -> Any:
             state.layouts.restore_all(inputs)
             stack.enter_context(SetAside(state.layouts, None))
         if options.frozen:
-            _refuse_gradients(inputs)
+            _refuse_gradients(tensors_in(inputs))
             stack.enter_context(torch.no_grad())
         maps, recipes = _maps_that_gain_by_layouts(inputs), state.recipes
         for x in filter(torch.Tensor.is_contiguous, maps):
@@ -190,7 +190,7 @@ def _subclass(base: Any, options: Options) -> type:
             return _call_eagerly(self, args, kwargs)
         if torch.is_grad_enabled() and not _internals.is_exporting():
             if options.frozen:
-                _refuse_gradients((args, kwargs))
+                _refuse_gradients(_internals.traceable_tensors_in((args, kwargs)))
                 with torch.no_grad():
                     return base.forward(self, *args, **kwargs)
             if options.save_memory:

@@ -115,7 +115,8 @@ def keep_gradient_contiguous(x: Tensor) -> None:
 
 def keep_operands_gradient_contiguous(x: Tensor) -> None:
     """For an unmarked map that meets a marked one. A user's own `backward` may have made it."""
-    if x.grad_fn is not None and x.ndim == 4 and x.is_contiguous() and x.stride(1) > 1:
+    is_computed = torch.is_grad_enabled() and x.grad_fn is not None
+    if is_computed and x.ndim == 4 and x.is_contiguous() and x.stride(1) > 1:
         keep_gradient_contiguous(x)
 
 

@@ -74,8 +74,8 @@ class Supervised(ReidStage):
         self.architecture |= {"classes": classes} if classes else {}
         network = run.new_network(partial(supervised_network, self.architecture))
         self.loader, self.class_test = ImageLoader(images, settings.loading), None
-        if classes and domain.has_labelled("test"):
-            tested = relabelled(domain, "test", classes)
+        if classes and domain.has_labelled(domain.test_name):
+            tested = relabelled(domain, domain.test_name, classes)
             self.class_test = ImageLoader(tested, settings.loading, augment=False)
         test = None if classes else retrieval_test_of(domain, settings)
         super().__init__(run, settings, network, test)

@@ -136,8 +136,12 @@ def test_each_class_has_the_compilers_whole_allowance_of_graphs():
 
 
 def test_a_frozen_model_computes_no_gradients_when_compiled():
+    torch.compiler.reset()
     compiled = torch.compile(cdkernels.fuse(blocks.Block(), frozen=True), backend="eager")
     assert not compiled(X).requires_grad
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for x in [X.clone() for _ in range(3)]:
+            compiled(x)
     with pytest.raises(RuntimeError, match="input requires a gradient"):
         compiled(X.clone().requires_grad_())
 

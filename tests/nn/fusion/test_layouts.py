@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
+import cdkernels
 from cdkernels._internals import innermost_pack_hook
 from cdkernels.nn.fusion import layouts
 
@@ -459,3 +460,21 @@ def test_a_map_that_only_autograd_holds_keeps_its_gradients_layout():
     model = NormsChannelsLast()
     pair = [twins(copy.deepcopy(model), save_memory=saves)[0] for saves in (False, True)]
     assert_identical(*(results(twin, X) for twin in pair))
+
+
+@torch.no_grad()
+def test_a_cached_view_of_a_parameter_may_outlive_an_update():
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16)
+            self.places = nn.Parameter(torch.randn(2, 16, 8, 8))
+            self.first = self.places[:1]
+
+        def forward(self, x):
+            return self.norm(self.conv(x)) + self.first
+
+    model, x = cdkernels.fuse(Shifted().eval()), torch.randn(2, 16, 8, 8)
+    before = model(x)
+    model.places.add_(1)
+    torch.testing.assert_close(model(x), before + 1)

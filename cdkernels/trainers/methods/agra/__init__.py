@@ -85,10 +85,10 @@ def train(settings: AgraSettings, data: Data, run: Run) -> Scores:
         network.set_group_size(settings.group_rows)
 
     def test_loader(domain: Domain) -> ImageLoader | None:
-        if not domain.has_labelled("test"):
+        if not domain.has_labelled(domain.test_name):
             return None
         try:
-            images = relabelled(domain, "test", classes)
+            images = relabelled(domain, domain.test_name, classes)
         except InputError as error:
             if not (run.folder / CHECKPOINT).exists():
                 raise
