@@ -125,7 +125,8 @@ class Domain:
     @property
     def test_name(self) -> str:
         """The split to score. A competition's test images come without labels."""
-        return "val" if self.has_labelled("val") and not self.has_labelled("test") else "test"
+        has_test = self.has_labelled("test") and np.any(self.splits["test"].ids != -1)
+        return "val" if self.has_labelled("val") and not has_test else "test"
 
     def check_labels(self) -> None:
         if self.doubt:

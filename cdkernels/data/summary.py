@@ -78,6 +78,8 @@ def remark_on(domain: Domain) -> None:
     if domain.doubt:
         say(f"{domain.path} is read without labels, since {domain.doubt}")
     if not domain.has_labelled("query", "gallery"):
+        if domain.test_name == "val":
+            say(f"{domain.path} has no labels for its test images, so val stands in for them")
         return
     if shared := _queries_that_train(domain):
         warn(f"{domain.path}: {shared} queries are training images too, so scores will flatter")

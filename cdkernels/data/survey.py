@@ -14,7 +14,7 @@ SAMPLED_IMAGES = 48  # of each set
 SMALL_SIDE = 32
 INPUT_PIXELS, SIDE_STEP = 128 * 64, 32
 FEW_LABELS = 20
-_LINKED = re.compile(r"/row\d+[-.][^/]*$")  # as `cluster` names the files in its folders
+_LINKED = re.compile(r"/row(\d+)[-.][^/]*$")  # as `cluster` names the files in its folders
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,6 @@ def labels_are_classes(domain: Domain) -> bool:
     labels = np.unique(np.asarray(train.ids))
     if domain.has_labelled(domain.test_name):
         return bool(np.isin(np.asarray(domain.splits[domain.test_name].ids), labels).mean() > 0.5)
-    is_linked = _LINKED.search(train.name(0)) is not None
-    are_clusters = is_linked or (domain.id_names is None and -1 in labels)
+    linked = {found[1] for row in range(len(train)) if (found := _LINKED.search(train.name(row)))}
+    are_clusters = len(linked) == len(train) or (domain.id_names is None and -1 in labels)
     return train.cameras is None and len(labels) <= FEW_LABELS and not are_clusters

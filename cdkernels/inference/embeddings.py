@@ -111,6 +111,12 @@ def _check_unchanged(images: NamedImages, origin: _Origin | None) -> NamedImages
     return images
 
 
+def _as_stored(images: NamedImages, names: list[str]) -> NamedImages:
+    """Version 0.2 embedded a set such as JAFFE twice, since its one list is both of its splits."""
+    twice = NamedImages(images.origin, images.names * 2, images.parts * 2)
+    return twice if names == twice.names else images
+
+
 def source_of(path: Path) -> str | None:
     """The data that `embed` noted as the origin of a file of features."""
     origin = _read_origin(files_of(path)[2])
@@ -136,7 +142,7 @@ def _read(path: Path, model: LoadedModel) -> Embeddings:
 
     @functools.cache
     def images() -> NamedImages:
-        if (found := named_images(origin.images, origin.split)).names != names:
+        if (found := _as_stored(named_images(origin.images, origin.split), names)).names != names:
             raise ChangedError(f"{found.origin} has changed since it was embedded")
         return _check_unchanged(found, origin)
 
@@ -156,14 +162,14 @@ def images_behind(path: Path, count: int, data: str | None, split: str | None) -
         split = origin.split
     if not (data := data or (origin.images if origin else None)):
         raise InputError(f"nothing says which images {path} was made from; name them with `data`")
-    images = named_images(data, split)
+    noted = _read_names(listing, count) if listing.exists() else []
+    images = _as_stored(named_images(data, split), noted)
     if len(images.names) != count:
         raise InputError(
             f"{path} has {count} rows, but {data} has {len(images.names)} images; if one part of it "
             "was embedded, name that with `split`"
         )
-    noted = _read_names(listing, count) if listing.exists() else images.names
-    for row, (name, other) in enumerate(zip(noted, images.names, strict=True)):
+    for row, (name, other) in enumerate(zip(noted, images.names, strict=False)):
         if not _is_same_path(name, other):
             raise InputError(
                 f"row {row} of {path} is {name}, but {data} has {other} there; embed it, so that "

@@ -36,8 +36,6 @@ class NoMatchError(InputError):
 def _own_split(domain: Domain) -> str:
     """The split to score, where a set has no queries."""
     split = next((name for name in (domain.test_name, "gallery") if name in domain.splits), "train")
-    if split == "val":
-        say(f"{domain.path} has no labels for its test images, so val is scored")
     if split == "train":
         say(
             f"{domain.path} has no test split, so all its {len(domain.split(split))} images are scored"

@@ -164,20 +164,22 @@ def test_a_few_folders_of_many_numbered_series_are_not_identities(
         ("c", 3, 20, None),
         ("c", 10, 100, None),
         ("part", 3, 20, None),
+        ("train/c", 3, 100, None),
     ],
 )
 def test_a_few_full_folders_named_like_recordings_are_not_identities(
     start, folders, shots, reason, tmp_path
 ):
     for folder, shot in itertools.product(range(folders), range(shots)):
-        (tmp_path / f"{start}{folder}").mkdir(exist_ok=True)
+        (tmp_path / f"{start}{folder}").mkdir(parents=True, exist_ok=True)
         (tmp_path / f"{start}{folder}" / f"shot{shot}.jpg").touch()
     doubt = read_domain(tmp_path).doubt
     assert reason in doubt if reason else doubt is None
 
 
 @pytest.mark.parametrize(
-    ("tops", "kind"), [("trainval holdout", "splits"), ("dev eval", "splits"), ("c1 c2", "cameras")]
+    ("tops", "kind"),
+    [("trainval holdout", "splits"), ("DevData eval1", "splits"), ("c1 c2", "cameras")],
 )
 def test_splits_and_cameras_are_noticed_above_named_people(tops, kind, tmp_path):
     assert f"named like {kind}" in read_domain(tree(tmp_path, tops, "ann bob")).doubt
@@ -194,10 +196,10 @@ def test_names_that_only_resemble_splits_or_cameras_are_identities(levels, tmp_p
     assert read_domain(tree(tmp_path, *levels)).doubt is None
 
 
-def test_images_beside_the_splits_train_or_are_counted(tmp_path):
-    (tree(tmp_path, "test") / "loose.jpg").touch()
-    assert sizes(tmp_path) == {"train": (1, 0, 0), "test": (4, 0, 0)}
-    assert read_domain(tree(tmp_path, "train")).left_out == 1
+@pytest.mark.parametrize("folders", ["test", "train test", "train extra"])
+def test_images_beside_the_splits_are_counted(folders, tmp_path):
+    (tree(tmp_path, folders) / "cover.jpg").touch()
+    assert read_domain(tmp_path).left_out == 1
 
 
 def test_sizes_and_a_models_outputs_are_no_labels(tmp_path):

@@ -13,8 +13,10 @@ from support.people import people, picture, scored_people
 from support.runs import call, read_rows
 
 import cdkernels
+from cdkernels._files import csv_text
 from cdkernels.data import read_domain
 from cdkernels.data.survey import labels_are_classes
+from cdkernels.inference.embeddings import images_behind
 
 
 @contextlib.contextmanager
@@ -119,14 +121,21 @@ def test_clusters_are_not_linked_beside_the_split_that_they_repeat(run, tmp_path
     assert "each image twice" in call("cluster", tmp_path / "f.npy", *outputs)[2]
 
 
-def test_a_plot_among_the_images_does_not_become_one_of_them(run, tmp_path):
+@pytest.mark.parametrize("name", ["top100.png", "person0/matches.png"])
+def test_a_plot_among_the_images_does_not_become_one_of_them(name, run, tmp_path):
     data = people(tmp_path / "people")
-    outputs = "--out", tmp_path / "m.csv", "--plot", data / "matches.png", "--top", 100
+    outputs = "--out", tmp_path / "m.csv", "--plot", data / name, "--top", 100
     for _ in range(2):
         assert call("search", run, data / "person0/0.png", "--gallery", data, *outputs)[0] == 0
         assert len(read_rows(tmp_path / "m.csv")) == 40
-    assert (data / "matches.png").exists()
+    assert (data / name).exists()
     assert read_domain(data).doubt is None
+
+
+def test_features_that_hold_a_sets_one_list_twice_keep_their_images(tmp_path):
+    files = [picture(tmp_path / f"{k}.png", k).name for k in range(3)]
+    (tmp_path / "f.names.csv").write_text(csv_text(["row", "path"], enumerate(files * 2)))
+    assert images_behind(tmp_path / "f.npy", 6, str(tmp_path), None).names == files * 2
 
 
 def test_a_table_does_not_replace_other_features(run, tmp_path):
@@ -145,10 +154,11 @@ def test_clusters_stay_identities_without_their_outliers(run, tmp_path):
     assert not labels_are_classes(read_domain(tmp_path / "sorted"))
 
 
-def test_val_is_scored_where_test_has_no_labels(run, tmp_path):
+@pytest.mark.parametrize("wrapper", ["images", "unknown"])
+def test_val_is_scored_where_test_has_no_labels(wrapper, run, tmp_path):
     people(tmp_path / "train", count=2)
     wanted = cdkernels.load(run).evaluate(people(tmp_path / "val"))
-    picture(tmp_path / "test/images/0.png", 0)
+    picture(tmp_path / "test" / wrapper / "0.png", 0)
     assert cdkernels.load(run).evaluate(tmp_path) == wanted
 
 

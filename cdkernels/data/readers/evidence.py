@@ -44,7 +44,7 @@ _ARE_IN_NAMES = "the numbers that start its files' names look like the identitie
 _SERIES = re.compile(r"((?!(19|20)\d\d_)\d{1,5}_)+(?=\d{1,6}\.)")
 _SPLIT = re.compile(
     r"(?:(?<![A-Za-z])|(?=[A-Z]))(?i:train(?:ing|val)?|val(?:id|idation)?|test(?:ing)?|holdout"
-    r"|(?:dev|eval(?:uation)?)(?=set|[_-]|$)|query|queries|probe|gallery|database)(?=set|data|im|[^a-z]|$)"
+    r"|(?:dev|eval(?:uation)?)(?=set|data|im|[\d_-]|$)|query|queries|probe|gallery|database)(?=set|data|im|[^a-z]|$)"
 )
 _PERSON = re.compile(r"(?i)(person|p?id|subject|individual)[ _-]?\d+$")
 
@@ -87,7 +87,7 @@ def _in_folder_names(paths: list[list[str]], is_a_split: bool) -> str | None:
     if _are(_CAMERA, below) or _are(_OCCASION, below):  # these are a person's occasions
         return in_names
     come_again = len(inner) >= 1.5 * len(below) > 0
-    are_few_and_full = len(tops) <= 8 and len(paths) >= 100 * len(tops)
+    are_few_and_full = not is_a_split and len(tops) <= 8 and len(paths) >= 100 * len(tops)
     share_people = come_again and len(below) >= len(tops)
     if _are(_RECORDING, tops) and (share_people or are_few_and_full or _are(_NUMBERED, below)):
         return "its folders are named like cameras"

@@ -86,10 +86,8 @@ def _without_labels(root: Path, doubt: str) -> Domain:
     for name in contents(root)[1]:
         if (word := plain_word(name)) not in _EXTRAS:
             files.setdefault(_SPLITS.get(word, "train"), []).extend(images_below(root / name))
-    if loose := [f"{root}/{name}" for name in contents(root)[0]]:
-        files["train"] = loose + files.get("train", [])
     splits = {split: ImageSet(as_files(own)) for split, own in files.items()}
-    return Domain(root, splits, doubt=doubt)
+    return Domain(root, splits, doubt=doubt, left_out=len(contents(root)[0]))
 
 
 def _is_one_wrapper(ids: list[str]) -> bool:
@@ -116,11 +114,9 @@ def read_folders(root: Path) -> Domain:
         splits[split] = ImageSet(as_files(files))
         if len(ids) == len(files) > 0:
             texts[split] = ids
-    beside_splits = [f"{root}/{name}" for name in contents(root)[0]] if parts else []
-    if beside_splits and "train" not in splits:
-        splits, beside_splits = {"train": ImageSet(as_files(beside_splits))} | splits, []
     if not any(map(len, splits.values())):
         raise InputError(f"{root}: holds no images")
     if len(set(texts.get("train", ()))) > 1:
         texts = {split: ids for split, ids in texts.items() if not _is_one_wrapper(ids)}
-    return replace(labelled_domain(root, splits, texts, {}, doubt), left_out=len(beside_splits))
+    beside_splits = len(contents(root)[0]) if parts else 0
+    return replace(labelled_domain(root, splits, texts, {}, doubt), left_out=beside_splits)

@@ -15,9 +15,7 @@ DEEPEST = 100
 _IMAGE = re.compile(
     r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|hei[cf]|hif|jp2|jxl|p[pgn]m)$", re.IGNORECASE
 )
-_MAY_BE_PLOT = re.compile(
-    r"(?i)(?!.*\d{3})\D.*\.png$"
-)  # so that a data set's PNGs need not be opened
+_NUMBERED = re.compile(r"^\d|\d{3}")
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle", "#snapshot", "@Recycle"}
 
 
@@ -25,14 +23,21 @@ def is_image(name: str) -> bool:
     return bool(_IMAGE.search(name))
 
 
+def _plots_among(files: list[os.DirEntry[str]], entries: int) -> set[str]:
+    """Where PNGs fill a folder, the numbered ones are its data, and need not be opened."""
+    pngs = [file for file in files if file.name.lower().endswith(".png")]
+    are_rare = 4 * len(pngs) < entries
+    suspects = (file for file in pngs if are_rare or not _NUMBERED.search(file.name))
+    return {file.name for file in suspects if file.is_file() and is_our_plot(file.path)}
+
+
 def contents(folder: str | Path) -> tuple[list[str], list[str]]:
     """The sorted names of a folder's images and of its folders, without hidden ones, runs and plots."""
     with os.scandir(folder) as scan:
         entries = [e for e in scan if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS]
-    files = (e for e in entries if _IMAGE.search(e.name) and not e.is_dir())
-    images = sorted(
-        e.name for e in files if not (_MAY_BE_PLOT.match(e.name) and is_our_plot(e.path))
-    )
+    files = [e for e in entries if _IMAGE.search(e.name) and not e.is_dir()]
+    plots = _plots_among(files, len(entries))
+    images = sorted(e.name for e in files if e.name not in plots)
     return images, sorted(e.name for e in entries if e.is_dir() and not is_run_folder(e.path))
 
 

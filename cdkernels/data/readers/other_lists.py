@@ -20,7 +20,9 @@ from cdkernels.data.readers.listing import contents, is_image
 OTHER_LABELS = "gives its images other labels"
 _LABEL_KEYS = (*ID_COLUMNS, "name")
 _NO_LABEL = re.compile(r"(?i)(fold|cam|camera)[ _-]?\d+$")
-_NAMED_LIST = re.compile(r"(?i)(train|val|test|query|gallery|labels?)([_-]?(list|labels?))?\.")
+_NAMED_LIST = re.compile(
+    r"(?i)((train|val|test|query|gallery)([_-]?list)?\.|.*(label|annot|identit))"
+)
 _LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".json", ".jsonl", ".xml", ".yaml", ".yml")
 # A list is only sampled, so that a large one does not hold up the reading.
 _MOST_LISTS, _MOST_LINES, _MOST_ENTRIES, _MOST_CHARACTERS = 20, 5000, 400_000, 64 << 20

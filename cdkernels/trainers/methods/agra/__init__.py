@@ -90,7 +90,7 @@ def train(settings: AgraSettings, data: Data, run: Run) -> Scores:
         try:
             images = relabelled(domain, domain.test_name, classes)
         except InputError as error:
-            if not (run.folder / CHECKPOINT).exists():
+            if domain.test_name == "test" and not (run.folder / CHECKPOINT).exists():
                 raise
             warn(f"this run goes on without those scores: {error}")  # its training never used them
             return None
