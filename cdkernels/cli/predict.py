@@ -27,4 +27,4 @@ def run(arguments: argparse.Namespace) -> None:
     boxes = named_images(arguments.images, arguments.split).box_column() if names_repeat else {}
     rows = zip(*columns, *boxes.values(), strict=True)
     write_csv(arguments.out, ["path", "class", "probability", *boxes], rows)
-    print(f"{arguments.out}: the classes of {len(names)} faces")
+    print(f"{arguments.out}: the classes of {len(names)} images")

@@ -67,22 +67,23 @@ def why_unscorable(domain: Domain) -> str | None:
     return "has none of its queries' identities in its gallery"
 
 
-def _queries_that_train(domain: Domain) -> int:
-    train, query = domain.splits.get("train"), domain.splits["query"]
+def _tests_that_train(domain: Domain) -> int:
+    train = domain.splits.get("train")
     if train is None or train.are_arrays or train.boxes is not None:
         return 0
-    return len(set(train.images) & set(query.images))
+    tested = (domain.splits.get(name) for name in ("query", "gallery", domain.test_name))
+    return len(set(train.images) & {file for part in tested if part for file in part.images})
 
 
 def remark_on(domain: Domain) -> None:
     if domain.doubt:
         say(f"{domain.path} is read without labels, since {domain.doubt}")
+    if shared := _tests_that_train(domain):
+        warn(f"{domain.path}: {shared} test images are training images too, so scores will flatter")
     if not domain.has_labelled("query", "gallery"):
         if domain.test_name == "val":
             say(f"{domain.path} has no labels for its test images, so val stands in for them")
         return
-    if shared := _queries_that_train(domain):
-        warn(f"{domain.path}: {shared} queries are training images too, so scores will flatter")
     if reason := why_unscorable(domain):
         warn(f"{domain.path} {reason}, so it cannot be scored")
     elif unmatched := int((~has_match(*_test_parts(domain))).sum()):

@@ -83,6 +83,10 @@ class RetrievalTest:
         self.cameras = np.asarray(sides[0].cameras), np.asarray(sides[1].cameras)
         if not (matched := has_match(*sides)).any():
             raise NoMatchError(f"{domain.path}: no test identity has two different images to match")
+        if len(np.unique(self.gallery.ids)) == 1:
+            raise NoMatchError(
+                f"{domain.path}: has one test identity, so every match would be right"
+            )
         if self.query is self.gallery:
             where = "from another camera" if self.knows_cameras else "among the others"
             say(

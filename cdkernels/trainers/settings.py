@@ -224,6 +224,8 @@ class Settings:
         if is_small:
             say("recipe auto chose the recipe small")
             inherited = {name: suited[name] for name in shape}
+            if "." in given.get("arch", ""):  # timm/NAME.TAG names weights
+                inherited["weights"] = "imagenet"
             return cls.from_recipe(**inherited | given | {"recipe": "small"})
         settings = cls.from_recipe(**suited | given | {"recipe": "auto"})
         names = [name for name in cls.recipes["auto"] | suited if name not in given]

@@ -196,3 +196,21 @@ def test_a_garment_is_no_box(table):
 def test_ferplus_does_not_get_fer2013s_order(tmp_path, name, is_named):
     (tmp_path / name).write_text(f"emotion,pixels\n3,{'0 ' * 48 * 48}")
     assert bool(read_domain(tmp_path / name).id_names) == is_named
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "reason"),
+    [
+        ("id,breed", lambda k: f"{k},{'pug' if k % 2 else 'collie'}", "either breed or id"),
+        ("id,dataset", lambda k: f"{k % 3},{'north' if k % 2 else 'south'}", "several data sets"),
+        (
+            "id,holdout",
+            lambda k: f"{k % 3},{'WAHR' if k % 2 else 'FALSCH'}",
+            "tell training images",
+        ),
+        ("id,dataset", lambda k: f"{k % 4},{'north' if k % 2 else 'south'}", None),
+    ],
+)
+def test_an_unused_column_may_change_what_the_ids_mean(header, row, reason, table):
+    doubt = read_domain(table(header, *map(row, range(12)))).doubt
+    assert reason in doubt if reason else doubt is None

@@ -185,7 +185,7 @@ def test_splits_and_cameras_are_noticed_above_named_people(tops, kind, tmp_path)
     assert f"named like {kind}" in read_domain(tree(tmp_path, tops, "ann bob")).doubt
 
 
-@pytest.mark.parametrize("wrapper", ["images", "test"])
+@pytest.mark.parametrize("wrapper", ["images", "test", "no_label"])
 def test_a_folder_that_wraps_a_whole_test_split_is_no_identity(wrapper, tmp_path):
     tree(tmp_path, "train", "ann bob")
     assert sizes(tree(tmp_path, "test", wrapper)) == {"train": (8, 2, 0), "test": (4, 0, 0)}

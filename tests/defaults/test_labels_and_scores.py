@@ -83,7 +83,28 @@ def test_queries_that_train_are_pointed_out(tmp_path):
     for shot in range(2):
         picture(tmp_path / f"{shot}.png", 0, shot)
     (tmp_path / "m.csv").write_text("path,id,split\n0.png,a,train\n0.png,a,query\n1.png,a,gallery")
-    assert "1 queries are training images" in call("inspect", tmp_path / "m.csv")[2]
+    assert "1 test images are training images" in call("inspect", tmp_path / "m.csv")[2]
+
+
+def test_one_test_identity_is_not_scored(run, tmp_path):
+    with pytest.raises(cdkernels.InputError, match="every match would be right"):
+        cdkernels.load(run).evaluate(f"folders:{people(tmp_path / 'test', count=1).parent}")
+
+
+@pytest.mark.parametrize("names", [["5", "10", "500"], ["car", "van"]])
+def test_a_classifier_has_the_classes_that_it_trains_on(names, tmp_path):
+    numbered_folders(tmp_path / "data/train", names)
+    numbered_folders(tmp_path / "data/test", [*names, "7", "unknown"])
+    command = "train", "supervised", "--data", tmp_path / "data", "--out", tmp_path / "run"
+    status, _, err = call(*command, "--task", "classes", "--epochs", 1, "--iters", 1)
+    assert (status, "lack 7" in err, "8 test images are labelled unknown" in err) == (0, True, True)
+    assert list(cdkernels.load(tmp_path / "run")._loaded.classes) == names
+
+
+def test_a_split_that_stands_in_for_another_keeps_its_own_name(run, tmp_path):
+    people(tmp_path / "train")
+    people(tmp_path / "val", count=2)
+    assert len(cdkernels.load(run).embed(tmp_path, split="val")[0]) == 20
 
 
 def test_classes_that_nobody_has_do_not_lower_a_classifiers_means():

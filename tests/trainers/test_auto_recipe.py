@@ -45,6 +45,11 @@ def test_small_images_get_the_small_recipe_and_larger_ones_imagenet(method):
     assert many.iters * many.batch_size > 10 * few.iters * few.batch_size
 
 
+def test_an_arch_with_a_tag_starts_from_those_weights_on_small_images_too():
+    settings = chosen("supervised", blank(50, 32, 32), arch="timm/resnet18.a1_in1k")
+    assert (settings.recipe, settings.weights) == ("small", "imagenet")
+
+
 def test_the_size_keeps_the_shape_and_what_is_given_wins():
     def size(domain, **given):
         settings = chosen("cluster-contrast", domain, **given)

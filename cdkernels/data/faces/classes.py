@@ -38,20 +38,23 @@ def has_classes_of(domain: Domain, classes: Sequence[str]) -> bool:
     return not known.isdisjoint(map(plain_class, domain.id_names))
 
 
-def class_names(source: Domain, count: int) -> list[str]:
+def class_names(source: Domain, count: int, only_trained: bool = False) -> list[str]:
     """The network's classes, from the source alone. Named expressions take AGRA's order."""
     if count > MOST_CLASSES:
         raise InputError(f"`class_num`: expected at most {MOST_CLASSES}, got {count}")
     source.check_labels()
+    present = np.unique(np.asarray(source.split("train", labelled=True).ids))
     if source.id_names is None:
-        present = np.unique(np.asarray(source.split("train", labelled=True).ids))
-        are_names = present[-1] >= max(HIGHEST_CLASS_NUMBER, count)  # such as dates
+        are_names = only_trained or present[-1] >= max(HIGHEST_CLASS_NUMBER, count)  # such as dates
         numbers = present[present != -1] if are_names else range(max(present[-1] + 1, count))
         names = list(map(str, numbers))
     elif {plain_class(name) for name in source.id_names} <= set(EXPRESSIONS):
         names = list(EXPRESSIONS)
     else:
-        names = list({plain_class(name): name for name in source.id_names}.values())
+        wanted = (
+            name for k, name in enumerate(source.id_names) if k in present or not only_trained
+        )
+        names = list({plain_class(name): name for name in wanted}.values())
     if len(names) > MOST_CLASSES:
         raise InputError(
             f"{source.path}: has {len(names)} classes, and the limit is {MOST_CLASSES}"
@@ -94,7 +97,12 @@ def _in_the_networks_terms(
 
 def relabelled(domain: Domain, split: str, classes: Sequence[str], source: str = "") -> ImageSet:
     """A split whose ids index `classes`. Those that the network lacks follow them."""
-    images = without_junk(domain.split(split, labelled=True))
+    images = without_junk(whole := domain.split(split, labelled=True))
+    if junk := len(whole) - len(images):
+        say(
+            f"{domain.path}: {junk} {split} images are labelled unknown or -1, and are left out; "
+            "if that is a class, rename it"
+        )
     present, rows = np.unique(np.asarray(images.ids), return_inverse=True)
     if len(present) and present[0] < 0:
         raise InputError(

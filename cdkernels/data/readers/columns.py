@@ -17,8 +17,10 @@ def _spellings(*words: str) -> list[str]:
 # The names of the columns that give each label. `image_id` numbers the rows, and is not among them.
 _SUBJECT_COLUMNS = _spellings("identity", "individual", "person", "subject", "vehicle", "animal")
 _LABEL_COLUMNS, _CLASS_COLUMNS = _spellings("label"), _spellings("class")
-ID_COLUMNS = ["id", "pid", "vid", "reid", *_SUBJECT_COLUMNS, *_LABEL_COLUMNS]
-ID_COLUMNS += _spellings("emotion", "expression") + _CLASS_COLUMNS
+_IDENTITY_COLUMNS = ["id", "pid", "vid", "reid", *_SUBJECT_COLUMNS]
+ID_COLUMNS = (
+    _IDENTITY_COLUMNS + _LABEL_COLUMNS + _spellings("emotion", "expression") + _CLASS_COLUMNS
+)
 CAMERA_COLUMNS = _spellings("camera", "cam")
 _TRACK_COLUMN = re.compile(r"track|(t|obj|object|instance|target|global)id$")
 # A column such as whale_id may be the identity, unless it names a picture, an occasion or a place.
@@ -31,9 +33,10 @@ _ROUNDED = re.compile(r"\d[.,]\d{1,5}[eE]\+\d\d")  # as Excel saves a microchip'
 _MOST_KINDS = 80  # of object that a detector tells apart, as in COCO
 _SPLIT_COLUMNS = ("subset", "usage", "partition", "set")  # beside `split`, if they hold split words
 _CODED_SPLIT = re.compile(
-    r"is(train|test)|(is)?(train|test|val|query|gallery)$|isvalid$|.*(subset|partition|split)$"
+    r"is(train|test|valid$)|(is)?((train|test)(ing)?|val|validation|holdout|query|gallery)$"
+    r"|.*(subset|partition|split)$"
 )
-_CODE = re.compile(r"(?i)\d?|[01]\.0|true|false|yes|no")
+_CODE = re.compile(r"(?i)\d?|[01]\.0|true|false|yes|no|[tfyn]|wahr|falsch|vrai|faux")
 # What R, pandas, Excel and databases write for a blank. Na and Nan are names.
 _MISSING = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
 
@@ -77,15 +80,17 @@ def first_of(rows: list[Row], names: Collection[str]) -> Choice:
     return first, None
 
 
-def _may_be_meant(rows: list[Row], rival: str, chosen: str) -> bool:
+def _may_be_meant(rows: list[Row], rival: str, chosen: str, is_row_number: bool) -> bool:
     """Whether `rival` may be the identity, and `chosen` only the kind of object or a row's number."""
     is_track = bool(_TRACK_COLUMN.match(rival))
-    if rival in ID_COLUMNS or not (is_track or rival in _VAGUE_COLUMNS or UNLISTED_ID.match(rival)):
+    is_suspect = bool(is_track or rival in _VAGUE_COLUMNS or UNLISTED_ID.match(rival))
+    if rival in ("path", *ID_COLUMNS, *CAMERA_COLUMNS) or not (is_suspect or is_row_number):
         return False
     labels, others = column(rows, chosen), column(rows, rival)
     kinds, groups = len(set(labels)), len(set(others))
-    if _numbers_the_rows(rows, chosen):
-        return 1 < groups < len(rows)
+    if is_row_number:
+        are_words = all(text[:1].isalpha() and not split_named(text) for text in set(others))
+        return 1 < groups < len(rows) and (is_suspect or (are_words and 5 * groups <= len(rows)))
     if chosen not in _CLASS_COLUMNS and (chosen not in _LABEL_COLUMNS or kinds > _MOST_KINDS):
         return False
     if is_track:
@@ -94,17 +99,30 @@ def _may_be_meant(rows: list[Row], rival: str, chosen: str) -> bool:
     return divides_each_kind and kinds <= _MOST_KINDS and 1.5 * groups <= len(rows)
 
 
+def _numbers_recur_across_sets(rows: list[Row], chosen: str) -> bool:
+    """Each of several joined data sets may have counted its identities from the start."""
+    if "dataset" not in rows[0][1]:
+        return False
+    ids, sets = column(rows, chosen), column(rows, "dataset")
+    recur = len(set(zip(ids, sets, strict=True))) > len(set(ids))
+    return recur and all(map(str.isdigit, ids)) and not split_named(sets[0])
+
+
 def identity_column(rows: list[Row]) -> Choice:
     chosen, doubt = first_of(rows, ID_COLUMNS)
     if chosen is None:
         return None, None
     if rounded := next(filter(_ROUNDED.fullmatch, column(rows, chosen)), None):
         return chosen, f"a spreadsheet has rounded the {chosen} {rounded}; save that column as text"
+    is_row_number = _numbers_the_rows(rows, chosen)
     for rival in rows[0][1]:
-        if _may_be_meant(rows, rival, chosen):
+        if _may_be_meant(rows, rival, chosen, is_row_number):
             shown = ", ".join(sorted(set(column(rows, chosen)))[:3])
             cure = "name that one identity, and remove the other"
             return chosen, f"either {rival} or {chosen} (such as {shown}) could be meant; {cure}"
+    if chosen in _IDENTITY_COLUMNS and _numbers_recur_across_sets(rows, chosen):
+        cure = "number them apart, or rename the column dataset if they are the same"
+        return chosen, f"one {chosen} comes in several data sets; {cure}"
     if chosen in _CLASS_COLUMNS and len(rows) > 4 and len(kinds := set(column(rows, chosen))) == 1:
         doubt = (
             f"every row has the {chosen} {kinds.pop()}; give the identities in a column named id"
@@ -121,9 +139,8 @@ def split_column(rows: list[Row]) -> Choice:
         values = {cells[name] for _, cells in rows}
         splits = set(map(split_named, values)) if len(values) <= 20 else {None}
         are_words = len(splits - {None}) >= (1 if name in _SPLIT_COLUMNS else 2)
-        is_coded = (
-            _CODED_SPLIT.match(name) and len(values) > 1 and all(map(_CODE.fullmatch, values))
-        )
+        are_codes = len(values) > 1 and all(map(_CODE.fullmatch, values))
+        is_coded = are_codes and _CODED_SPLIT.match(name)
         if are_words and None not in splits:
             fitting.append(name)
         elif are_words or is_coded:

@@ -90,9 +90,10 @@ def _without_labels(root: Path, doubt: str) -> Domain:
     return Domain(root, splits, doubt=doubt, left_out=len(contents(root)[0]))
 
 
-def _is_one_wrapper(ids: list[str]) -> bool:
+def _is_one_wrapper(split: str, ids: list[str], trained: list[str]) -> bool:
     """An unlabelled split is often put in a folder such as test/images/, for torchvision to read."""
-    return len(set(ids)) == 1 and plain_word(ids[0]) in _WRAPPERS
+    may_be_a_label = split in ("query", "gallery") or ids[0] in trained
+    return len(set(ids)) == 1 and (plain_word(ids[0]) in _WRAPPERS or not may_be_a_label)
 
 
 def read_folders(root: Path) -> Domain:
@@ -116,7 +117,7 @@ def read_folders(root: Path) -> Domain:
             texts[split] = ids
     if not any(map(len, splits.values())):
         raise InputError(f"{root}: holds no images")
-    if len(set(texts.get("train", ()))) > 1:
-        texts = {split: ids for split, ids in texts.items() if not _is_one_wrapper(ids)}
+    if len(set(trained := texts.get("train", []))) > 1:
+        texts = {s: ids for s, ids in texts.items() if not _is_one_wrapper(s, ids, trained)}
     beside_splits = len(contents(root)[0]) if parts else 0
     return replace(labelled_domain(root, splits, texts, {}, doubt), left_out=beside_splits)

@@ -27,7 +27,11 @@ def trunk_weights(weights: str, arch: str) -> dict[str, Tensor] | None:
     if weights == "none":
         return None
     if not is_backbone(arch) or (weights == "imagenet" and "ibn" in arch):
-        cure = "a file, such as resnet50_ibn_a.pth.tar" if is_backbone(arch) else "none"
+        cure = (
+            "a file, such as resnet50_ibn_a.pth.tar"
+            if is_backbone(arch)
+            else "none, or their `arch`"
+        )
         raise InputError(f"`weights` {weights}: there are none to fetch for {arch}; give {cure}")
     if (name := _timm_name(weights, arch)) is None:
         state = weights_in(read_weight_file(file := Path(weights)))

@@ -115,7 +115,8 @@ def train(settings: SupervisedSettings, data: Data, run: Run) -> Scores:
         labels_are_classes(domain) if settings.task == "auto" else settings.task == "classes"
     )
     say(f"the labels are taken as {'classes' if has_classes else 'identities'} (`task`)")
-    stage = Supervised(run, settings, domain, class_names(domain, 0) if has_classes else [])
+    classes = class_names(domain, 0, only_trained=True) if has_classes else []
+    stage = Supervised(run, settings, domain, classes)
     run.open()
     records = run.fit(stage)
     if stage.class_test is None:
