@@ -13,6 +13,8 @@ from cdkernels._errors import InputError
 
 FOURTEEN_BITS = 2**14
 _HEIC_CURE = "it is in the HEIC format; convert it to JPEG, as heif-convert does"
+# A camera's raw files. Pillow would open most as TIFF, and give their thumbnail.
+RAW_SUFFIX = re.compile(r"(?i)\.(dng|cr[23]|nef|nrw|arw|orf|rw2|raf|pef|srw)$")
 _DEEP = re.compile(r"(RGBA?|LA);16|'RGB', 65535")  # among a decoder's arguments
 # What each value of the EXIF orientation asks for.
 _TURNS = dict(zip((2, 4, 8, 3, 6, 5, 7), Image.Transpose, strict=True))
@@ -90,6 +92,8 @@ def naming_errors(name: str, cause: str = "") -> Iterator[None]:
 
 
 def open_picture(file: str) -> Image.Image:
+    if RAW_SUFFIX.search(file):
+        raise InputError(f"{file}: is a camera's raw file; export it as a JPEG of the same name")
     with naming_errors(file), Path(file).open("rb") as contents:
         is_heic = re.match(rb"(?s)....ftyp(hei|hev|mif1|msf1)", contents.peek(12))
         with naming_errors(file, _HEIC_CURE if is_heic else ""):

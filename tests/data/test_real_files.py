@@ -261,6 +261,22 @@ def test_a_phones_picture_is_read_or_its_format_is_named(person_model, tmp_path)
         np.testing.assert_allclose(np.load(tmp_path / "a.npy"), want, atol=5e-3)
 
 
+def test_a_raw_file_is_named_unless_it_has_been_developed(person_model, tmp_path):
+    """Pillow would read its thumbnail."""
+    picture = Image.open(save(tmp_path / "photos/first.jpg", np.full((64, 64), 0.5)))
+    picture.save(raw := tmp_path / "photos/DSC_1.NEF", "TIFF")
+    for given in (raw, raw.parent):
+        assert refused(call("embed", person_model, given, "--out", tmp_path / "a.npy"), "NEF: is a")
+    picture.save(raw.with_suffix(".JPG"))
+    assert len(features(person_model, raw.parent)) == 2
+
+
+def test_an_identity_behind_a_broken_link_is_not_skipped(tmp_path):
+    people = write_plain_people(tmp_path / "people")
+    (people / "away").symlink_to(tmp_path / "unmounted/away")
+    assert refused(call("inspect", people), "away: a link to .*unmounted")
+
+
 # Weight files
 
 

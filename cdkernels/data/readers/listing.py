@@ -8,19 +8,20 @@ from pathlib import Path
 
 from cdkernels._errors import InputError
 from cdkernels._files import is_our_plot, is_run_folder, read_text
+from cdkernels.data.pictures import RAW_SUFFIX
 
 DEEPEST = 100
 
 # Formats that Pillow cannot open are among them, so that such a file is named and not left out.
 _IMAGE = re.compile(
-    r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|hei[cf]|hif|jp2|jxl|p[pgn]m)$", re.IGNORECASE
+    r"(?i)\.(jpe?g|jpe|jfif|mpo|png|bmp|gif|tiff?|webp|avif|hei[cf]|hif|jp2|jxl|p[pgn]m)$"
 )
 _NUMBERED = re.compile(r"^\d|\d{3}")
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle", "#snapshot", "@Recycle"}
 
 
 def is_image(name: str) -> bool:
-    return bool(_IMAGE.search(name))
+    return bool(_IMAGE.search(name) or RAW_SUFFIX.search(name))
 
 
 def _plots_among(files: list[os.DirEntry[str]], entries: int) -> set[str]:
@@ -31,14 +32,33 @@ def _plots_among(files: list[os.DirEntry[str]], entries: int) -> set[str]:
     return {file.name for file in suspects if file.is_file() and is_our_plot(file.path)}
 
 
+def _undeveloped(others: list[os.DirEntry[str]], images: list[str]) -> list[str]:
+    """Raw files count as images, unless the camera or the user has saved a picture of the same name."""
+    raws = [entry.name for entry in others if RAW_SUFFIX.search(entry.name) and entry.is_file()]
+    developed = {name.partition(".")[0] for name in images} if raws else set()
+    return [name for name in raws if name.partition(".")[0] not in developed]
+
+
+def _check_links(others: list[os.DirEntry[str]]) -> None:
+    """A link without a suffix stands for a folder, whose images would be missed."""
+    for link in (Path(entry) for entry in others if entry.is_symlink() and "." not in entry.name):
+        if not link.exists():
+            raise InputError(f"{link}: a link to {link.readlink()}, which does not exist")
+
+
 def contents(folder: str | Path) -> tuple[list[str], list[str]]:
     """The sorted names of a folder's images and of its folders, without hidden ones, runs and plots."""
     with os.scandir(folder) as scan:
         entries = [e for e in scan if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS]
-    files = [e for e in entries if _IMAGE.search(e.name) and not e.is_dir()]
+    files: list[os.DirEntry[str]] = []
+    others: list[os.DirEntry[str]] = []
+    for entry in entries:
+        (files if _IMAGE.search(entry.name) and not entry.is_dir() else others).append(entry)
+    _check_links(others)
     plots = _plots_among(files, len(entries))
-    images = sorted(e.name for e in files if e.name not in plots)
-    return images, sorted(e.name for e in entries if e.is_dir() and not is_run_folder(e.path))
+    images = [e.name for e in files if e.name not in plots]
+    folders = [e.name for e in others if e.is_dir() and not is_run_folder(e.path)]
+    return sorted(images + _undeveloped(others, images)), sorted(folders)
 
 
 def _walk(top: str | Path) -> Iterator[tuple[str, list[str]]]:
