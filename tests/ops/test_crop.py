@@ -83,7 +83,9 @@ def test_a_zoomed_batch_holds_crops_that_the_authors_could_draw(swap_sides):
     for zoom in itertools.product(range(-5, 6), repeat=2):
         crop = faces.crop_box(box, (120, 90), zoom)
         face = (
-            np.asarray(Image.fromarray(pixels).crop(tuple(crop)).resize((112, 112), Image.BILINEAR))
+            np.asarray(
+                Image.fromarray(pixels).crop(crop.tolist()).resize((112, 112), Image.BILINEAR)
+            )
             / 255
         )
         inside, size = points - crop[:2], crop[2:] - crop[:2]
