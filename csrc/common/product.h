@@ -16,8 +16,11 @@ constexpr int64_t kLine = 16;  // the floats in a cache line
 
 // Asks for a line in the second-level cache. GCC drops a call that does nothing else, and the empty
 // statement prevents that.
-CDK_INLINE void request(const void* address) {
-  __builtin_prefetch(address, 0, 2);
+//
+// A line that `is_read_once` does not go on to the last-level cache. On one image, a network's
+// weights would otherwise push its maps and the interpreter's objects out of that cache.
+CDK_INLINE void request(const void* address, bool is_read_once = false) {
+  is_read_once ? __builtin_prefetch(address, 0, 0) : __builtin_prefetch(address, 0, 2);
   asm volatile("");
 }
 
@@ -141,7 +144,10 @@ class Upcoming {
     request(reinterpret_cast<const float*>(next_) + offset);
   }
 
-  CDK_INLINE void advance() { request_at(0), next_ += step_; }
+  CDK_INLINE void advance(bool is_read_once = false) {
+    request(reinterpret_cast<const void*>(next_), is_read_once);
+    next_ += step_;
+  }
 
  private:
   uintptr_t next_, step_;

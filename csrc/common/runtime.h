@@ -62,6 +62,9 @@ Isa active_isa();
 bool has_vnni();
 // Whether there are Intel's matrix units, and Linux lets this process use them.
 bool has_amx();
+// Whether a non-temporal prefetch still fills the second-level cache, as AMD's does. Intel's fills
+// only the first, which is too small to hold what is requested well ahead.
+bool can_spare_last_cache();
 // Returns false, and changes nothing, unless this processor runs that instruction set.
 bool set_active_isa(int64_t index);
 

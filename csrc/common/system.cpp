@@ -51,6 +51,14 @@ bool has_amx() {
 #endif
 }
 
+bool can_spare_last_cache() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 static std::atomic<Isa> isa{best_isa()};
 
 Isa active_isa() { return isa.load(std::memory_order_relaxed); }

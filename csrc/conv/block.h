@@ -65,12 +65,12 @@ struct SparseExtras : Finish {
     for (int64_t term = row; term < kSparseTerms; term += p.rows) {
       const float* line = filters + term * kStrip;
       for (int strip = 0; strip < kSparseColumns / kStrip; ++strip, line += p.right_stride)
-        hide(line), request(line);
+        hide(line), request(line, reads_filters_once);
     }
   }
 
   const float *pixels, *filters;
-  bool ends_panel;
+  bool ends_panel, reads_filters_once;
 };
 
 // What a thread needs for sparse blocks of up to this many rows.
@@ -94,6 +94,7 @@ struct Block {
   float* out;
   int64_t out_stride;
   Epilogue epilogue = {};  // its residual starts with these rows
+  bool reads_filters_once = false;
 
   // Calls done(columns) when all rows have them. With `sparse`, it skips the zeros of `left`.
   template <class Done>
@@ -135,6 +136,7 @@ struct Block {
       Range panel = share(index, panels, columns.count, kStrip);
       panel.first += columns.first;
       SparseExtras extras{{to_next(panel)}};
+      extras.reads_filters_once = reads_filters_once;
       for (int64_t chunk = 0; chunk * kSparseTerms < depth; ++chunk) {
         const Range terms = part(chunk, kSparseTerms, depth);
         Product p = product(terms, panel);

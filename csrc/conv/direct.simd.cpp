@@ -95,6 +95,8 @@ void Convolution<Algorithm::direct>::run() const {
   const Grid grid(g.out.pixels(), outputs, depth);
   const SparseImages images(g, input);
   const int64_t size = block_pixels(images.any(), depth);
+  const bool reads_filters_once =
+      g.is_packed && g.out.pixels() < 2 * size && can_spare_last_cache();
   std::vector<Moments> gathered(grid.jobs(), Moments(moments ? outputs : 0));
   for_each_job(grid.jobs(), [&](int64_t job) {
     const int64_t stride = is_pointwise(g) ? depth : padded(depth);
@@ -111,7 +113,8 @@ void Convolution<Algorithm::direct>::run() const {
                         columns,
                         map + pixels.first * outputs,
                         outputs,
-                        starting_at(epilogue, pixels.first * outputs)};
+                        starting_at(epilogue, pixels.first * outputs),
+                        reads_filters_once};
       block.run(is_sparse ? &*sparse : nullptr, [&](Range panel) {
         if (moments) gathered[job].add(map, pixels, panel);
       });

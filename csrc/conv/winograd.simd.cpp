@@ -344,9 +344,10 @@ constexpr int kStripVectors = kStrip / kLanes;
 class FilterRow {
  public:
   // `filters` is [input][tap][kStrip]. The next as many are requested while these are used.
-  FilterRow(const float* filters, int64_t inputs, int64_t tiles)
+  FilterRow(const float* filters, int64_t inputs, int64_t tiles, bool is_read_once)
       : filters_(filters),
         inputs_(inputs),
+        is_read_once_(is_read_once),
         is_one_pass_(kLanes == 16 && (tiles == 2 || tiles == 4)) {
     const int64_t passes =
         tiles / 4 * 6 / columns_for(4) + tiles % 4 / 2 * 6 / columns_for(2) + tiles % 2;
@@ -385,7 +386,7 @@ class FilterRow {
   CDK_INLINE void transform(int64_t input, Upcoming& next, Points& out) const {
     const float* const taps = filters_ + input * 9 * kStrip;
     for (int v = 0; v < kStripVectors; ++v) {
-      next.advance();
+      next.advance(is_read_once_);
       const auto down = [&](int x) {
         const auto tap = [&](int y) { return load(taps + (3 * y + x) * kStrip + v * kLanes); };
         return at_points({tap(0), tap(1), tap(2)})[kRow];
@@ -418,7 +419,7 @@ class FilterRow {
       const float* const values = patches.at(6 * row, tile, 0) + first * kFewInputs;
       TileSums<columns_for(kTiles), kTiles * kStripVectors> products;
       for (int64_t i = 0; i < inputs_; ++i) {
-        next.advance();
+        next.advance(is_read_once_);
         const Points& points = points_of(i, next);
         products.for_each([&](Vec& sum, int column, int place) {
           const float value = values[(place / kStripVectors * 6 + column) * kFewInputs + i];
@@ -437,7 +438,7 @@ class FilterRow {
 
   const float* const filters_;
   const int64_t inputs_;
-  const bool is_one_pass_;
+  const bool is_read_once_, is_one_pass_;
   Upcoming next_;
   Points kept_[kFewInputs];
 };
@@ -449,6 +450,7 @@ void convolve_packed(const Task& p) {
   // Threads share the outputs. Where the patches outweigh the filters, they also halve the tiles.
   const int64_t down = threads % 2 == 0 && all >= 8 && all * kPoints >= outputs * 9 ? 2 : 1;
   const int64_t across = std::min(threads / down, ceil_div(outputs, kStrip));
+  const bool is_read_once = can_spare_last_cache();
   for_each_job(down * across, [&](int64_t job) {
     const Range own_tiles = share(job / across, down, all, 4);
     const int64_t tiles = own_tiles.count;
@@ -469,7 +471,8 @@ void convolve_packed(const Task& p) {
       const float* const strip = static_cast<const float*>(p.weight) + o * 9 * width;
       for (int64_t i = 0; i < width; i += kFewInputs) {
         const int64_t inputs = std::min<int64_t>(kFewInputs, width - i);
-        FilterRow(strip + i * 9 * kStrip, inputs, tiles).add_to(sums, patches_from(i));
+        FilterRow(strip + i * 9 * kStrip, inputs, tiles, is_read_once)
+            .add_to(sums, patches_from(i));
       }
       write_tiles<float>(p, part(o / kStrip, kStrip, outputs), own_tiles, sums, 0);
     }
