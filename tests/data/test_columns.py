@@ -113,6 +113,7 @@ def test_a_whole_number_is_one_id_with_or_without_a_decimal_point(table):
         (("subset", "test", ""), "the column subset seems"),
         (("partition", "0", "2"), "the column partition seems"),
         (("is_valid", "False", "True"), "the column isvalid seems"),
+        (("valid", "False", "True"), "the column valid seems"),
         (("camel_id,label", "1,calf", "1,calf", "2,calf"), "either camelid or label"),
         (("id,whale_name", "1,ada", "2,ada", "3,bo"), "either whalename or id"),
         (("is_training_image", "0", "1"), "the column istrainingimage seems"),

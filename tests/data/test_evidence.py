@@ -77,6 +77,8 @@ def test_a_persons_photographs_may_lie_in_the_same_subfolders(below, tmp_path):
         ("list.txt", "# the labels\n", "{path} {label}"),
         ("train.lst", "", "7\t{label}\t{path}"),
         ("labels.csv", "8\nimage,whale_id\n", "{path},{label}"),
+        ("metadata.csv", "file_name,species\n", "{path},kind{label}"),
+        ("list.txt", "", "{path} 10{label} 2 450"),
         ("labels.csv", "path,target\n", "/home/me/data/{path},{label}"),
     ],
 )
@@ -202,9 +204,10 @@ def test_images_beside_the_splits_are_counted(folders, tmp_path):
     assert read_domain(tmp_path).left_out == 1
 
 
-def test_sizes_and_a_models_outputs_are_no_labels(tmp_path):
+@pytest.mark.parametrize("size", ["{} 480", "{} 480 3", "3 480 {}"])
+def test_sizes_and_a_models_outputs_are_no_labels(size, tmp_path):
     files = sorted(tree(tmp_path, "ann bob cy dee").glob("*/*"))
-    rows = [f"{file} {640 + row % 2} 480 {row}" for row, file in enumerate(files)]
+    rows = [f"{file} {size.format(640 + row % 5)}" for row, file in enumerate(files)]
     (tmp_path / "sizes.txt").write_text("\n".join(rows))
     (tmp_path / "outputs/first").mkdir(parents=True)
     rows = [f"{file},{row % 3}" for row, file in enumerate(files)]

@@ -33,7 +33,7 @@ _ROUNDED = re.compile(r"\d[.,]\d{1,5}[eE]\+\d\d")  # as Excel saves a microchip'
 _MOST_KINDS = 80  # of object that a detector tells apart, as in COCO
 _SPLIT_COLUMNS = ("subset", "usage", "partition", "set")  # beside `split`, if they hold split words
 _CODED_SPLIT = re.compile(
-    r"is(train|test|valid$)|(is)?((train|test)(ing)?|val|validation|holdout|query|gallery)$"
+    r"is(train|test)|(is)?((train|test)(ing)?|val|valid|validation|holdout|query|gallery)$"
     r"|.*(subset|partition|split)$"
 )
 _CODE = re.compile(r"(?i)\d?|[01]\.0|true|false|yes|no|[tfyn]|wahr|falsch|vrai|faux")

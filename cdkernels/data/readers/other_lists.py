@@ -16,6 +16,7 @@ import yaml
 from cdkernels.data.labels import group_alike, plain_word, split_named
 from cdkernels.data.readers.columns import ID_COLUMNS, UNLISTED_ID
 from cdkernels.data.readers.listing import contents, is_image
+from cdkernels.data.survey import SMALL_SIDE
 
 OTHER_LABELS = "gives its images other labels"
 _LABEL_KEYS = (*ID_COLUMNS, "name")
@@ -89,7 +90,19 @@ def _from_columns(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _may_label(key: str) -> bool:
     word = plain_word(key)
     is_other_id = word.endswith("id") and bool(UNLISTED_ID.match(word))  # such as whale_id
-    return word in _LABEL_KEYS or word == "target" or is_other_id
+    return word in _LABEL_KEYS or word in ("target", "category", "species") or is_other_id
+
+
+def _cells_beside(image: str, cells: list[Any]) -> Iterator[tuple[str, str, object]]:
+    """For a row without a header. Two large numbers in a row are the image's size, and no label."""
+    are_large = (str(cell).isdecimal() and int(cell) >= SMALL_SIDE for cell in cells)
+    if (True, True) in itertools.pairwise(are_large):
+        return
+    if len(cells) < 3:  # of three, which may be angles, none is taken for the label
+        yield from _entries(cells.pop(0), image)
+    for place, cell in enumerate(cells):
+        if isinstance(cell, str | int):
+            yield f"cell {place}", image, cell
 
 
 def _entries(node: Any, key: str = "") -> Iterator[tuple[str, str, object]]:
@@ -112,13 +125,8 @@ def _entries(node: Any, key: str = "") -> Iterator[tuple[str, str, object]]:
     elif isinstance(node, str | int):  # {IMAGE: LABEL}
         yield "", key, node
     elif isinstance(node, list) and 2 <= len(node) <= 4 and len(images := _images_among(node)) == 1:
-        later = [cell for cell in node if cell != images[0]]  # more cells would be a box
-        if (
-            0 < len(later) < 3
-        ):  # three may be sizes or angles, so none of those is taken for the label
-            yield from _entries(later.pop(0), images[0])
-        cells = ((f"cell {place}", images[0], cell) for place, cell in enumerate(later))
-        yield from (entry for entry in cells if isinstance(entry[2], str | int))
+        others = [cell for cell in node if cell != images[0]]  # more cells would be a box
+        yield from _cells_beside(images[0], others)
     elif isinstance(node, list):
         for item in node:
             if isinstance(item, list | dict):
