@@ -42,6 +42,10 @@ def test_other_names_of_a_tables_columns(table):
         ("bbox_x1,bbox_y1,bbox_x2,bbox_y2", "1,2,10,10"),
         ("bbox_xmin,bbox_xmax,bbox_ymin,bbox_ymax", "1,10,2,10"),
         ("xtl,ytl,xbr,ybr", "1,2,10,10"),
+        ("startX,startY,endX,endY", "1,2,10,10"),
+        ("x_min,y_min,w,h", "1,2,9,8"),
+        ("crop_x,crop_y,crop_width,crop_height", "1,2,9,8"),
+        ("width,height,xmin,ymin,xmax,ymax", "40,40,1,2,10,10"),
     ],
 )
 def test_a_box_whose_columns_name_its_sides_is_read(header, cells, table):
@@ -54,6 +58,9 @@ def test_a_box_whose_columns_name_its_sides_is_read(header, cells, table):
         ("id,x0,y0", "a,1,2", "b,9,9"),
         ("id,box", "a,1 2 9 9"),
         ("x_center,y_center,w,h", ".5,.5,.1,.1"),
+        ("center_x,center_y,width,height", "5,5,4,4"),
+        ("bbox_xc,bbox_yc,bbox_w,bbox_h", "5,5,4,4"),
+        ("bbox_xmin,bbox_ymin,width,height", "5,5,4,4"),
         ("x,y,width,height,original_width,original_height", "10,10,30,30,40,40"),
     ],
 )
@@ -90,6 +97,20 @@ def test_a_column_of_split_words_gives_the_splits_under_any_name(name, table):
 )
 def test_other_columns_cast_no_doubt(lines, table):
     assert read_domain(table(*lines)).doubt is None
+
+
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [
+        ("label,emotion", ("happy", "sad")),
+        ("class_id,class_name", ("happy", "sad")),
+        ("label,class", ("happy", "sad")),
+        ("person_id,person_name", None),
+    ],
+)
+def test_classes_go_by_their_names_where_a_table_also_has_their_codes(header, names, table):
+    domain = read_domain(table(header, "0,sad", "1,happy", "1,happy"))
+    assert (domain.id_names, domain.doubt) == (names, None)
 
 
 def test_a_whole_number_is_one_id_with_or_without_a_decimal_point(table):

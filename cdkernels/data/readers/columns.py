@@ -47,13 +47,19 @@ _CORNERS = (
     ("xtl", "ytl", "xbr", "ybr"),
     ("x1", "y1", "x2", "y2"),
     ("minx", "miny", "maxx", "maxy"),
+    ("tlx", "tly", "brx", "bry"),
+    ("startx", "starty", "endx", "endy"),
 )
-_SIZES = ("left", "top", "width", "height"), ("x", "y", "w", "h"), ("x", "y", "width", "height")
+_SIZES = tuple(
+    (*corners[:2], *size)
+    for corners in (*_CORNERS, ("x", "y"))
+    for size in (("w", "h"), ("width", "height"))
+)
 # The ways to give a box, and whether each ends with a width and a height. Bare x1 is a landmark's.
 BOX_COLUMNS: dict[tuple[str, ...], bool] = {BOX: False, _CORNERS[1]: False, ("bbox",): True} | {
     tuple(prefix + side for side in sides): sides in _SIZES
     for sides in _CORNERS + _SIZES
-    for prefix in ("", "bb", "bbox", "box", "face", "facebox", "facerect", "roi")
+    for prefix in ("", "bb", "bbox", "box", "face", "facebox", "facerect", "roi", "rect", "crop")
     if prefix + sides[0] != "x1"
 }
 
@@ -108,6 +114,18 @@ def _numbers_recur_across_sets(rows: list[Row], chosen: str) -> bool:
     return recur and all(map(str.isdigit, ids)) and not split_named(sets[0])
 
 
+def _naming(rows: list[Row], chosen: str) -> str:
+    """The column that names these classes, if they are codes. Another table may code them otherwise."""
+    codes = column(rows, chosen)
+    if chosen not in _IDENTITY_COLUMNS and "".join(codes).isdecimal():
+        for name in (n for n in rows[0][1] if n in ID_COLUMNS and n not in _IDENTITY_COLUMNS):
+            words = column(rows, name)
+            are_as_full = words.count("") == codes.count("")
+            if are_as_full and not "".join(words).isdecimal() and group_alike(codes, words):
+                return name
+    return chosen
+
+
 def identity_column(rows: list[Row]) -> Choice:
     chosen, doubt = first_of(rows, ID_COLUMNS)
     if chosen is None:
@@ -127,7 +145,7 @@ def identity_column(rows: list[Row]) -> Choice:
         doubt = (
             f"every row has the {chosen} {kinds.pop()}; give the identities in a column named id"
         )
-    return chosen, doubt
+    return _naming(rows, chosen), doubt
 
 
 def split_column(rows: list[Row]) -> Choice:

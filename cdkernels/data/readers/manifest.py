@@ -16,7 +16,7 @@ from cdkernels.data.readers.table import Row, by_split, read_table
 
 LANDMARKS = tuple(f"{axis}{point}" for point in range(1, 6) for axis in "xy")
 _BOX_CURE = "Give a box in pixels, as left, top, right and bottom, or as bbox [x, y, width, height]"
-_CENTRED_BOXES = {"xcenter", "ycenter"}, {"cx", "cy", "w", "h"}, {"xc", "yc", "w", "h"}
+_BOX_START = re.compile(r"(bb|b?box)?(x(min|c|cent(er|re))|(c|cent(er|re))x)$")
 _FOUR_NUMBERS = re.compile(r"\W*(\d[\d.]*[,;\s]+-?){3}\d")
 
 
@@ -74,7 +74,8 @@ def _has_other_boxes(rows: list[Row], box: tuple[str, ...], unused: list[str]) -
     lists = [name for name in unused if re.search("box|^xy|rect$", name)]
     has_lists = any(_FOUR_NUMBERS.match(cells[name]) for name in lists for _, cells in rows)
     has_numbered_sides = sum(name[-1].isdigit() for name in lists) >= 4
-    return has_lists or has_numbered_sides or any(names <= set(unused) for names in _CENTRED_BOXES)
+    has_width = any(re.match("(bb|b?box)?w(idth)?$", name) for name in unused)
+    return has_lists or has_numbered_sides or (has_width and any(map(_BOX_START.match, unused)))
 
 
 def read_manifest(path: Path) -> Domain:
