@@ -161,7 +161,8 @@ def _evaluate_classifier(model: LoadedModel, data: Domain, plot: Path | None) ->
     """Scores the test split, or every image of a set that has no splits."""
     classes = model.classes
     assert classes is not None
-    images = relabelled(data, _own_split(data), classes, model.source)
+    trained_on = model.settings.get("source") or model.settings.get("data", "")
+    images = relabelled(data, _own_split(data), classes, trained_on)
     model.remark_on(data.path, [images])
     outcome = np.asarray(images.ids), model.apply(images, "logits").argmax(1).numpy(), classes
     if plot:

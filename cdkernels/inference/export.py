@@ -24,6 +24,8 @@ from cdkernels.inference.networks import EXPORTED, inference_weights
 from cdkernels.inference.outputs import refuse_overwriting
 
 TOLERANCE = 1e-4
+# What a run takes from its first weights. The other settings hold the user's paths.
+_FOR_LATER_RUNS = ("arch", "height", "width", "last_stride", "normalization", "mean", "std")
 Exported = tuple[bytes, Callable[..., Any]]  # a file's contents, and the model read back from them
 
 
@@ -94,7 +96,7 @@ def _pt2(model: LoadedModel) -> Exported:
 def _weights(model: LoadedModel) -> Exported:
     file = io.BytesIO()
     weights = OrderedDict(inference_weights(model.network))
-    vars(weights)[EXPORTED] = True
+    vars(weights)[EXPORTED] = {n: v for n, v in model.settings.items() if n in _FOR_LATER_RUNS}
     torch.save(weights, file)
     return file.getvalue(), backend("reference")(model.network)
 

@@ -69,8 +69,8 @@ class LoadedModel:
     loading: LoaderOptions
     digest: str  # of the stored weights and the domain: equal digests give comparable features
     dtype: torch.dtype  # of the convolutions
+    settings: dict[str, Any]
     classes: list[str] | None = None  # a classifier's, for the columns of its logits
-    source: str = ""  # the data that a classifier was trained on
 
     def __post_init__(self) -> None:
         self._frozen: _FrozenCopy | None = None
@@ -178,6 +178,6 @@ def open_model(
         LoaderOptions(preparation, place, batch_size=settings.get("test_batch_size", 256)),
         _digest(weights, f"{domain}{other_size or checkpoint.get('size', '')}"),
         getattr(torch, precision),
+        settings,
         architecture.get("classes"),
-        settings.get("source") or settings.get("data", ""),
     )

@@ -19,8 +19,8 @@ from cdkernels.models.weights.pretrained import timm_configuration, trunk_weight
 from cdkernels.nn.dsbn.convert import convert_bn_idm
 
 Architecture = dict[str, Any]  # plain values from which a network is rebuilt
-# An attribute of an exported state dict, which may have the authors' keys.
-EXPORTED = "cdkernels_export"
+# An exported state dict may have the authors' keys. This attribute marks it, and holds its settings.
+EXPORTED = "cdkernels_settings"
 
 # By the method that a checkpoint names: its untrained network.
 NETWORKS: dict[str, Callable[[Architecture], nn.Module]] = {

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from cdkernels._errors import InputError
 from cdkernels.inference.checkpoints import load_checkpoint
 from cdkernels.inference.model import open_model
+from cdkernels.inference.networks import EXPORTED
 from cdkernels.models.backbones import Weights, is_backbone
 from cdkernels.models.weights import load_weights
 from cdkernels.models.weights.files import weights_in
@@ -32,20 +33,20 @@ def _contents(weights: str) -> dict[str, Any]:
     return load_checkpoint(Path(weights)) if is_on_disk else {}
 
 
+def _settings_in(contents: dict[str, Any]) -> dict[str, Any]:
+    """Those of the run that wrote a checkpoint or an export."""
+    return contents["settings"] if "format_version" in contents else getattr(contents, EXPORTED, {})
+
+
 def check_position_grid(weights: str, arch: str, size: tuple[int, int]) -> None:
     """A run's position embeddings may be as many as those of another size, and would load unnoticed.
 
     From timm's own size they are resampled, if their number differs.
     """
-    if not (arch.startswith("timm/") and "format_version" in (contents := _contents(weights))):
+    if not (arch.startswith("timm/") and (stored := _settings_in(contents := _contents(weights)))):
         return
-    own, earlier = (
-        timm_configuration(arch),
-        tuple(map(contents["settings"].get, ("height", "width"))),
-    )
-    has_grid = own.fixed_input_size and any(
-        key.endswith(".pos_embed") for key in contents["state_dict"]
-    )
+    own, earlier = timm_configuration(arch), (stored["height"], stored["width"])
+    has_grid = own.fixed_input_size and any(k.endswith(".pos_embed") for k in weights_in(contents))
     is_resampled = earlier == own.input_size[1:] and math.prod(earlier) != math.prod(size)
     if has_grid and earlier != size and not is_resampled:
         raise InputError(
@@ -56,19 +57,17 @@ def check_position_grid(weights: str, arch: str, size: tuple[int, int]) -> None:
 
 def first_levels(weights: str, arch: str) -> dict[str, Any]:
     """The settings that give the first weights the input that they were trained on."""
-    if not _is_run(weights, contents := _contents(weights)):
-        return levels_of_weights(weights, arch, weights_in(contents))
-    stored = contents.get("settings", {})
+    if not (stored := _settings_in(contents := _contents(weights))):
+        return levels_of_weights(weights, arch, contents)
     return {name: stored[name] for name in ("normalization", "mean", "std") if name in stored}
 
 
 def first_shape(weights: str, arch: str | None) -> dict[str, Any]:
     """The network and the input size of the run that gives the first weights, if one does."""
-    contents = _contents(path := str(Path(weights).expanduser()))
-    stored = contents.get("settings", {}) if _is_run(path, contents) else {}
+    stored = _settings_in(_contents(str(Path(weights).expanduser())))
     # Only IDM's authors add this suffix. Without it, every method knows the network.
     plain_arch = stored.get("arch", "").removesuffix("_idm")
-    if not stored or arch not in (None, stored["arch"], plain_arch):
+    if not plain_arch or arch not in (None, stored["arch"], plain_arch):
         return {}
     shape = {"arch": plain_arch, "height": stored["height"], "width": stored["width"]}
     return shape | {"last_stride": stored.get("last_stride", 1)}

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from support import assert_identical
 from support.people import BRIEF, numbered_folders, people, scored_people
 from support.runs import call
 
@@ -18,7 +19,7 @@ import cdkernels
 from cdkernels.models.catalogue import create
 from cdkernels.models.dgd import DgdNetwork
 from cdkernels.models.trunks.timm_models import probed_trunk
-from cdkernels.trainers.first_weights import first_levels, first_network
+from cdkernels.trainers.first_weights import first_levels, first_network, first_shape
 
 
 def test_a_run_folder_within_the_data_is_not_read_as_an_identity(tmp_path):
@@ -154,6 +155,21 @@ def test_another_methods_run_gives_its_trunk(tmp_path):
         for n in (first.network, network)
     ]
     assert torch.equal(stems[0].weight, stems[1].weight)
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_run_of_a_timm_network_gives_its_trunk_and_its_input(exported, tmp_path):
+    options = {"data": people(tmp_path / "people"), **BRIEF}
+    own = {"arch": "timm/test_efficientnet", "normalization": "per-image"}
+    first = cdkernels.train("supervised", out=tmp_path / "a", **options | own).load()
+    first.export(tmp_path / "a.pt")
+    weights = str(tmp_path / ("a.pt" if exported else "a"))
+    assert first_levels(weights, own["arch"])["normalization"] == "per-image"
+    assert first_shape(weights, None)["arch"] == own["arch"]
+    network = first_network(
+        lambda weights: DgdNetwork(own["arch"], 4, 32, 32, False, weights), weights, own["arch"]
+    )
+    assert_identical(network.trunk.state_dict(), first.network.trunk.state_dict())
 
 
 def test_a_run_whose_target_can_no_longer_be_scored_resumes(tmp_path, capsys):

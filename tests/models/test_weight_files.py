@@ -1,5 +1,6 @@
 """Weight files from other code bases."""
 
+import argparse
 import io
 import pickle
 import struct
@@ -200,6 +201,16 @@ def test_a_files_own_levels_are_found_under_any_prefix_and_for_any_network(prefi
         tmp_path / "a.pth",
     )
     assert first_levels(str(tmp_path / "a.pth"), arch) == {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+
+
+@pytest.mark.parametrize(
+    ("mean", "expected"),
+    [([0.5] * 3, (0.5,) * 3), ([0.5], (0.5,) * 3), (None, (0.485, 0.456, 0.406))],
+)
+def test_the_levels_among_the_flags_of_timms_training_script_are_used(mean, expected, tmp_path):
+    flags = argparse.Namespace(mean=mean, std=[0.25] * 3)
+    torch.save({"state_dict": TRUNK, "args": flags}, file := tmp_path / "last.pth.tar")
+    assert first_levels(str(file), "timm/resnet50") == {"mean": expected, "std": (0.25,) * 3}
 
 
 def test_fast_reids_own_levels_are_used_and_its_non_local_blocks_refused(tmp_path):

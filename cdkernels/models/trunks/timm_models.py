@@ -68,6 +68,15 @@ def _swap_batch_norms(trunk: Any) -> None:
             trunk.set_submodule(name, new)
 
 
+def _with_timms_keys(weights: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    """Undoes what `_swap_batch_norms` has done to the keys of an earlier run."""
+    unnested = {key: re.sub(r"\.bn(\.\w+)$", r"\1", key) for key in weights.keys() - wanted.keys()}
+    return {
+        unnested[key] if unnested.get(key) in wanted else key: value
+        for key, value in weights.items()
+    }
+
+
 def _swap_narrow_convolutions(trunk: nn.Module) -> None:
     """torch runs them in a compiled step and on the reference back end, and would get them wrong."""
     for layer in trunk.modules():
@@ -99,7 +108,8 @@ def _build(name: str, size: tuple[int, int], weights: Weights, fit_size: bool) -
             "shows which one the weights are for; choose another `height` or `width`"
         )
     candidates = {
-        prefix: under(prefix, weights) for prefix in prefixes_of(next(iter(wanted)), weights)
+        prefix: _with_timms_keys(under(prefix, weights), wanted)
+        for prefix in prefixes_of(next(iter(wanted)), weights)
     }
     candidates = {
         p: own for p, own in candidates.items() if 2 * len(own.keys() & wanted.keys()) > len(wanted)

@@ -35,15 +35,19 @@ def _prefixes_before(last_stage: str, weights: Weights) -> list[str]:
     return sorted({match[1] for match in found if match})
 
 
-def resnet_trunk(weights: Weights, file: Path) -> Weights:
-    """A ResNet's weights from under any prefix, with torchvision's keys. A DSBN gives its target's."""
-    if any(re.search(r"(^|\.)NL_", key) for key in weights):
-        raise InputError(f"{file}: its ResNet has non-local blocks (NL_*), which ours lack")
-    weights = {
+def for_the_target(weights: Weights) -> Weights:
+    """Each DSBN's target branch stands in its place."""
+    return {
         key.replace(".BN_T.", "."): value
         for key, value in weights.items()
         if ".BN_S." not in key and ".BN_mix." not in key
     }
+
+
+def resnet_trunk(weights: Weights, file: Path) -> Weights:
+    """A ResNet's weights from under any prefix, with torchvision's keys."""
+    if any(re.search(r"(^|\.)NL_", key) for key in weights):
+        raise InputError(f"{file}: its ResNet has non-local blocks (NL_*), which ours lack")
     candidates = {}
     for prefix in _prefixes_before("layer4", weights):
         candidates[prefix] = _renamed(under(prefix, weights), {"conv.": ""})

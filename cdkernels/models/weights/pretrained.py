@@ -10,7 +10,7 @@ from cdkernels._errors import InputError, suggestion
 from cdkernels.models.backbones import RESNETS, is_backbone
 from cdkernels.models.weights import prefixes_of
 from cdkernels.models.weights.files import read_weight_file, weights_in
-from cdkernels.models.weights.foreign_keys import resnet_trunk
+from cdkernels.models.weights.foreign_keys import for_the_target, resnet_trunk
 
 
 def _timm_name(weights: str, arch: str) -> str | None:
@@ -34,7 +34,7 @@ def trunk_weights(weights: str, arch: str) -> dict[str, Tensor] | None:
         )
         raise InputError(f"`weights` {weights}: there are none to fetch for {arch}; give {cure}")
     if (name := _timm_name(weights, arch)) is None:
-        state = weights_in(read_weight_file(file := Path(weights)))
+        state = for_the_target(weights_in(read_weight_file(file := Path(weights))))
         is_whole_agra = "output_layer.0.weight" in state
         return resnet_trunk(state, file) if arch in RESNETS and not is_whole_agra else state
     import timm
@@ -60,24 +60,29 @@ def timm_configuration(arch: str) -> Any:
         raise InputError(f"{arch}: {error}") from error
 
 
-def _stored_levels(key: str, state: dict[str, Tensor]) -> Tensor:
+def _stored_levels(name: str, contents: dict[str, Any]) -> list[float]:
+    """fast-reid keeps them among its weights, and timm's training script among its flags."""
+    state, key = weights_in(contents), f"pixel_{name}"
     found = (state[prefix + key] for prefix in prefixes_of(key, state))
-    return torch.as_tensor(next(found, ())).flatten()
+    flag = getattr(contents.get("args"), name, None)
+    levels = torch.as_tensor(next(found, flag if isinstance(flag, list | tuple) else ())).flatten()
+    return levels.tolist() * (3 if len(levels) == 1 else 1)
 
 
-def levels_of_weights(weights: str, arch: str, state: dict[str, Tensor]) -> dict[str, Any]:
+def levels_of_weights(weights: str, arch: str, contents: dict[str, Any]) -> dict[str, Any]:
     """The settings `mean` and `std` of a backbone's weights. Random weights have none.
 
-    `state` is the contents of `weights`, if that is a file. A file that does not say how it was
+    `contents` are those of `weights`, if that is a file. A file that does not say how it was
     trained gets those of its architecture's default weights.
     """
     arch = arch.removesuffix("_idm")
     if weights == "none" or not is_backbone(arch):
         return {}
     # Some files store them, for levels up to 255 or up to 1. An empty tuple means ImageNet's.
-    stored = {name: _stored_levels(f"pixel_{name}", state) for name in ("mean", "std")}
-    if not len(stored["mean"]) and any(name.startswith("timm/") for name in (weights, arch)):
+    stored = {name: _stored_levels(name, contents) for name in ("mean", "std")}
+    white = 255 if max(stored["mean"] + stored["std"], default=0) > 1 else 1
+    levels = {name: tuple(level / white for level in values) for name, values in stored.items()}
+    if not all(levels.values()) and any(name.startswith("timm/") for name in (weights, arch)):
         configuration = timm_configuration(_timm_name(weights, arch) or arch)
-        return {"mean": configuration.mean, "std": configuration.std}
-    white = 255 if any((values > 1).any() for values in stored.values()) else 1
-    return {name: tuple((values / white).tolist()) for name, values in stored.items()}
+        return {name: values or getattr(configuration, name) for name, values in levels.items()}
+    return levels
