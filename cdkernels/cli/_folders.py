@@ -19,14 +19,19 @@ def check_is_new_folder(folder: Path) -> None:
         )
 
 
+def _link_name(row: int, file: str) -> str:
+    return f"row{row}-{Path(file).name[-60:]}"
+
+
 def check_is_outside(folder: Path, images: "NamedImages") -> None:
     from cdkernels.data.labels import split_named
     from cdkernels.data.readers.folders import has_labelled_splits
+    from cdkernels.data.readers.patterns import would_take
 
     data = Path(images.origin).resolve()
     if split_named(data.name) and has_labelled_splits(data.parent):
         data = data.parent
-    if data.is_dir() and folder.resolve().is_relative_to(data):
+    if would_take(data, folder.resolve() / "0" / _link_name(0, images.names[0])):
         raise InputError(f"{folder} lies within {data}, which would then hold each image twice")
 
 
@@ -43,7 +48,7 @@ def link_into_folders(folder: Path, labels: np.ndarray, images: "NamedImages") -
             if isinstance(stored := whole.images[row], np.ndarray) or whole.box(row) is not None:
                 whole.subject(row).save(own / f"row{row}.png")
             else:
-                (own / f"row{row}-{Path(stored).name[-60:]}").symlink_to(Path(stored).resolve())
+                (own / _link_name(row, stored)).symlink_to(Path(stored).resolve())
         if folder.exists():
             folder.rmdir()
         Path(scratch, "clusters").rename(folder)

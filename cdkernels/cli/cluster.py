@@ -135,7 +135,8 @@ def _write_labels(
     columns = {"label" if len(labels) == 1 else f"label_eps{eps}": v for eps, v in labels.items()}
     names: dict[str, Any] = {}
     if images is not None:
-        names = {"path": list(map(as_text_cell, images.names)), **images.box_column()}
+        names = {"path": list(map(as_text_cell, images.names))}
+        names |= {"bbox": boxes} if (boxes := images.box_cells()) else {}
     rows = zip(*columns.values(), *names.values(), strict=True)
     write_csv(path, ["row", *columns, *names], ((row, *cells) for row, cells in enumerate(rows)))
 

@@ -1,4 +1,5 @@
 import argparse
+from collections.abc import Iterable
 
 import cdkernels
 from cdkernels._files import as_text_cell, write_csv
@@ -18,13 +19,13 @@ def run(arguments: argparse.Namespace) -> None:
     refuse_overwriting([arguments.out], [arguments.run, arguments.images])
     model = cdkernels.Model(opened_model(arguments))
     names, classes, probabilities = model.predict(arguments.images, split=arguments.split)
-    columns = (
-        map(as_text_cell, names),
-        map(as_text_cell, classes),
-        map("{:.4f}".format, probabilities),
-    )
+    columns: dict[str, Iterable[str]] = {
+        "path": map(as_text_cell, names),
+        "class": map(as_text_cell, classes),
+        "probability": map("{:.4f}".format, probabilities),
+    }
     names_repeat = len(set(names)) < len(names)
-    boxes = named_images(arguments.images, arguments.split).box_column() if names_repeat else {}
-    rows = zip(*columns, *boxes.values(), strict=True)
-    write_csv(arguments.out, ["path", "class", "probability", *boxes], rows)
+    boxes = named_images(arguments.images, arguments.split).box_cells() if names_repeat else []
+    columns |= {"bbox": boxes} if boxes else {}
+    write_csv(arguments.out, list(columns), zip(*columns.values(), strict=True))
     print(f"{arguments.out}: the classes of {len(names)} images")

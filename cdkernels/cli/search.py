@@ -50,15 +50,15 @@ def run(arguments: argparse.Namespace) -> None:
         queries.values, gallery.values, arguments.top, model.loading.device
     )
 
-    # Several boxes may share a photograph, and then only their rows tell them apart.
-    names_repeat = any(len(set(side.names)) < len(side.names) for side in (queries, gallery))
-    header = ["query", "rank", "match", "similarity"] + ["query_row", "match_row"] * names_repeat
+    header = ["query", "rank", "match", "similarity"]
+    header += ["query_bbox"] * bool(queries.boxes) + ["match_bbox"] * bool(gallery.boxes)
 
     def lines() -> Iterator[tuple[object, ...]]:
         for query, name in enumerate(queries.names):
             for rank, row in enumerate(rows[query]):
                 match, score = as_text_cell(gallery.names[row]), f"{similarities[query, rank]:.8f}"
-                yield (as_text_cell(name), rank + 1, match, score, query, row)[: len(header)]
+                boxes = *queries.boxes[query : query + 1], *gallery.boxes[row : row + 1]
+                yield as_text_cell(name), rank + 1, match, score, *boxes
 
     write_csv(arguments.out, header, lines())
     print(f"{arguments.out}: {rows.shape[1]} matches for each of {len(rows)} queries")

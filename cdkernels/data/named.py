@@ -29,15 +29,14 @@ class NamedImages:
         """Enough of each image's digest, and of its box's, to notice that it was replaced."""
         return [digest[:8] for part in self.parts for digest in part.subject_digests()]
 
-    def box_column(self) -> dict[str, list[str]]:
-        """For a table of results, where boxes tell the rows of one photograph apart."""
-        if np.isnan(boxes := np.asarray(self.joined().boxes)).all():
-            return {}
-        cells = [
+    def box_cells(self) -> list[str]:
+        """For a table of results, where boxes tell the rows of one photograph apart. Empty without any."""
+        if all(part.boxes is None or np.isnan(part.boxes).all() for part in self.parts):
+            return []
+        return [
             "" if np.isnan(left) else f"{left:g} {top:g} {right - left:g} {bottom - top:g}"
-            for left, top, right, bottom in boxes
+            for left, top, right, bottom in np.asarray(self.joined().boxes)
         ]
-        return {"bbox": cells}
 
     def picture(self, row: int) -> Image.Image:
         for part in self.parts:
@@ -49,14 +48,14 @@ class NamedImages:
 
 def _from_path(given: Path, split: str | None) -> NamedImages:
     """A file goes by its path within the folder, and an array's image by its split and row."""
-    parts, path = read_images(given, split), fixed_part(split_layout(given)[1])
+    parts, path = read_images(given, split), fixed_part(origin := split_layout(given)[1])
     folder = f"{path if path.is_dir() else path.parent}/"
     names = [
         part.name(row).removeprefix(folder) if part.images.dtype == object else f"{name} {row}"
         for name, part in parts.items()
         for row in range(len(part))
     ]
-    return NamedImages(str(path), names, list(parts.values()))
+    return NamedImages(str(origin), names, list(parts.values()))
 
 
 def _as_pixels(given: np.ndarray | Tensor, name: str) -> np.ndarray:

@@ -5,7 +5,7 @@ import functools
 import io
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -41,6 +41,7 @@ class Embeddings:
     names: list[str]
     values: Any  # [N, D]
     images: Callable[[], NamedImages] = _no_images  # finds the images that were embedded
+    boxes: Sequence[str] = ()  # as text, if any row has one
 
 
 def apply_to(model: LoadedModel, images: Any, output: str, split: str | None = None) -> Embeddings:
@@ -48,7 +49,7 @@ def apply_to(model: LoadedModel, images: Any, output: str, split: str | None = N
     model.remark_on(named.origin, named.parts)
     parts = [model.apply(part, output) for part in named.parts]
     values = torch.cat(parts) if len(parts) > 1 else parts[0]
-    return Embeddings(named.names, values.numpy(), lambda: named)
+    return Embeddings(named.names, values.numpy(), lambda: named, named.box_cells())
 
 
 def files_of(path: Path) -> tuple[Path, Path, Path]:
@@ -60,9 +61,12 @@ def write(
     path: Path, embedded: Embeddings, model: LoadedModel, images: Path, split: str | None
 ) -> None:
     layout, place = split_layout(images)
-    source = str(with_layout(layout, place.resolve()))
+    # A manifest that is a link names its images from where the link is.
+    source = str(with_layout(layout, place.parent.resolve() / place.name))
     origin = _Origin(source, split, model.digest, embedded.images().digests())
-    names = csv_text(["row", "path"], enumerate(map(as_text_cell, embedded.names)))
+    columns = {"row": range(len(embedded.names)), "path": map(as_text_cell, embedded.names)}
+    columns |= {"bbox": embedded.boxes} if embedded.boxes else {}
+    names = csv_text(list(columns), zip(*columns.values(), strict=True))
     _, listing, origin_file = files_of(path)
     with atomic_files([path, origin_file, listing]) as (values, notes, rows):
         np.save(values, embedded.values)
@@ -70,7 +74,8 @@ def write(
         rows.write(names.encode(errors="surrogateescape"))
 
 
-def _read_names(listing: Path, count: int) -> list[str]:
+def _read_names(listing: Path, count: int) -> tuple[list[str], list[str]]:
+    """With the boxes, if there are any."""
     if not listing.exists():
         raise InputError(f"{listing} is missing; embed writes it to name the rows")
     text = listing.read_bytes().decode("utf-8-sig", errors="surrogateescape")
@@ -84,7 +89,7 @@ def _read_names(listing: Path, count: int) -> list[str]:
         raise InputError(
             f"{listing}: expected the rows 0 to {count - 1} and their paths, as embed wrote them"
         )
-    return [from_text_cell(row["path"]) for row in rows]
+    return [from_text_cell(r["path"]) for r in rows], [r["bbox"] for r in rows if "bbox" in r]
 
 
 class _Origin(NamedTuple):
@@ -126,9 +131,9 @@ def source_of(path: Path) -> str | None:
 def _read(path: Path, model: LoadedModel) -> Embeddings:
     _, listing, origin_file = files_of(path)
     values = open_matrix(path)
-    names = _read_names(listing, len(values))
+    names, boxes = _read_names(listing, len(values))
     if (origin := _read_origin(origin_file)) is None:
-        return Embeddings(names, values)
+        return Embeddings(names, values, boxes=boxes)
     if model.has_changed:
         raise InputError(
             f"{path} was embedded by another model, since this one's weights have changed; give what its "
@@ -142,11 +147,12 @@ def _read(path: Path, model: LoadedModel) -> Embeddings:
 
     @functools.cache
     def images() -> NamedImages:
-        if (found := _as_stored(named_images(origin.images, origin.split), names)).names != names:
+        found = _as_stored(named_images(origin.images, origin.split), names)
+        if len(found.names) != len(names) or not all(map(_is_same_path, found.names, names)):
             raise ChangedError(f"{found.origin} has changed since it was embedded")
         return _check_unchanged(found, origin)
 
-    return Embeddings(names, values, images)
+    return Embeddings(names, values, images, boxes)
 
 
 def _is_same_path(first: str, second: str) -> bool:
@@ -162,7 +168,7 @@ def images_behind(path: Path, count: int, data: str | None, split: str | None) -
         split = origin.split
     if not (data := data or (origin.images if origin else None)):
         raise InputError(f"nothing says which images {path} was made from; name them with `data`")
-    noted = _read_names(listing, count) if listing.exists() else []
+    noted = _read_names(listing, count)[0] if listing.exists() else []
     images = _as_stored(named_images(data, split), noted)
     if len(images.names) != count:
         raise InputError(

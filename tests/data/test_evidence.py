@@ -517,3 +517,10 @@ def test_a_few_animals_may_have_many_clips(tmp_path):
     for name in ("bella", "rex"):
         tree(tmp_path, name, " ".join(f"{name}_{k}" for k in range(10)))
     assert read_domain(tmp_path).doubt is None
+
+
+@pytest.mark.parametrize("pattern", ["{id}_c{camera}*.jpg", "{id}*_c{camera}s*.jpg"])
+def test_a_field_before_a_star_takes_its_whole_number_or_word(pattern, tmp_path):
+    for person, camera in itertools.product(("ann", "abe"), (1, 2, 10, 11)):
+        (tmp_path / f"{person}_c{camera}s1.jpg").touch()
+    assert sizes(tmp_path / pattern) == {"train": (8, 2, 4)}

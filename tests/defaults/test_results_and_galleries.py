@@ -204,15 +204,38 @@ def test_features_need_no_suffix_but_the_name_of_a_file(run, tmp_path):
         call("embed", run, query, "--out", ".")
 
 
-def test_matches_say_which_box_of_a_photograph_they_mean(run, tmp_path):
+@pytest.mark.parametrize("gallery", ["boxes.csv", "f.npy"])
+def test_matches_say_which_box_of_a_photograph_they_mean(gallery, run, tmp_path):
     picture(tmp_path / "a.png", 0)
     (boxes := tmp_path / "boxes.csv").write_text("path,bbox\na.png,0 0 8 16\na.png,8 0 8 16\n")
-    assert (
-        call("search", run, boxes, "--gallery", boxes, "--top", 1, "--out", tmp_path / "m.csv")[0]
-        == 0
-    )
-    pairs = [(row["query_row"], row["match_row"]) for row in read_rows(tmp_path / "m.csv")]
-    assert pairs == [("0", "0"), ("1", "1")]
+    assert call("embed", run, boxes, "--out", tmp_path / "f.npy")[0] == 0
+    words = "--gallery", tmp_path / gallery, "--top", 1, "--out", tmp_path / "m.csv"
+    assert call("search", run, boxes, *words)[0] == 0
+    pairs = [(row["query_bbox"], row["match_bbox"]) for row in read_rows(tmp_path / "m.csv")]
+    assert pairs == [("0 0 8 16",) * 2, ("8 0 8 16",) * 2]
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_the_images_of_a_manifest_are_found_again(is_link, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    query, manifest = picture(tmp_path / "a.png", 0), tmp_path / "crops.csv"
+    if is_link:
+        (tmp_path / "store").mkdir()
+        manifest.symlink_to(tmp_path / "store" / "blob")
+    manifest.write_text(f"path\n{query.name if is_link else query}\n")
+    assert call("embed", run, manifest.name, "--out", "f.npy")[0] == 0
+    words = "--gallery", "f.npy", "--out", "m.csv", "--plot", "m.png"
+    assert (call("search", run, query, *words)[0], (tmp_path / "m.png").exists()) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "status"), [("*/{id}/*", 1), ("people/{id}/*", 0), ("p*/{id}/*", 0)]
+)
+def test_clusters_may_lie_where_a_pattern_does_not_look(pattern, status, run, tmp_path):
+    people(tmp_path / "people")
+    assert call("embed", run, tmp_path / pattern, "--out", tmp_path / "f.npy")[0] == 0
+    words = "--out", tmp_path / "l.csv", "--folders", tmp_path / "sorted"
+    assert call("cluster", tmp_path / "f.npy", *words)[0] == status
 
 
 def recalibrate(network):

@@ -10,6 +10,7 @@ from cdkernels.data.labels import split_named
 from cdkernels.data.readers.listing import examples, images_below
 
 FIELDS = ("{id}", "{camera}", "{split}")
+_NOT_WITHIN_A_WORD = r"(?!(?<=\d)\d|(?<=[^\W\d_])[^\W\d_])"
 
 
 def is_pattern(path: Path) -> bool:
@@ -17,7 +18,10 @@ def is_pattern(path: Path) -> bool:
 
 
 def _expression(pattern: str) -> re.Pattern[str]:
-    """A field or a star matches as little of one name as it can. A repeated field matches alike."""
+    """A field or a star matches as little of one name as it can. A repeated field matches alike.
+
+    Before a star, a field would thus be one character, so there it takes its whole number or word.
+    """
     if "**" in pattern:
         raise InputError(
             f"{pattern}: a * stays within one folder, so write */ for each level, not **"
@@ -26,6 +30,7 @@ def _expression(pattern: str) -> re.Pattern[str]:
     for piece in re.split(r"(\{\w*\}|\*)", pattern):
         if piece in FIELDS:
             pieces.append(f"(?P={piece[1:-1]})" if piece in seen else f"(?P<{piece[1:-1]}>[^/]+?)")
+            pieces.append(_NOT_WITHIN_A_WORD * (f"{piece}*" in pattern))
             seen.add(piece)
         elif re.fullmatch(r"\{\w*\}", piece):
             raise InputError(f"{pattern}: expected fields among {', '.join(FIELDS)}, got {piece}")
@@ -49,6 +54,14 @@ def fits(pattern: str, files: list[str]) -> bool:
         return False
     expression = _expression(pattern)
     return 3 * sum(bool(_match(expression, file)) for file in files) > len(files)
+
+
+def would_take(path: Path, file: Path) -> bool:
+    """Whether a file that appeared there would be read with this folder or pattern."""
+    if not file.is_relative_to((root := fixed_part(path)).resolve()):
+        return False
+    within = file.relative_to(root.resolve()).as_posix()
+    return root == path or bool(_match(_expression(path.relative_to(root).as_posix()), within))
 
 
 def read_pattern(pattern: Path) -> Domain:
