@@ -37,8 +37,9 @@ inline bool gains_by_skipping(const float* left, int64_t count, int64_t width) {
     nonzeros += std::popcount(nonzero_lanes(load(left + place)));
   }
   // Where the two products tie. A narrow one has fewer sums to set against a term's other work.
-  const int64_t panel = width / ceil_div(width, kSparseColumns);
-  return nonzeros < (0.45 + 0.33 * panel / kSparseColumns) * kSampled;
+  // They were measured on Zen 5 with AVX-512, and on Zen 3 with AVX2.
+  const double filled = double(width / ceil_div(width, kSparseColumns)) / kSparseColumns;
+  return nonzeros < (kLanes == 16 ? 0.45 + 0.33 * filled : 0.1 + 0.63 * filled) * kSampled;
 }
 
 // Writes one word for each row of a product's left side.
