@@ -1,6 +1,6 @@
 // Each channel has a filter of its own, so a vector runs across the channels of one pixel. The
 // loops read the map where it is, and skip the places that are padding.
-#include "conv/epilogue.h"
+#include "conv/moments.h"
 
 namespace cdk {
 namespace {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "conv/block.h"
+#include "conv/moments.h"
 #include "conv/patches.h"
 #include "conv/sparse_images.h"
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <vector>
 
 #include "common/activation.h"
 #include "common/product.h"
@@ -63,67 +62,6 @@ CDK_LOOP inline void apply(const Epilogue& e, float* map, int64_t stride, Range 
     return with([clamp = Clamp(e.activation)](Vec y, Vec) { return clamp(y); });
   with([kind = e.activation](Vec y, Vec slope) { return activated(kind, y, slope); });
 }
-
-// Each channel's count, mean and sum of squared deviations, over the pixels that one thread wrote.
-class Moments {
- public:
-  explicit Moments(int64_t channels) : counts_(channels), means_(channels), squares_(channels) {}
-
-  // For one block of pixels. They are summed about the first, so a large mean does not cancel.
-  CDK_LOOP void add(const float* map, Range pixels, Range channels) {
-    const int64_t stride = counts_.size();
-    for_each_vector(channels.count, [&](int64_t offset, auto lanes) {
-      const float* const column = map + pixels.first * stride + channels.first + offset;
-      const Vec first = load(column, lanes), pivot = first - first == 0 ? first : Vec{};
-      Vec sums[2] = {}, squares[2] = {};
-      for_each_block<2>(pixels.count, [&](int64_t pixel, auto block) {
-        for (int r = 0; r < block; ++r) {
-          const Vec deviation = load(column + (pixel + r) * stride, lanes) - pivot;
-          sums[r] += deviation;
-          squares[r] += deviation * deviation;
-        }
-      });
-      float pivots[kLanes], totals[kLanes], powers[kLanes];
-      store(pivots, pivot), store(totals, sums[0] + sums[1]),
-          store(powers, squares[0] + squares[1]);
-      const int64_t c = channels.first + offset;
-      const double count = pixels.count, each = 1 / count, before = counts_[c];
-      const double weight = count / (before + count);
-      for (int i = 0; i < lanes; ++i) {
-        const double shift = totals[i] * each;
-        merge(c + i, pivots[i] + shift, powers[i] - shift * totals[i], before, weight);
-      }
-      std::fill_n(&counts_[c], int{lanes}, before + count);
-    });
-  }
-
-  // Writes the mean and the variance over all threads' pixels.
-  static void finish(std::vector<Moments>& all, float* out) {
-    Moments& sum = all[0];
-    const int64_t channels = sum.counts_.size();
-    for (int64_t c = 0; c < channels; ++c) {
-      for (size_t other = 1; other < all.size(); ++other) {
-        const double before = sum.counts_[c], count = all[other].counts_[c];
-        if (count == 0) continue;
-        sum.merge(c, all[other].means_[c], all[other].squares_[c], before,
-                  count / (before + count));
-        sum.counts_[c] += count;
-      }
-      out[c] = sum.means_[c];
-      out[channels + c] = sum.squares_[c] / sum.counts_[c];
-    }
-  }
-
- private:
-  // The pairwise update of Chan et al. `weight` is the new pixels' share of all.
-  CDK_INLINE void merge(int64_t c, double mean, double squares, double before, double weight) {
-    const double gap = mean - means_[c];
-    squares_[c] += squares + gap * gap * before * weight;
-    means_[c] = means_[c] * (1 - weight) + mean * weight;
-  }
-
-  std::vector<double> counts_, means_, squares_;
-};
 
 // Uninitialised, cache-line aligned floats.
 class Floats : Words {
