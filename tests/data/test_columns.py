@@ -58,6 +58,7 @@ def test_a_box_whose_columns_name_its_sides_is_read(header, cells, table):
         ("id,x0,y0", "a,1,2", "b,9,9"),
         ("id,box", "a,1 2 9 9"),
         ("x_center,y_center,w,h", ".5,.5,.1,.1"),
+        ("x_center,y_center,w_norm,h_norm", ".5,.5,.1,.1"),
         ("center_x,center_y,width,height", "5,5,4,4"),
         ("bbox_xc,bbox_yc,bbox_w,bbox_h", "5,5,4,4"),
         ("bbox_xmin,bbox_ymin,width,height", "5,5,4,4"),

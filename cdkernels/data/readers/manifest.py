@@ -75,7 +75,9 @@ def _has_other_boxes(rows: list[Row], box: tuple[str, ...], unused: list[str]) -
     has_lists = any(_FOUR_NUMBERS.match(cells[name]) for name in lists for _, cells in rows)
     has_numbered_sides = sum(name[-1].isdigit() for name in lists) >= 4
     has_width = any(re.match("(bb|b?box)?w(idth)?$", name) for name in unused)
-    return has_lists or has_numbered_sides or (has_width and any(map(_BOX_START.match, unused)))
+    has_start_and_width = has_width and any(map(_BOX_START.match, unused))
+    has_centre = {"xcenter", "ycenter"} <= set(unused)
+    return has_lists or has_numbered_sides or has_start_and_width or has_centre
 
 
 def read_manifest(path: Path) -> Domain:
