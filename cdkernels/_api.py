@@ -78,13 +78,10 @@ class Model:
         Raises:
             InputError: This is a re-identification model, which has no classes.
         """
-        from cdkernels.inference.embeddings import apply_to
+        from cdkernels.inference.embeddings import classify
 
-        if (classes := self._loaded.classes) is None:
-            raise InputError("this is a re-identification model and has no classes; use embed")
-        scored = apply_to(self._loaded, images, "logits", split)
-        probabilities, best = torch.from_numpy(scored.values).softmax(1).max(1)
-        return scored.names, [classes[index] for index in best.tolist()], probabilities.numpy()
+        scored, classes, probabilities = classify(self._loaded, images, split)
+        return scored.names, classes, probabilities
 
     def evaluate(
         self, data: PathLike, rerank: bool | str = False, *, plot: PathLike | None = None

@@ -1,10 +1,9 @@
 import argparse
 from collections.abc import Iterable
 
-import cdkernels
 from cdkernels._files import as_text_cell, write_csv
 from cdkernels.cli._shared import add_image_arguments, opened_model, output_file
-from cdkernels.data.named import named_images
+from cdkernels.inference.embeddings import classify
 from cdkernels.inference.outputs import refuse_overwriting
 
 
@@ -17,15 +16,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     refuse_overwriting([arguments.out], [arguments.run, arguments.images])
-    model = cdkernels.Model(opened_model(arguments))
-    names, classes, probabilities = model.predict(arguments.images, split=arguments.split)
+    model = opened_model(arguments)
+    scored, classes, probabilities = classify(model, arguments.images, arguments.split)
+    names = scored.names
     columns: dict[str, Iterable[str]] = {
         "path": map(as_text_cell, names),
         "class": map(as_text_cell, classes),
         "probability": map("{:.4f}".format, probabilities),
     }
-    names_repeat = len(set(names)) < len(names)
-    boxes = named_images(arguments.images, arguments.split).box_cells() if names_repeat else []
-    columns |= {"bbox": boxes} if boxes else {}
+    if scored.boxes and len(set(names)) < len(names):
+        columns["bbox"] = scored.boxes
     write_csv(arguments.out, list(columns), zip(*columns.values(), strict=True))
     print(f"{arguments.out}: the classes of {len(names)} images")

@@ -52,6 +52,17 @@ def apply_to(model: LoadedModel, images: Any, output: str, split: str | None = N
     return Embeddings(named.names, values.numpy(), lambda: named, named.box_cells())
 
 
+def classify(
+    model: LoadedModel, images: Any, split: str | None
+) -> tuple[Embeddings, list[str], np.ndarray]:
+    """The logits, each image's likeliest class, and that class's probability."""
+    if (classes := model.classes) is None:
+        raise InputError("this is a re-identification model and has no classes; use embed")
+    scored = apply_to(model, images, "logits", split)
+    probabilities, best = torch.from_numpy(scored.values).softmax(1).max(1)
+    return scored, [classes[index] for index in best.tolist()], probabilities.numpy()
+
+
 def files_of(path: Path) -> tuple[Path, Path, Path]:
     """The features, each row's name, and the images and model that they came from."""
     return path, path.with_suffix(".names.csv"), path.with_suffix(".origin.json")
