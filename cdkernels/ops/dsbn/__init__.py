@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -128,7 +129,8 @@ def _is_usual_step(
         return False
     if any(c.dtype is not torch.int64 or c.ndim or c.device != x.device for c in counts):
         return False
-    if len(counts) > 1 and len({id(buffer) for buffer in (*running, *counts)}) < 3 * len(counts):
+    # torch 2.11's compiler can follow `is`, but not `id`, on a tensor that was made within the graph.
+    if len(counts) > 1 and any(a is b for a, b in combinations((*running, *counts), 2)):
         return False
     return _are_kernel_vectors([*affine, *running], x.shape[1], x.device)
 
