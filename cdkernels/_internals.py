@@ -213,6 +213,12 @@ def forward_of(module: nn.Module) -> Any:
     return getattr(type(module), "forward", None)
 
 
+def has_own_hooks(module: nn.Module) -> bool:
+    """Or a patched forward. `is_called_plainly` asks this too, in line, since every layer calls it."""
+    tables = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return any(vars(module).get(name) for name in (*tables, "forward"))
+
+
 def is_called_plainly(module: nn.Module) -> bool:
     """Whether calling the module runs its class's forward and nothing else, such as a hook."""
     state = module.__dict__

@@ -133,6 +133,31 @@ def test_conversion_keeps_dtype_mode_and_frozen_parameters():
     assert model[0].BN_S.weight.data_ptr() != model[0].BN_T.weight.data_ptr()
 
 
+@pytest.mark.parametrize(
+    "attach",
+    [
+        lambda layer: layer.register_forward_hook(lambda *_: torch.zeros(())),
+        lambda layer: layer.register_forward_pre_hook(lambda _, inputs: -inputs[0]),
+        lambda layer: layer.register_full_backward_hook(lambda *_: None),
+        lambda layer: setattr(layer, "forward", torch.relu),
+    ],
+)
+@pytest.mark.parametrize(
+    ("convert", "kind", "hooked"),
+    [
+        (cdkernels.convert_dsbn, nn.BatchNorm2d, "1"),
+        (cdkernels.convert_bn, DSBN2d, "1"),
+        (cdkernels.convert_bn, lambda planes: DSBN2d(planes, relu=True), "1.BN_T"),
+    ],
+)
+def test_conversion_loses_no_hook(convert, kind, hooked, attach):
+    model = nn.Sequential(*(layers := [kind(2), kind(2)]))
+    attach(model.get_submodule(hooked))
+    with pytest.raises(TypeError, match="1 has a hook"):
+        convert(model)
+    assert list(model) == layers
+
+
 def test_a_subclass_with_its_own_forward_is_refused_and_nothing_changes():
     class Gated(nn.BatchNorm2d):
         def forward(self, x):

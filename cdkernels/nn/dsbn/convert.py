@@ -1,7 +1,7 @@
 """Swaps a model's batch norm layers for domain-specific ones, and back, in place.
 
-A new layer keeps the old one's state, options, mode, device, dtype and frozen parameters. As with
-torch's `convert_sync_batchnorm`, hooks must be registered afterwards.
+A new layer keeps the old one's state, options, mode, device, dtype and frozen parameters. It cannot
+keep hooks, such as those of pruning, so a layer that has any is refused.
 """
 
 import copy
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from torch import nn
 
-from cdkernels._internals import every_child
+from cdkernels._internals import every_child, has_own_hooks
 from cdkernels.nn.dsbn import (
     _DSBN,
     BatchNorm,
@@ -28,6 +28,14 @@ from cdkernels.nn.dsbn import (
 Path = tuple[str, ...]
 
 
+def _refuse_hooks(path: Path, layer: nn.Module) -> None:
+    if has_own_hooks(layer):
+        raise TypeError(
+            f"{'.'.join(path)} has a hook or a patched forward, which conversion would lose; "
+            "convert the model first, and add it afterwards"
+        )
+
+
 def _replace(model: nn.Module, convert: Callable[[Path, nn.Module], nn.Module | None]) -> None:
     """Puts convert(names from the root, child) in each child's place, unless it gives None."""
     swaps: list[tuple[nn.Module, str, nn.Module]] = []
@@ -38,6 +46,7 @@ def _replace(model: nn.Module, convert: Callable[[Path, nn.Module], nn.Module | 
             if child not in shared:
                 shared[child] = convert((*path, name), child)
             if (new := shared[child]) is not None:
+                _refuse_hooks((*path, name), child)
                 swaps.append((parent, name, new))
             elif not isinstance(child, _DSBN):
                 visit(child, (*path, name))
@@ -98,7 +107,8 @@ def convert_dsbn(model: nn.Module) -> None:
         model: Any module. Make its optimiser afterwards, since the parameters are new.
 
     Raises:
-        TypeError: The model is a bare norm, or a norm has a forward of its own. Nothing then changes.
+        TypeError: The model is a bare norm, or a norm has a hook or a forward of its own. Nothing then
+            changes.
 
     Example:
         >>> import torch, cdkernels
@@ -125,8 +135,8 @@ def convert_dsbn_idm(model: nn.Module, mixup_bn_names: Sequence[str], idm: bool 
         idm: Give every norm three branches.
 
     Raises:
-        TypeError: A norm has a forward of its own, or two branches where it needs three. The model is
-            then unchanged.
+        TypeError: A norm has a hook, a forward of its own, or two branches where it needs three. The
+            model is then unchanged.
 
     Example:
         >>> import torch, cdkernels
@@ -166,6 +176,7 @@ def _merge(model: nn.Module, kinds: tuple[type[_DSBN], ...], use_target: bool) -
             if old.relu:
                 raise TypeError(f"{'.'.join(path)}: a {type(branch).__name__} cannot keep its ReLU")
             return branch
+        _refuse_hooks(path, branch)
         kind = FusedBatchNorm1d if old.branch_type is nn.BatchNorm1d else FusedBatchNorm2d
         return _copy_into(kind(old.num_features, relu=old.relu, group_size=old.group_size), branch)
 
