@@ -157,13 +157,15 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     write_text(path, csv_text(header, rows))
 
 
+PLOT_SIGNATURE = "a plot by cdkernels"
+
+
 def is_our_plot(file: str) -> bool:
-    """Whether a PNG has the signature that `plots.figures.save` gives it."""
-    with (
-        contextlib.suppress(OSError),
-        Path(file).open("rb") as contents,
-    ):  # its reader names the fault
-        return b"Software\0cdkernels" in contents.read(64)
+    """Whether a picture has the signature of `plots.figures.save`. WebP keeps that at its end."""
+    with contextlib.suppress(OSError), Path(file).open("rb") as contents:  # decoding names a fault
+        start = contents.read(1024)
+        contents.seek(-min(len(start), 64), os.SEEK_END)
+        return PLOT_SIGNATURE.encode() in start + contents.read()
     return False
 
 

@@ -13,9 +13,17 @@ from sklearn.metrics import confusion_matrix
 
 from cdkernels._console import warn
 from cdkernels._errors import InputError
-from cdkernels._files import atomic_file, picture_path
+from cdkernels._files import PLOT_SIGNATURE, atomic_file, picture_path
 
 DPI = 110
+
+# A plot that is saved among a user's images is signed, so that it never becomes one of them.
+_SIGNATURES: dict[str, dict[str, Any]] = {
+    "png": {"metadata": {"Software": PLOT_SIGNATURE}},
+    **{kind: {"pil_kwargs": {"comment": PLOT_SIGNATURE}} for kind in ("jpg", "jpeg", "gif")},
+    **{kind: {"pil_kwargs": {"software": PLOT_SIGNATURE}} for kind in ("tif", "tiff")},
+    **{kind: {"pil_kwargs": {"xmp": PLOT_SIGNATURE.encode()}} for kind in ("webp", "avif")},
+}
 
 
 def picture_format(path: Path) -> str:
@@ -32,9 +40,8 @@ def save(figure: Figure, path: Path) -> None:
     kind = picture_format(path)
     for text in figure.findobj(Text):  # a name such as $5_$10 is no formula
         text.set(parse_math=False, usetex=False)
-    signature: dict[str, Any] = {"metadata": {"Software": "cdkernels"}} if kind == "png" else {}
     with atomic_file(picture_path(path)) as file:
-        figure.savefig(file, format=kind, dpi=DPI, **signature)
+        figure.savefig(file, format=kind, dpi=DPI, **_SIGNATURES.get(kind, {}))
 
 
 def try_drawing(path: Path, plot: Callable[..., None], *arguments: Any) -> None:

@@ -8,6 +8,7 @@ import signal
 import numpy as np
 import pytest
 import torch
+from matplotlib.backend_bases import FigureCanvasBase
 from PIL import Image
 from support.people import people, picture, scored_people
 from support.runs import call, read_rows
@@ -15,8 +16,10 @@ from support.runs import call, read_rows
 import cdkernels
 from cdkernels._files import csv_text
 from cdkernels.data import read_domain
+from cdkernels.data.readers.listing import images_below
 from cdkernels.data.survey import labels_are_classes
 from cdkernels.inference.embeddings import images_behind
+from cdkernels.plots.figures import plot_matrix
 
 
 @contextlib.contextmanager
@@ -130,6 +133,15 @@ def test_a_plot_among_the_images_does_not_become_one_of_them(name, run, tmp_path
         assert len(read_rows(tmp_path / "m.csv")) == 40
     assert (data / name).exists()
     assert read_domain(data).doubt is None
+
+
+@pytest.mark.parametrize("kind", ["png", "jpg", "jpeg", "gif", "tif", "tiff", "webp", "avif"])
+def test_a_plot_of_any_format_is_no_data(kind, tmp_path):
+    if kind not in FigureCanvasBase.get_supported_filetypes():
+        pytest.skip(f"this matplotlib writes no {kind}")
+    Image.new("RGB", (8, 8)).save(tmp_path / f"alice.{kind}")
+    plot_matrix(tmp_path / f"plot.{kind}", np.eye(2), ["a", "b"], "title", 0)
+    assert images_below(tmp_path) == [f"{tmp_path}/alice.{kind}"]
 
 
 def test_features_that_hold_a_sets_one_list_twice_keep_their_images(tmp_path):

@@ -1,5 +1,6 @@
 """Finds image files, and reads the whitespace-separated lists that name them."""
 
+import collections
 import os
 import re
 import unicodedata
@@ -25,10 +26,13 @@ def is_image(name: str) -> bool:
 
 
 def _plots_among(files: list[os.DirEntry[str]], entries: int) -> set[str]:
-    """Where PNGs fill a folder, the numbered ones are its data, and need not be opened."""
-    pngs = [file for file in files if file.name.lower().endswith(".png")]
-    are_rare = 4 * len(pngs) < entries
-    suspects = (file for file in pngs if are_rare or not _NUMBERED.search(file.name))
+    """Where one format fills a folder, its numbered files are the data, and need not be opened."""
+    of_format = collections.Counter(file.name[-3:] for file in files)
+    suspects = (
+        file
+        for file in files
+        if 4 * of_format[file.name[-3:]] < entries or not _NUMBERED.search(file.name)
+    )
     return {file.name for file in suspects if file.is_file() and is_our_plot(file.path)}
 
 
