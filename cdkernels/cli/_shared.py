@@ -90,12 +90,17 @@ def opened_model(arguments: argparse.Namespace) -> "LoadedModel":
     )
 
 
+def _table_cell(scores: dict[str, float]) -> str:
+    """A domain without queries has no single-shot score."""
+    shown = (scores[name] for name in ("mAP", "single_shot_rank1") if name in scores)
+    return " / ".join(f"{100 * value:.1f}" for value in shown)
+
+
 def results_table(results: dict[str, Any]) -> str:
     domains = list(dict.fromkeys(domain for row in results.values() for domain in row))
     rows = [["mAP / single-shot rank-1, %", *domains]]
     for pipeline, row in results.items():
-        pairs = [(100 * row[name]["mAP"], 100 * row[name]["single_shot_rank1"]) for name in domains]
-        rows.append([pipeline, *(f"{mean_ap:.1f} / {rank1:.1f}" for mean_ap, rank1 in pairs)])
+        rows.append([pipeline, *(_table_cell(row.get(name, {})) for name in domains)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)

@@ -111,7 +111,7 @@ class RetrievalTest:
             query, gallery, ids, self.cameras, 10, rerank, is_shown, _distributed.group()
         )
         scores = {"mAP": mean_ap, **_at_ranks("rank", cmc, 1, 5, 10), "mINP": mean_inp}
-        if single_shot:
+        if single_shot and self.query is not self.gallery:  # else a query could draw itself
             matched = np.isin(*ids)
             probes, probe_ids = query[torch.from_numpy(matched)], self.query.ids[matched]
             cmc = single_shot_cmc(probes, gallery, probe_ids, self.gallery.ids)
@@ -187,5 +187,4 @@ def evaluate(model: LoadedModel, data: Domain, rerank: bool | str, plot: Path | 
     features = test.features(model.frozen(), dtype=model.dtype)
     if plot:
         try_drawing(plot, test.plot, *features)
-    single_shot = isinstance(model.network, DgdNetwork) and test.query is not test.gallery
-    return test.score(*features, rerank, single_shot)
+    return test.score(*features, rerank, single_shot=isinstance(model.network, DgdNetwork))

@@ -53,11 +53,8 @@ class ReidSettings(Settings):
             )
 
 
-def retrieval_test_of(
-    target: Domain, settings: Settings, needs_queries: bool = False
-) -> RetrievalTest | None:
-    may_use_test = not needs_queries and "query" not in target.splits
-    has_test = may_use_test and target.has_labelled(target.test_name)
+def retrieval_test_of(target: Domain, settings: Settings) -> RetrievalTest | None:
+    has_test = "query" not in target.splits and target.has_labelled(target.test_name)
     if not (has_test or target.has_labelled("query", "gallery")):
         say(f"{target.path} has no labelled query and gallery, so it cannot be scored")
     elif has_test or not why_unscorable(target):  # that reason was said when it was read

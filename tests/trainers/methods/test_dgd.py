@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support.people import people
 from support.runs import call, failure, history, result, write_digits
 
 from cdkernels.data import read_domain
@@ -38,6 +39,16 @@ def test_pipelines_reuse_each_others_checkpoints(train, tmp_path):
         scores = result("evaluate", checkpoint, "--data", tmp_path / "b.npz")
         assert scores == pytest.approx(at_once[pipeline]["b"], abs=1e-4)
     assert {"impact_scores.png", "score_correlation.png"} <= {file.name for file in run.iterdir()}
+
+
+def test_a_domain_without_queries_is_scored_on_its_test_split(train, tmp_path):
+    for split in ("train", "test"):
+        people(tmp_path / "people" / split)
+    status, table, _ = call(*train, "--domain", tmp_path / "people", "--pipeline", "jstl")
+    scores = json.loads((tmp_path / "run/results.json").read_text())["jstl"]["people"]
+    evaluated = result("evaluate", tmp_path / "run", "--data", tmp_path / "people")
+    assert scores == pytest.approx(evaluated, abs=1e-4)
+    assert (status, table.split("|")[-2].strip()) == (0, f"{100 * scores['mAP']:.1f}")
 
 
 def test_fused_and_reference_trainers_agree_step_for_step(train, tmp_path):

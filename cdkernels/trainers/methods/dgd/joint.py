@@ -53,8 +53,7 @@ class JointSet:
             name = domain.name if names.count(domain.name) == 1 else f"{domain.name}-{index}"
             while name in names[index + 1 :] or any(name == own.name for own in self.members):
                 name += f"-{index}"
-            # The single-shot CMC needs queries that are apart from the gallery.
-            test = retrieval_test_of(domain, settings, needs_queries=True)
+            test = retrieval_test_of(domain, settings)
             rows = first_row + train, first_row + held_out
             self.members.append(Member(name, index, self.classes, classes, *rows, test))
             parts.append(images)
