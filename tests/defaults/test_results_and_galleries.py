@@ -144,6 +144,14 @@ def test_a_plot_of_any_format_is_no_data(kind, tmp_path):
     assert images_below(tmp_path) == [f"{tmp_path}/alice.{kind}"]
 
 
+def test_numbered_photographs_are_listed_without_being_opened(tmp_path, monkeypatch):
+    for name in ("img1.jpg", "img2.jpg", "0.png", "frame001.png", "top5.png"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr("cdkernels.data.readers.listing.is_our_plot", (opened := []).append)
+    assert len(images_below(tmp_path)) == 5
+    assert opened == [f"{tmp_path}/top5.png"]
+
+
 def test_features_that_hold_a_sets_one_list_twice_keep_their_images(tmp_path):
     files = [picture(tmp_path / f"{k}.png", k).name for k in range(3)]
     (tmp_path / "f.names.csv").write_text(csv_text(["row", "path"], enumerate(files * 2)))

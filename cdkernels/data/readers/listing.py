@@ -17,7 +17,8 @@ DEEPEST = 100
 _IMAGE = re.compile(
     r"(?i)\.(jpe?g|jpe|jfif|mpo|png|bmp|gif|tiff?|webp|avif|hei[cf]|hif|jp2|jxl|p[pgn]m)$"
 )
-_NUMBERED = re.compile(r"^\d|\d{3}")
+# Most plots are PNGs and most photographs are not, so img5.jpg counts as numbered and top5.png does not.
+_NUMBERED = re.compile(r"(?i)^\d|\d{3}|\d(?!.*\.png$)")
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle", "#snapshot", "@Recycle"}
 
 
