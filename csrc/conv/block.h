@@ -61,23 +61,28 @@ struct SparseExtras : Finish {
   CDK_INLINE void before(const Product& p, const auto& sums) const {
     const int64_t row = sums.first_row;
     if (ends_panel) request_next_panel(p, sums);
-    for (int k = 0; k < kSparseTerms; k += kLine) request(pixels + row * p.left_stride + k);
+    for (int k = 0; pixels && k < kSparseTerms; k += kLine)
+      request(pixels + row * p.left_stride + k);
     for (int64_t term = row; term < kSparseTerms; term += p.rows) {
       const float* line = filters + term * kStrip;
-      for (int strip = 0; strip < kSparseColumns / kStrip; ++strip, line += p.right_stride)
+      for (int strip = 0; strip < strips; ++strip, line += p.right_stride)
         hide(line), request(line, reads_filters_once);
     }
   }
 
-  const float *pixels, *filters;
+  const float *pixels, *filters;  // `pixels` is null where an earlier panel has read them
+  int strips;
   bool ends_panel, reads_filters_once;
 };
 
 // What a thread needs for sparse blocks of up to this many rows.
 struct SparseScratch {
-  SparseScratch(int64_t rows, int64_t depth)
-      : sums(rows * kSparseColumns), nonzeros(new Nonzeros[rows * ceil_div(depth, kSparseTerms)]) {}
+  SparseScratch(int64_t rows, int64_t depth, int64_t outputs)
+      : panel(sparse_panel(outputs)),
+        sums(rows * panel),
+        nonzeros(new Nonzeros[rows * ceil_div(depth, kSparseTerms)]) {}
 
+  const int64_t panel;
   // A panel's sums wait here. If they waited in the output, each thread's prefetcher would keep
   // taking its neighbour's cache lines.
   const Floats sums;
@@ -131,29 +136,29 @@ struct Block {
   }
 
   void run_sparse(const SparseScratch& scratch, const auto& end_panel) const {
-    const int64_t panels = ceil_div(columns.count, kSparseColumns);
+    const int64_t panels = ceil_div(columns.count, scratch.panel);
     for (int64_t index = 0; index < panels; ++index) {
       Range panel = share(index, panels, columns.count, kStrip);
       panel.first += columns.first;
       SparseExtras extras{{to_next(panel)}};
-      extras.reads_filters_once = reads_filters_once;
+      extras.strips = scratch.panel / kStrip, extras.reads_filters_once = reads_filters_once;
       for (int64_t chunk = 0; chunk * kSparseTerms < depth; ++chunk) {
         const Range terms = part(chunk, kSparseTerms, depth);
         Product p = product(terms, panel);
-        if (chunk > 0) p.start = scratch.sums.data(), p.start_stride = kSparseColumns;
+        if (chunk > 0) p.start = scratch.sums.data(), p.start_stride = scratch.panel;
         extras.filters = filters_after(terms, panel);
         extras.ends_panel = terms.last() == depth;
         if (extras.ends_panel) {
-          extras.pixels = index == panels - 1 ? left + rows * left_stride : left;
+          extras.pixels = index == panels - 1 ? left + rows * left_stride : nullptr;
           extras.take(epilogue, panel.first);
         } else {
-          extras.pixels = left + terms.last();
-          p.out = scratch.sums.data(), p.out_stride = kSparseColumns;
+          extras.pixels = index == 0 ? left + terms.last() : nullptr;
+          p.out = scratch.sums.data(), p.out_stride = scratch.panel;
         }
         Nonzeros* const nonzeros = &scratch.nonzeros[chunk * rows];
-        if (index == 0) find_nonzeros<Form::packed>(p, nonzeros);
+        if (index == 0) find_nonzeros(p, nonzeros);
         with_last_lanes(
-            panel, [&](auto lanes) { multiply_sparse<Form::packed>(p, nonzeros, lanes, extras); });
+            panel, [&](auto lanes) { multiply_sparse(p, scratch.panel, nonzeros, lanes, extras); });
       }
       end_panel(panel);
     }

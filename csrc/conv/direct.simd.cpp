@@ -103,7 +103,7 @@ void Convolution<Algorithm::direct>::run() const {
     const int64_t stride = is_pointwise(g) ? depth : padded(depth);
     const Floats patches(is_pointwise(g) ? 0 : 2 * size * stride);
     std::optional<SparseScratch> sparse;
-    if (images.any()) sparse.emplace(2 * size, depth);
+    if (images.any()) sparse.emplace(2 * size, depth, outputs);
     const auto convolve = [&](Range pixels, Range columns, bool is_sparse) {
       if (!is_pointwise(g)) gather(g, input, pixels, {0, depth}, patches.data(), stride);
       const Block block{is_pointwise(g) ? input + pixels.first * depth : patches.data(),

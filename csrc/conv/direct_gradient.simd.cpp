@@ -1,5 +1,5 @@
-// The gradient of the filters of a convolution as a product: [outputs, pixels] times
-// [pixels, taps x inputs].
+// The gradient of the filters of a convolution as a product: [taps x inputs, pixels] times
+// [pixels, outputs], or its transpose.
 #include <numeric>
 
 #include "conv/patches.h"
@@ -8,33 +8,41 @@
 namespace cdk {
 namespace {
 
-// One side of the filters' gradient: some terms of the patches of a few pixels at a time.
+constexpr int64_t kPixels = kSparseTerms;  // the depth of one product
+// The rectangle of the gradient that one job sums. Each side's copy serves the whole other side.
+constexpr int64_t kMostRows = 256, kMostColumns = 512;
+
+// Some values of each of a few pixels.
+struct Matrix {
+  const float* data;
+  int64_t stride;
+};
+
+// One side of the product: a map's channels, or unless it is pointwise the terms of its patches.
 class Operand {
  public:
-  static constexpr int64_t kPixels = 64, kMostTerms = 256;
-
-  Operand(const Geometry& g, const void* map) : g_(g), map_(static_cast<const float*>(map)) {
-    std::fill_n(copy_.data(), kPixels * padded(kMostTerms),
-                0.0f);  // idle lanes must not be subnormal
+  Operand(const Geometry& g, const void* map)
+      : g_(g),
+        map_(static_cast<const float*>(map)),
+        patches_(is_pointwise(g) ? 0 : kPixels * padded(kMostColumns)) {
+    // Idle lanes must not be subnormal.
+    if (!is_pointwise(g)) std::fill_n(patches_.data(), kPixels * padded(kMostColumns), 0.0f);
   }
 
-  // A narrow map serves as it is. The rows of a wide one would share their cache sets.
-  void read(Range pixels, Range terms) {
-    const int64_t channels = g_.in.channels;
-    if (is_pointwise(g_) && channels % kLanes == 0 && channels % 128 != 0) {
-      data = map_ + pixels.first * channels + terms.first, stride = channels;
-    } else {
-      data = copy_.data(), stride = padded(kMostTerms);
-      gather(g_, map_, pixels, terms, copy_.data(), stride);
-    }
+  Matrix at(Range pixels, Range terms) const {
+    if (is_pointwise(g_))
+      return {map_ + pixels.first * g_.in.channels + terms.first, g_.in.channels};
+    gather(g_, map_, pixels, terms, patches_.data(), padded(terms.count));
+    return {patches_.data(), padded(terms.count)};
+  }
+
+  // Notes what `fetch` will request, and gives the count of its cache lines.
+  int64_t expect(Range pixels, Range terms) {
+    upcoming_ = map_ + pixels.first * g_.in.channels + terms.first;
     width_ = terms.count, column_ = 0;
-    upcoming_ = map_ + pixels.last() * channels + terms.first;
-    lines_ = is_pointwise(g_) ? kPixels * ceil_div(width_, kLine) : 0;
+    return lines_ = is_pointwise(g_) ? pixels.count * ceil_div(width_, kLine) : 0;
   }
 
-  int64_t lines() const { return lines_; }
-
-  // Requests the next few lines of the pixels that follow.
   CDK_INLINE void fetch(int64_t count) {
     for (; count > 0 && lines_ > 0; --count, --lines_) {
       request(upcoming_ + column_);
@@ -42,24 +50,15 @@ class Operand {
     }
   }
 
-  const float* data;
-  int64_t stride;
-
  private:
   const Geometry g_;
   const float *const map_, *upcoming_;
   int64_t width_, column_, lines_;
-  const Floats copy_{kPixels * padded(kMostTerms)};
+  const Floats patches_;
 };
 
-// While some pixels are summed, each of `tiles` requests its share of those that follow.
+// While some pixels are summed, each tile requests its share of those that follow.
 struct NextPixels : NoExtras {
-  NextPixels(Operand& left, Operand& right, int64_t tiles)
-      : left(left),
-        right(right),
-        of_left(ceil_div(left.lines(), tiles)),
-        of_right(ceil_div(right.lines(), tiles)) {}
-
   CDK_INLINE void before(const Product&, const auto&) const {
     left.fetch(of_left), right.fetch(of_right);
   }
@@ -68,81 +67,147 @@ struct NextPixels : NoExtras {
   int64_t of_left, of_right;
 };
 
-struct NextPixelsAndSums : NextPixels {
-  using NextPixels::NextPixels;
-
-  CDK_INLINE void before(const Product& p, const auto& sums) const {
-    NextPixels::before(p, sums);
-    sums.request_beside(p.out, p.out_stride);
+// The last vector's idle lanes are zeros.
+CDK_LOOP Matrix copied(Matrix from, int64_t rows, int64_t columns, float* to, int64_t stride) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* const source = from.data + row * from.stride;
+    float* const target = to + row * stride;
+    if (columns == kLine) {  // one line of a strip, for which a loop's tests would show
+      for (int i = 0; i < kLine; i += kLanes) store(target + i, load(source + i));
+    } else {
+      for_each_vector(columns,
+                      [&](int64_t i, auto lanes) { store(target + i, load(source + i, lanes)); });
+    }
   }
+  return {to, stride};
+}
+
+// The rows of a wide map share their cache sets, and those of a ragged one end within a vector.
+bool serves_in_place(Matrix m) { return m.stride % kLanes == 0 && m.stride % 128 != 0; }
+
+// Sums one rectangle of the gradient at a time. Its columns go in panels, each of which comes into
+// the first-level cache just before every row meets it.
+class RectangleSummer {
+ public:
+  // With a `sparse_panel` other than 0, it skips the zeros of the left side.
+  RectangleSummer(const Geometry& of_left, const void* left, const Geometry& of_right,
+                  const void* right, int64_t sparse_panel)
+      : is_sparse_(sparse_panel > 0),
+        panel_(is_sparse_ ? sparse_panel : kTileColumns),
+        left_(of_left, left),
+        right_(of_right, right),
+        right_copy_(kPixels * panel_),
+        sums_(kMostRows * round_up(kMostColumns, panel_)) {}
+
+  // Calls write(sums, columns) for each finished panel.
+  void run(Range rows, Range columns, Range all, const auto& write) {
+    const int64_t panels = ceil_div(columns.count, panel_);
+    const int64_t tiles = panels * (is_sparse_ ? rows.count : ceil_div(rows.count, kTileRows));
+    for (int64_t done = 0; done < all.count; done += kPixels) {
+      const Range pixels{all.first + done, std::min(kPixels, all.count - done)};
+      const Range next{pixels.last(), std::min(kPixels, all.last() - pixels.last())};
+      NextPixels extras{{},
+                        left_,
+                        right_,
+                        ceil_div(left_.expect(next, rows), tiles),
+                        ceil_div(right_.expect(next, columns), tiles)};
+      Product p{.rows = rows.count,
+                .depth = pixels.count,
+                .out = sums_.data(),
+                .out_stride = panel_,
+                .start_stride = panel_};
+      take_left(p, left_.at(pixels, rows));
+      const Matrix right = right_.at(pixels, columns);
+      for (int64_t index = 0; index < panels; ++index, p.out += rows.count * panel_) {
+        const Range panel = share(index, panels, columns.count, std::min(kLine, panel_));
+        p.width = panel.count, p.start = done ? p.out : nullptr;
+        add_panel(p, {right.data + panel.first, right.stride}, extras);
+        if (next.count == 0)
+          write(Matrix{p.out, panel_}, Range{columns.first + panel.first, panel.count});
+      }
+    }
+  }
+
+ private:
+  // A sparse product wants each row's terms side by side. A dense one takes them as they are
+  // stored.
+  void take_left(Product& p, Matrix left) {
+    float* const own = left_copy_.data();
+    if (is_sparse_) {
+      for (int64_t first = 0; first < p.depth; first += kLine) {
+        transpose_block(left.data + first * left.stride, left.stride,
+                        std::min(kLine, p.depth - first), p.rows, own + first, kPixels);
+      }
+      p.left = own, p.left_stride = kPixels;
+      return find_nonzeros(p, nonzeros_);
+    }
+    if (!serves_in_place(left)) left = copied(left, p.depth, p.rows, own, padded(p.rows));
+    p.left = left.data, p.left_stride = left.stride;
+  }
+
+  void add_panel(Product& p, Matrix right, NextPixels& extras) {
+    float* const own = right_copy_.data();
+    if (is_sparse_) {
+      for (int64_t first = 0; first < p.width; first += kLine) {
+        copied({right.data + first, right.stride}, p.depth, std::min(kLine, p.width - first),
+               own + first * kPixels, kLine);
+      }
+      p.right = own, p.right_stride = kPixels * kLine;
+      return multiply_sparse(p, panel_, nonzeros_, AllLanes{}, extras);
+    }
+    if (!serves_in_place(right)) right = copied(right, p.depth, p.width, own, panel_);
+    p.right = right.data, p.right_stride = right.stride;
+    multiply_panel<Form::turned>(p, AllLanes{}, extras);
+  }
+
+  const bool is_sparse_;
+  const int64_t panel_;
+  Operand left_, right_;
+  const Floats left_copy_{kPixels * padded(kMostRows)}, right_copy_, sums_;
+  Nonzeros nonzeros_[kMostRows];
 };
-
-void add_dense(const Product& p, Operand& left, Operand& right) {
-  const int64_t tiles = ceil_div(p.rows, kTileRows) * ceil_div(p.width, kTileColumns);
-  multiply<Form::turned>(p, NextPixelsAndSums(left, right, tiles));
-}
-
-void add_sparse(Product p, Operand& left, Operand& right) {
-  static_assert(Operand::kPixels == kSparseTerms);
-  Nonzeros nonzeros[Operand::kMostTerms];
-  find_nonzeros<Form::turned>(p, nonzeros);
-  const int64_t width = p.width, panels = ceil_div(width, kSparseColumns);
-  NextPixels extras(left, right, p.rows * panels);
-  for (int64_t index = 0; index < panels; ++index) {
-    p.width = share(index, panels, width, kLine).count;
-    multiply_sparse<Form::turned>(p, nonzeros, AllLanes{}, extras);
-    p.right += p.width, p.out += p.width, p.start += p.start ? p.width : 0;
-  }
-}
 
 }  // namespace
 
-// A job sums one square of the gradient, which stays in cache, over some of the pixels.
+// A job sums one rectangle of the gradient over some of the pixels.
 template <>
 template <Isa>
 void FilterGradient<Algorithm::direct>::run() const {
-  constexpr int64_t kSide = Operand::kMostTerms, kPixels = Operand::kPixels;
   const Geometry& g = geometry;
   const Geometry pointwise{g.out, g.out, 1, 1, 0, g.dtype};
-  const int64_t depth = depth_of(g), outputs = g.out.channels, stride = padded(kSide);
-  const int64_t across = ceil_div(depth, kSide), down = ceil_div(outputs, kSide),
-                squares = across * down;
-  const int64_t threads = threads_for(g.out.pixels() * depth * outputs);
-  const int64_t parts =
-      std::min(squares >= 4 * threads ? 1 : threads / std::gcd(threads, squares), g.out.pixels());
+  const int64_t depth = depth_of(g), outputs = g.out.channels;
+  // With few rows, a sparse product would not earn the copy of its right side.
   const bool is_sparse =
-      g.skips_zeros && g.out.pixels() >= 16 &&
+      g.skips_zeros && g.out.pixels() >= 16 && depth >= 32 &&
       gains_by_skipping(static_cast<const float*>(x), g.in.pixels() * g.in.channels, outputs);
   // Vectors run along the outputs where terms are skipped, or would leave more of their lanes idle.
   const auto used = [](int64_t count) {
     return count / double(round_up(count, count > kTileColumns ? kTileColumns / 2 : kTileColumns));
   };
   const bool is_turned = is_sparse || used(outputs) > 1.05 * used(depth);
+  const int64_t height = is_turned ? depth : outputs, width = is_turned ? outputs : depth;
+  const int64_t down = ceil_div(height, kMostRows), across = ceil_div(width, kMostColumns);
+  const int64_t rectangles = down * across, threads = threads_for(g.out.pixels() * depth * outputs);
+  const int64_t parts = std::min(
+      rectangles >= 16 * threads ? 1 : threads / std::gcd(threads, rectangles), g.out.pixels());
   const PartialSums partials(out, outputs * depth, parts);
-  parallel_for(squares * parts, kSide * kSide, [&](int64_t begin, int64_t end) {
-    Operand patches(g, x), grads(pointwise, upstream);
-    Operand &left = is_turned ? patches : grads, &right = is_turned ? grads : patches;
-    const Floats sums(kSide * stride);
+  parallel_for(rectangles * parts, kMostRows * kMostColumns, [&](int64_t begin, int64_t end) {
+    RectangleSummer summer = is_turned ? RectangleSummer(g, x, pointwise, upstream,
+                                                         is_sparse ? sparse_panel(outputs) : 0)
+                                       : RectangleSummer(pointwise, upstream, g, x, 0);
     for (int64_t job = begin; job < end; ++job) {
-      const Range terms = share(job % across, across, depth, kLine),
-                  own = share(job / across % down, down, outputs, kLine);
-      const Range all = share(job / squares, parts, g.out.pixels());
-      for (int64_t done = 0; done < all.count; done += kPixels) {
-        const Range pixels{all.first + done, std::min(kPixels, all.count - done)};
-        patches.read(pixels, terms);
-        grads.read(pixels, own);
-        const int64_t rows = is_turned ? terms.count : own.count,
-                      width = is_turned ? own.count : terms.count;
-        const Product p{
-            rows,       width,        pixels.count, left.data, left.stride,
-            right.data, right.stride, sums.data(),  stride,    done ? sums.data() : nullptr,
-            stride};
-        is_sparse ? add_sparse(p, left, right) : add_dense(p, left, right);
-      }
-      float* const corner = partials.at(job / squares) + own.first * depth + terms.first;
-      if (is_turned) transpose_block(sums.data(), stride, terms.count, own.count, corner, depth);
-      for (int64_t o = 0; !is_turned && o < own.count; ++o)
-        copy(sums.data() + o * stride, terms.count, corner + o * depth);
+      const Range columns = share(job % across, across, width, kLine);
+      const Range rows = share(job / across % down, down, height, kLine);
+      float* const gradient = partials.at(job / rectangles);
+      const auto write = [&](Matrix sums, Range panel) {
+        if (is_turned)
+          return transpose_block(sums.data, sums.stride, rows.count, panel.count,
+                                 gradient + panel.first * depth + rows.first, depth);
+        for (int64_t row = 0; row < rows.count; ++row)
+          copy(sums.data + row * sums.stride, panel.count,
+               gradient + (rows.first + row) * depth + panel.first);
+      };
+      summer.run(rows, columns, share(job / rectangles, parts, g.out.pixels()), write);
     }
   });
   partials.finish();

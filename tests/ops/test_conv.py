@@ -50,11 +50,14 @@ SHAPES = {
     "pointwise, strided": (Window(DIRECT, 1, 2, 0), 3, 128, 70, 9, 8),
     "stem": (Window(DIRECT, 7, 2, 3), 3, 3, 64, 37, 20),
     "strided": (Window(DIRECT, 3, 2, 1), 4, 40, 24, 10, 7),
+    "strided, deep": (Window(DIRECT, 3, 2, 1), 5, 128, 7, 10, 7),
     "patches": (Window(DIRECT, 4, 4, 0), 2, 3, 40, 18, 13),
     "sparse, few rows": (Window(SPARSE, 1, 1, 0), 1, 70, 64, 17, 1),
     "sparse, shallow": (Window(SPARSE, 1, 1, 0), 3, 9, 112, 13, 11),
     "sparse, ragged": (Window(SPARSE, 1, 1, 0), 3, 333, 277, 15, 11),
     "sparse, deep": (Window(SPARSE, 1, 1, 0), 1, 1152, 384, 5, 7),
+    "sparse, wide": (Window(SPARSE, 1, 1, 0), 2, 300, 1100, 9, 5),
+    "sparse, single rows": (Window(SPARSE, 1, 1, 0), 3, 128, 250, 9, 5),
     "sparse, strided": (Window(SPARSE, 3, 2, 1), 3, 24, 83, 17, 13),
     "depthwise": (Window(DEPTHWISE, 3, 1, 1), 6, 40, 40, 19, 9),
     "depthwise, strided": (Window(DEPTHWISE, 5, 2, 2), 3, 256, 256, 12, 7),
@@ -244,9 +247,12 @@ def test_an_images_result_by_winograd_depends_on_neither_its_batch_nor_the_threa
 @pytest.mark.parametrize("build", BUILDS, ids=str)
 @pytest.mark.parametrize("window", [Window(SPARSE, 1, 1, 0), Window(SPARSE, 3, 2, 1)], ids=str)
 @pytest.mark.parametrize("size", [(8, 8), (9, 9), (21, 13)], ids=str)
-def test_an_image_whose_zeros_are_skipped_has_the_same_bits_in_any_batch(build, window, size):
+@pytest.mark.parametrize("outputs", [185, 200])  # AVX2 takes pairs of rows, and single ones
+def test_an_image_whose_zeros_are_skipped_has_the_same_bits_in_any_batch(
+    build, window, size, outputs
+):
     densities = torch.tensor([0.4, 1, 0.5, 0.3, 0.6, 0.7, 0.75, 0.8, 1, 1, 0.4]).view(-1, 1, 1, 1)
-    x, weight = maps(11, 100, *size), torch.randn(200, 100, window.side, window.side)
+    x, weight = maps(11, 100, *size), torch.randn(outputs, 100, window.side, window.side)
     x *= torch.rand_like(x) < densities
     order = torch.randint(len(x), (30,))
     with build.active():
@@ -316,7 +322,10 @@ def passes_of(convolve, x, weight, upstream):
 @pytest.mark.parametrize("outputs", [64, 80, 96, 100, 128, 130])
 @pytest.mark.parametrize("density", [0, 0.03, 0.45, 1])
 def test_zeros_are_skipped_where_there_are_many(build, outputs, density, poisoned_outputs):
-    """The sparse product sums in another order, so its last bits show that it ran."""
+    """The sparse product sums in another order, so its last bits show that it ran.
+
+    Where it takes single rows, only forward's order differs: it ends a sum after 64 of the 200 terms.
+    """
     x, upstream = (maps(3, channels, 9, 7) for channels in (200, outputs))
     x, upstream = (tensor * (torch.rand_like(tensor) < density) for tensor in (x, upstream))
     weight = torch.randn(outputs, 200, 1, 1)
@@ -330,16 +339,20 @@ def test_zeros_are_skipped_where_there_are_many(build, outputs, density, poisone
         )
     for got, usual, exact in zip(sparse, dense, want, strict=True):
         assert (got - exact).norm() <= 5e-7 * exact.norm()
-        assert density == 0.03 or torch.equal(got, usual) == (density != 0.45)
+        assert density not in (0, 1) or torch.equal(got, usual)
+    is_paired = outputs == 96 or build.isa == "avx512"
+    for got, usual in list(zip(sparse, dense, strict=True))[: None if is_paired else 1]:
+        assert density != 0.45 or not torch.equal(got, usual)
 
 
 @pytest.mark.parametrize("build", BUILDS, ids=str)
 @pytest.mark.parametrize("spoilt", ["x", "weight", "upstream"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_skipped_zero_still_makes_a_nan_of_an_infinity(build, spoilt, value):
-    x, upstream = maps(3, 150, 9, 7).relu(), maps(3, 140, 9, 7).relu()
+@pytest.mark.parametrize("outputs", [128, 140])  # AVX2 takes single rows, and pairs
+def test_a_skipped_zero_still_makes_a_nan_of_an_infinity(build, spoilt, value, outputs):
+    x, upstream = maps(3, 150, 9, 7).relu(), maps(3, outputs, 9, 7).relu()
     x[:, 70] = upstream[:, 70] = 0  # as a dead channel is
-    tensors = {"x": x, "weight": torch.randn(140, 150, 1, 1), "upstream": upstream}
+    tensors = {"x": x, "weight": torch.randn(outputs, 150, 1, 1), "upstream": upstream}
     tensors[spoilt][1, 70, -1, -1] = tensors["weight"][70, 3] = value
     want = passes_of(torch.conv2d, *(tensor.double() for tensor in tensors.values()))
     with build.active():
