@@ -71,7 +71,7 @@ def _tests_that_train(domain: Domain) -> int:
     train = domain.splits.get("train")
     if train is None or train.are_arrays or train.boxes is not None:
         return 0
-    tested = (domain.splits.get(name) for name in ("query", "gallery", domain.test_name))
+    tested = (domain.splits.get(name) for name in ("query", domain.test_name))
     return len(set(train.images) & {file for part in tested if part for file in part.images})
 
 
@@ -79,7 +79,7 @@ def remark_on(domain: Domain) -> None:
     if domain.doubt:
         say(f"{domain.path} is read without labels, since {domain.doubt}")
     if shared := _tests_that_train(domain):
-        warn(f"{domain.path}: {shared} test images are training images too, so scores will flatter")
+        warn(f"{domain.path}: {shared} test images are training images too")
     if not domain.has_labelled("query", "gallery"):
         if domain.test_name == "val":
             say(f"{domain.path} has no labels for its test images, so val stands in for them")

@@ -19,6 +19,7 @@ from cdkernels.data.summary import announce
 from cdkernels.inference.cudnn import repeatable_convolutions
 from cdkernels.inference.devices import resolve_device
 from cdkernels.inference.evaluation import Scores
+from cdkernels.trainers import leaks
 from cdkernels.trainers.first_weights import check_position_grid
 from cdkernels.trainers.loop import Run
 from cdkernels.trainers.registry import Method
@@ -80,11 +81,18 @@ def _read_data(places: dict[str, list[Path]], stored: Description | None) -> Dat
             warn(f"this run began on the whole images of {path}, and goes on with their boxes")
         return announce(replace(domain, given_name=record.get("name", "")))
 
-    data = {}
-    for name, paths in places.items():
+    def records(name: str) -> Iterator[dict[str, Any]]:
         earlier = (stored.data or {}).get(name, []) if stored else []
-        data[name] = list(map(read, paths, itertools.chain(earlier, itertools.repeat({}))))
-    return data
+        return itertools.chain(earlier, itertools.repeat({}))
+
+    def without_leaks(domain: Domain, record: dict[str, Any]) -> Domain:
+        # Format 1 has no digests, and its runs trained on every image.
+        began_with = record.get("splits", {}).get("train", "") if stored else None
+        return leaks.without_tested(domain, tested, began_with)
+
+    data = {name: list(map(read, paths, records(name))) for name, paths in places.items()}
+    tested = leaks.tested_digests(itertools.chain(*data.values()))
+    return {name: list(map(without_leaks, sets, records(name))) for name, sets in data.items()}
 
 
 def train_on(
