@@ -1,7 +1,5 @@
 // The gradient of the filters of a convolution as a product: [taps x inputs, pixels] times
 // [pixels, outputs], or its transpose.
-#include <numeric>
-
 #include "conv/patches.h"
 #include "conv/sparse_product.h"
 
@@ -167,6 +165,19 @@ class RectangleSummer {
   Nonzeros nonzeros_[kMostRows];
 };
 
+// The parts into which to cut the pixels, so that the slowest thread has least to do. To write a
+// part's sums, and add them to the others', takes about as long as to sum 128 pixels.
+int64_t best_parts(int64_t pixels, int64_t rectangles, int64_t threads) {
+  const auto cost = [&](int64_t parts) {
+    return ceil_div(rectangles * parts, threads) * (ceil_div(pixels, parts) + 128);
+  };
+  int64_t best = 1;
+  for (int64_t parts = 2; parts <= std::min(threads, pixels); ++parts) {
+    if (cost(parts) < cost(best)) best = parts;
+  }
+  return best;
+}
+
 }  // namespace
 
 // A job sums one rectangle of the gradient over some of the pixels.
@@ -188,8 +199,7 @@ void FilterGradient<Algorithm::direct>::run() const {
   const int64_t height = is_turned ? depth : outputs, width = is_turned ? outputs : depth;
   const int64_t down = ceil_div(height, kMostRows), across = ceil_div(width, kMostColumns);
   const int64_t rectangles = down * across, threads = threads_for(g.out.pixels() * depth * outputs);
-  const int64_t parts = std::min(
-      rectangles >= 16 * threads ? 1 : threads / std::gcd(threads, rectangles), g.out.pixels());
+  const int64_t parts = best_parts(g.out.pixels(), rectangles, threads);
   const PartialSums partials(out, outputs * depth, parts);
   parallel_for(rectangles * parts, kMostRows * kMostColumns, [&](int64_t begin, int64_t end) {
     RectangleSummer summer = is_turned ? RectangleSummer(g, x, pointwise, upstream,
