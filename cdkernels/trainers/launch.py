@@ -91,7 +91,7 @@ def _read_data(places: dict[str, list[Path]], stored: Description | None) -> Dat
         return leaks.without_tested(domain, tested, began_with)
 
     data = {name: list(map(read, paths, records(name))) for name, paths in places.items()}
-    tested = leaks.tested_digests(itertools.chain(*data.values()))
+    tested = leaks.tested_digests([domain for sets in data.values() for domain in sets])
     return {name: list(map(without_leaks, sets, records(name))) for name, sets in data.items()}
 
 

@@ -1,6 +1,6 @@
 """Keeps the images that a run is scored on out of its training."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +12,10 @@ from cdkernels.data.image_set import Domain, without_junk
 USERS_LAYOUTS = ("folders", "market-names", "manifest", "pattern", "npz")
 
 
-def tested_digests(domains: Iterable[Domain]) -> set[str]:
+def tested_digests(domains: Sequence[Domain]) -> set[str]:
     """Of the queries and test images. A gallery may rightly be the training set, as a catalogue is."""
+    if not any(domain.layout in USERS_LAYOUTS for domain in domains):
+        return set()  # no set would lose an image, so none need be read
     return {
         digest
         for domain in domains
@@ -34,7 +36,7 @@ def without_tested(domain: Domain, tested: set[str], began_with: str | None) -> 
         f"{domain.path}: {are_tested.sum()} training images, such as {example}, are test images too"
     )
     # Where that is most of them, the set is its own test by design, and too little would be left.
-    if 2 * len(kept) < len(train) or began_with not in (None, kept.digest()):
+    if 2 * len(kept) < len(train) or (began_with is not None and began_with != kept.digest()):
         warn(f"{found}, so the scores do not show how the model does on new images")
         return domain
     say(f"{found}, and are not trained on")
