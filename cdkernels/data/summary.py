@@ -71,7 +71,7 @@ def _tests_that_train(domain: Domain) -> int:
     train = domain.splits.get("train")
     if train is None or train.are_arrays or train.boxes is not None:
         return 0
-    tested = (domain.splits.get(name) for name in ("query", domain.test_name))
+    tested = (domain.splits.get(name) for name in ("query", "gallery", domain.test_name))
     return len(set(train.images) & {file for part in tested if part for file in part.images})
 
 
