@@ -324,7 +324,8 @@ def passes_of(convolve, x, weight, upstream):
 def test_zeros_are_skipped_where_there_are_many(build, outputs, density, poisoned_outputs):
     """The sparse product sums in another order, so its last bits show that it ran.
 
-    Where it takes single rows, only forward's order differs: it ends a sum after 64 of the 200 terms.
+    Single rows keep the order, but end a sum after 64 terms. So do the dense filters' gradient, and a
+    dense product that has no more terms, so there the bits are equal.
     """
     x, upstream = (maps(3, channels, 9, 7) for channels in (200, outputs))
     x, upstream = (tensor * (torch.rand_like(tensor) < density) for tensor in (x, upstream))
@@ -337,12 +338,10 @@ def test_zeros_are_skipped_where_there_are_many(build, outputs, density, poisone
             )
             for kind in (SPARSE, DIRECT)
         )
-    for got, usual, exact in zip(sparse, dense, want, strict=True):
+    differences = (True,) * 3 if build.isa == "avx512" else (True, outputs > 64, outputs == 96)
+    for got, usual, exact, differs in zip(sparse, dense, want, differences, strict=True):
         assert (got - exact).norm() <= 5e-7 * exact.norm()
-        assert density not in (0, 1) or torch.equal(got, usual)
-    is_paired = outputs == 96 or build.isa == "avx512"
-    for got, usual in list(zip(sparse, dense, strict=True))[: None if is_paired else 1]:
-        assert density != 0.45 or not torch.equal(got, usual)
+        assert density == 0.03 or torch.equal(got, usual) == (density != 0.45 or not differs)
 
 
 @pytest.mark.parametrize("build", BUILDS, ids=str)
