@@ -1,6 +1,6 @@
-// Every map is channels-last. A `window` is the algorithm, the filters' side, the stride and the
-// padding. A `weight` is torch's, dense in either memory format, and is put in the kernel's order
-// here.
+// Every map is channels-last, but forward also takes contiguous ones in float32. A `window` is the
+// algorithm, the filters' side, the stride and the padding. A `weight` is torch's, dense in either
+// memory format, and is put in the kernel's order here.
 #include <cmath>
 #include <memory>
 #include <vector>
@@ -21,9 +21,10 @@ Planes planes_of(const Tensor& t, const char* name) {
   return {t.size(0), t.size(2), t.size(3), t.size(1)};
 }
 
-void* data_of(const Tensor& map, const char* name, const Planes& p, Dtype dtype) {
+void* data_of(const Tensor& map, const char* name, const Planes& p, Dtype dtype,
+              bool channels_last = true) {
   STD_TORCH_CHECK(size_of(map, name, 4, 2) == p.height, name, ": expected a height of ", p.height);
-  return map_data(map, name, {p.rows, p.channels, p.height * p.width, true, dtype});
+  return map_data(map, name, {p.rows, p.channels, p.height * p.width, channels_last, dtype});
 }
 
 // Uninitialised floats for one call, aligned to a cache line.
@@ -39,8 +40,8 @@ class Scratch {
   std::vector<std::unique_ptr<float[]>> blocks_;
 };
 
-// A weight, or its gradient, as `count` dense matrices.
-struct Filters {
+// A weight, its gradient or a map, as `count` dense matrices.
+struct Matrices {
   int64_t size() const { return count * rows * columns; }
   bool is_its_own_transpose() const { return rows == 1 || columns == 1; }
 
@@ -79,9 +80,11 @@ struct Layer {
     g = {planes_of(x, "x"), planes_of(y, "y"), window[1], window[2], window[3], dtype_of(x, "x")};
     g.skips_zeros = window[0] == kSparse;
     g.taps_last = weight.dim() == 4 && weight.is_contiguous();
-    if (algorithm == Algorithm::depthwise) g.groups = g.in.channels;
-    if (algorithm == Algorithm::winograd && weight.dim() == 4 && weight.size(1) > 0)
-      g.groups = std::max<int64_t>(1, g.in.channels / weight.size(1));
+    if (algorithm != Algorithm::direct && weight.dim() >= 3) {
+      // Packed filters have a term for each tap of each input.
+      const int64_t each = weight.size(1) / (weight.dim() == 3 ? g.kernel * g.kernel : 1);
+      g.groups = std::max<int64_t>(1, g.in.channels / std::max<int64_t>(1, each));
+    }
     const auto gives = [&](int64_t from, int64_t to) {
       return from + 2 * g.padding >= g.kernel &&
              to == (from + 2 * g.padding - g.kernel) / g.stride + 1;
@@ -99,13 +102,28 @@ struct Layer {
       return g.kernel == 3 && g.stride == 1 && g.padding == 1 && g.in.channels % g.groups == 0 &&
              g.out.channels % g.groups == 0;
     }
-    const bool has_depthwise_form = g.in.channels == g.out.channels && g.stride <= 2 &&
-                                    (g.kernel == 3 || g.kernel == 5 || g.kernel == 7);
-    return g.dtype == Dtype::float32 && (algorithm == Algorithm::direct || has_depthwise_form);
+    const int64_t width = g.in.channels / g.groups;
+    const bool has_side = g.kernel == 3 || (width == 1 && (g.kernel == 5 || g.kernel == 7));
+    const bool has_groups = width * g.groups == g.in.channels && g.in.channels == g.out.channels &&
+                            (active_isa() == Isa::portable ? 4 : 8) % width == 0;
+    return g.dtype == Dtype::float32 &&
+           (algorithm == Algorithm::direct || (has_groups && has_side && g.stride <= 2));
   }
 
   void* map(const Tensor& t, const char* name, const Planes& p) const {
     return data_of(t, name, p, g.dtype);
+  }
+
+  float* contiguous_map(const Tensor& t, const char* name, const Planes& p) const {
+    STD_TORCH_CHECK(g.dtype == Dtype::float32, name, ": expected a channels-last tensor");
+    return static_cast<float*>(data_of(t, name, p, g.dtype, false));
+  }
+
+  // The map itself, or a channels-last copy.
+  const void* input(const Tensor& t, const char* name, const Planes& p) {
+    if (size_of(t, name, 4, 0) != p.rows || is_channels_last(t)) return map(t, name, p);
+    return Matrices{contiguous_map(t, name, p), p.rows, p.channels, p.height * p.width}
+        .transposed_data(scratch);
   }
 
   void* output(const Tensor& t, const Planes& p) const {
@@ -118,20 +136,20 @@ struct Layer {
 
   // A weight or its gradient, as the matrices whose transposes are in the kernel's order.
   // Winograd's kernel takes either format as it is.
-  Filters filters(const Tensor& weight, Dtype dtype) const {
+  Matrices filters(const Tensor& weight, Dtype dtype) const {
     const int64_t taps = g.kernel * g.kernel, outputs = g.out.channels;
     const int64_t inputs = g.in.channels / g.groups;
     float* const data = static_cast<float*>(weight_data(weight, outputs, inputs, g.kernel, dtype));
-    if (algorithm == Algorithm::direct && g.taps_last) return {data, outputs, inputs, taps};
+    if (algorithm != Algorithm::winograd && g.taps_last) return {data, outputs, inputs, taps};
     return {data, outputs, 1, depth()};
   }
 
   // What the kernel reads for forward, or else for the input's gradient.
   const void* prepared(const Tensor& weight, bool is_forward) {
-    const Filters stored = filters(weight, g.dtype);
+    const Matrices stored = filters(weight, g.dtype);
     if (algorithm == Algorithm::winograd) return stored.data;
     const int64_t outputs = g.out.channels;
-    if (is_forward || algorithm == Algorithm::depthwise) {
+    if (is_forward || algorithm == Algorithm::grouped) {
       float* const strips = scratch.take(round_up(outputs, kStrip) * depth());
       dispatch(Packing{stored.data, depth(), outputs, true, strips, stored.columns});
       return strips;
@@ -143,7 +161,8 @@ struct Layer {
 
   // What `conv_pack` made.
   const void* packed(const Tensor& strips) {
-    STD_TORCH_CHECK(g.dtype == Dtype::float32, "weight: expected 4 dimensions");
+    const bool is_packable = algorithm != Algorithm::winograd || g.groups == 1;
+    STD_TORCH_CHECK(is_packable && g.dtype == Dtype::float32, "weight: expected 4 dimensions");
     g.is_packed = true;
     return floats(strips, "weight", {ceil_div(g.out.channels, kStrip), depth(), kStrip});
   }
@@ -170,8 +189,7 @@ struct Layer {
   template <template <Algorithm> class Pass, class... Fields>
   void run(Fields... fields) const {
     if (algorithm == Algorithm::direct) return dispatch(Pass<Algorithm::direct>{g, fields...});
-    if (algorithm == Algorithm::depthwise)
-      return dispatch(Pass<Algorithm::depthwise>{g, fields...});
+    if (algorithm == Algorithm::grouped) return dispatch(Pass<Algorithm::grouped>{g, fields...});
     dispatch(Pass<Algorithm::winograd>{g, fields...});
   }
 };
@@ -196,13 +214,20 @@ void conv_forward(Tensor x, Tensor weight, Window window, OptionalTensor bias,
                   "moments: expected none with winograd");
   Epilogue epilogue = layer.folded(bias, norm, eps);
   epilogue.slopes = slopes ? floats(*slopes, "slopes", {outputs}) : nullptr;
-  epilogue.residual = residual ? layer.map(*residual, "residual", layer.g.out) : nullptr;
+  epilogue.residual = residual ? layer.input(*residual, "residual", layer.g.out) : nullptr;
   epilogue.activation = activation_of(activation);
   const void* const filters =
       weight.dim() == 3 ? layer.packed(weight) : layer.prepared(weight, true);
-  layer.run<Convolution>(layer.map(x, "x", layer.g.in), filters, epilogue,
-                         layer.output(out, layer.g.out),
-                         moments ? floats(*moments, "moments", {2, outputs}) : nullptr);
+  const auto convolve_into = [&](void* map) {
+    layer.run<Convolution>(layer.input(x, "x", layer.g.in), filters, epilogue, map,
+                           moments ? floats(*moments, "moments", {2, outputs}) : nullptr);
+  };
+  const Planes& p = layer.g.out;
+  if (is_channels_last(out)) return convolve_into(layer.output(out, p));
+  float* const contiguous = layer.contiguous_map(out, "out", p);
+  const Matrices sums{layer.scratch.take(out.numel()), p.rows, p.height * p.width, outputs};
+  convolve_into(sums.data);
+  sums.transpose_to(contiguous);
 }
 
 void conv_input_gradient(Tensor upstream, Tensor weight, Window window, Tensor out) {
@@ -213,14 +238,14 @@ void conv_input_gradient(Tensor upstream, Tensor weight, Window window, Tensor o
 
 void conv_filter_gradient(Tensor x, Tensor upstream, Window window, Tensor out) {
   Layer layer(window, x, upstream, out);
-  const Filters wanted = layer.filters(out, Dtype::float32);
+  const Matrices wanted = layer.filters(out, Dtype::float32);
   prefer_huge_pages(wanted.data, wanted.size() * sizeof(float));
   const bool is_ordered = wanted.is_its_own_transpose();
   float* const sums = is_ordered ? wanted.data : layer.scratch.take(wanted.size());
   layer.run<FilterGradient>(layer.map(x, "x", layer.g.in),
                             layer.map(upstream, "upstream", layer.g.out), sums);
   if (!is_ordered)
-    Filters{sums, wanted.count, wanted.columns, wanted.rows}.transpose_to(wanted.data);
+    Matrices{sums, wanted.count, wanted.columns, wanted.rows}.transpose_to(wanted.data);
 }
 
 void max_pool(Tensor x, int64_t side, int64_t stride, int64_t padding, Tensor out) {

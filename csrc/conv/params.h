@@ -7,12 +7,14 @@ namespace cdk {
 
 // What each takes, and the form of its filters:
 //   direct     one group, float32; see `Packing`
-//   depthwise  one filter for each channel, float32; packed as for direct forward
+//   grouped    as many outputs as inputs, in groups of 1, 2, 4 or 8 that fit a vector, float32;
+//   packed as for
+//              direct forward
 //   winograd   3 x 3, a stride and a padding of 1, any groups and dtype;
 //              [outputs, 3, 3, inputs], or with `taps_last` [outputs, inputs, 3, 3].
 //              With one group and in float32, forward also takes the latter packed, which is faster
 //              for few tiles.
-enum class Algorithm { direct, depthwise, winograd };
+enum class Algorithm { direct, grouped, winograd };
 
 // A map as memory holds it: [rows, height, width, channels].
 struct Planes {

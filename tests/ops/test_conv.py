@@ -26,7 +26,7 @@ from cdkernels.ops import _relayout
 from cdkernels.ops import conv as convolution
 from cdkernels.ops._activations import ACTIVATIONS, activated
 from cdkernels.ops._samples import LAYOUTS, evaluate, with_layout
-from cdkernels.ops.conv import DEPTHWISE, DIRECT, SPARSE, WINOGRAD, Window, reference
+from cdkernels.ops.conv import DIRECT, GROUPED, SPARSE, WINOGRAD, Window, reference
 
 pytestmark = needs_convolution_kernels
 BUILDS = [target for target in TARGETS if target.isa in ("avx2", "avx512")]
@@ -59,10 +59,15 @@ SHAPES = {
     "sparse, wide": (Window(SPARSE, 1, 1, 0), 2, 300, 1100, 9, 5),
     "sparse, single rows": (Window(SPARSE, 1, 1, 0), 3, 128, 250, 9, 5),
     "sparse, strided": (Window(SPARSE, 3, 2, 1), 3, 24, 83, 17, 13),
-    "depthwise": (Window(DEPTHWISE, 3, 1, 1), 6, 40, 40, 19, 9),
-    "depthwise, strided": (Window(DEPTHWISE, 5, 2, 2), 3, 256, 256, 12, 7),
-    "depthwise, unpadded": (Window(DEPTHWISE, 3, 2, 0), 2, 7, 7, 8, 10),
-    "depthwise, tiny map": (Window(DEPTHWISE, 7, 1, 3), 2, 19, 19, 2, 1),
+    "depthwise": (Window(GROUPED, 3, 1, 1), 6, 40, 40, 19, 9, 40),
+    "depthwise, strided": (Window(GROUPED, 5, 2, 2), 3, 256, 256, 12, 7, 256),
+    "depthwise, unpadded": (Window(GROUPED, 3, 2, 0), 2, 7, 7, 8, 10, 7),
+    "depthwise, tiny map": (Window(GROUPED, 7, 1, 3), 2, 19, 19, 2, 1, 19),
+    "pairs": (Window(GROUPED, 3, 1, 1), 3, 22, 22, 7, 9, 11),
+    "fours, strided": (Window(GROUPED, 3, 2, 1), 5, 132, 132, 12, 7, 33),
+    "fours, widely padded": (Window(GROUPED, 3, 1, 2), 2, 12, 12, 1, 3, 3),
+    "eights": (Window(GROUPED, 3, 1, 1), 4, 152, 152, 35, 14, 19),
+    "eights, unpadded": (Window(GROUPED, 3, 2, 0), 2, 24, 24, 8, 10, 3),
 }
 
 # One tile, then tiles that go in fours, twos and ones, two and four that take one pass, and a dozen
@@ -76,13 +81,12 @@ PACKED_SHAPES = [
     (THREE_BY_THREE, 1, 70, 40, 11, 13),
     *(SHAPES[name] for name in ("odd channels", "odd channels in several bands")),
     *(SHAPES[name] for name in ("stem", "pointwise, narrow", "strided", "sparse, ragged")),
-    *(SHAPES[name] for name in ("depthwise", "depthwise, tiny map")),
+    *(SHAPES[name] for name in ("depthwise", "depthwise, tiny map", "fours, strided", "eights")),
 ]
 
 
 def layer_of(window, rows, inputs, outputs, height, width, groups=1):
-    each = 1 if window.algorithm == DEPTHWISE else inputs // groups
-    weight = torch.randn(outputs, each, window.side, window.side)
+    weight = torch.randn(outputs, inputs // groups, window.side, window.side)
     return {
         "x": maps(rows, inputs, height, width).relu(),
         "weight": weight,
@@ -145,7 +149,15 @@ def test_the_gathered_statistics_survive_a_large_mean(build, name):
 @pytest.mark.parametrize("build", BUILDS, ids=str)
 @pytest.mark.parametrize(
     "name",
-    ["ragged tiles", "odd channels", "groups", "pointwise, wide", "sparse, ragged", "depthwise"],
+    [
+        "ragged tiles",
+        "odd channels",
+        "groups",
+        "pointwise, wide",
+        "sparse, ragged",
+        "depthwise",
+        "pairs",
+    ],
 )
 def test_the_epilogue_with_each_activation_keeps_a_nan(build, name):
     (x, weight, bias), window = layer_of(*SHAPES[name]).values(), SHAPES[name][0]
@@ -167,6 +179,35 @@ def test_the_epilogue_with_each_activation_keeps_a_nan(build, name):
             rtol=1e-5,
             equal_nan=True,
         )
+
+
+@pytest.mark.parametrize("build", BUILDS, ids=str)
+@pytest.mark.parametrize("name", ["groups", "stem", "sparse, ragged", "eights"])
+def test_forward_gives_the_same_bits_with_each_map_in_either_format(build, name):
+    (x, weight, bias), window = layer_of(*SHAPES[name]).values(), SHAPES[name][0]
+    residual = maps(*convolution.output_shape(x, window, len(weight)))
+    outputs = []
+    for layouts in itertools.product((torch.channels_last, torch.contiguous_format), repeat=3):
+        given, added, out = (
+            t.clone(memory_format=layout)
+            for t, layout in zip((x, residual, residual * torch.nan), layouts, strict=True)
+        )
+        with build.active(), threads(3):
+            convolution.convolve_into(out, given, window, weight, bias, (), 0.0, added, 0, None)
+        outputs.append(out)
+    assert all(torch.equal(out, outputs[0]) for out in outputs)
+
+
+@pytest.mark.parametrize("build", BUILDS, ids=str)
+@pytest.mark.parametrize("name", ["pairs", "fours, strided", "eights"])
+def test_a_nan_stays_within_its_group(build, name):
+    (x, weight, _), window = layer_of(*SHAPES[name]).values(), SHAPES[name][0]
+    x[1, 9, 2, 3] = torch.nan
+    with build.active():
+        got = convolved(x, weight, window=window)
+    assert torch.equal(
+        got.isnan(), reference.convolve(x.double(), weight, None, *window[2:]).isnan()
+    )
 
 
 @pytest.mark.parametrize("build", BUILDS, ids=str)
@@ -299,7 +340,7 @@ def test_a_nan_that_no_window_reads_reaches_no_depthwise_gradient(build, side):
     )
     with build.active():
         got = passes_of(
-            functools.partial(convolved, window=Window(DEPTHWISE, side, 2, 0)), x, weight, upstream
+            functools.partial(convolved, window=Window(GROUPED, side, 2, 0)), x, weight, upstream
         )
     assert_near(got[2], want[2])
 
@@ -432,7 +473,7 @@ def test_saving_memory_changes_no_bit(calls):
     [
         {"padding": "same", "kernel_size": 2},
         {"dilation": 2},
-        {"groups": 32},
+        {"groups": 32, "kernel_size": 5},
         {"groups": 2, "stride": 2},
         {"padding_mode": "reflect"},
         {"kernel_size": (3, 1)},

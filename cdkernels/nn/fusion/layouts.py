@@ -9,14 +9,16 @@ The mode also sees a user's own calls of `conv2d`, as in a layer that standardis
 input, and gives them to our kernels.
 
 It slows every op, so it is on only within such a layer, and while a marked map exists. A transformer's
-blocks run without it.
+blocks run without it. For the same reason, inference gives up its marks at the first op that a user applies
+to small maps, and convolutions then write small maps contiguous.
 """
 
 import contextlib
 import dataclasses
+import math
 import operator
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, filterfalse
 from typing import Any
 
@@ -52,6 +54,8 @@ from cdkernels.ops._relayout import copy_in
 from cdkernels.ops.conv import as_tuple, convolve, window_for
 from cdkernels.ops.conv.narrow import is_narrow_pointwise
 
+SMALL_MAP = 1 << 16  # values; a kernel turns so many in less time than the mode adds to a few ops
+MOST_GIVEN_UP = 2 << 20  # bytes of marked maps
 _SCALARS = {int, float, bool, slice, type(None)}
 _CONTAINERS = list, tuple, dict
 
@@ -126,9 +130,10 @@ class Layouts(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.hook, self._backward = outer_pack_hook(), running_backward()
-        self._saves_aliases = torch.is_grad_enabled() and self.hook is None
+        self._is_inference = not torch.is_grad_enabled()
         self._while_on: contextlib.ExitStack | None = None
         self._is_within_convolution = False
+        self.marks_small_maps = True
         self._mark = object()
         self._tensors: list[weakref.ref[Tensor]] = []
         self._storages: list[weakref.ref[torch.UntypedStorage]] = []
@@ -154,7 +159,7 @@ class Layouts(TorchFunctionMode):
             self._while_on.close()
             self._while_on = None
 
-    def is_marked(self, x: Tensor) -> bool:
+    def is_marked(self, x: Any) -> bool:
         return is_strided(x) and getattr(x.untyped_storage(), "cdkernels_mark", None) is self._mark
 
     def is_seen_channels_last(self, x: Tensor) -> bool:
@@ -169,7 +174,7 @@ class Layouts(TorchFunctionMode):
     def _resume(self) -> None:
         if self._while_on is None:
             self._while_on = contextlib.ExitStack()
-            if self._saves_aliases:
+            if not self._is_inference and self.hook is None:
                 self._while_on.enter_context(saved_tensors_hooks(Saved, Saved.unpack))
             self._while_on.enter_context(self)
 
@@ -199,16 +204,36 @@ class Layouts(TorchFunctionMode):
             else:
                 slices.move(x, restored)
 
+    def _alive(self) -> list[Tensor]:
+        """The marked maps that a user may see, since autograd holds only aliases of them."""
+        alive = list(filter(self.is_marked, map(operator.call, self._tensors)))
+        self._tensors = list(map(weakref.ref, alive))
+        return alive
+
     def restore_all(self, *others: Any) -> None:
-        """Autograd holds aliases, so the tensors that are alive are those that a user may see."""
         with SetAside(self, None):
-            alive = tensors_in(*map(operator.call, self._tensors))
-            # One that was restored earlier may live on in autograd. A hook makes torch check a stale view.
-            for tensor in filter(self.is_marked, filterfalse(is_view, alive)):
+            alive = self._alive()
+            for tensor in filterfalse(is_view, alive):  # a hook makes torch check a stale view
                 keep_gradient_contiguous(tensor)
             for tensor in alive + tensors_in(*others):
                 self._restore(tensor)
         self._tensors.clear()
+
+    def spares(self, shape: Sequence[int], dtype: torch.dtype) -> bool:
+        """Whether a convolution without gradients should write this map contiguous, and not mark it."""
+        is_small = not self.marks_small_maps and math.prod(shape) <= SMALL_MAP
+        return shape[2] == shape[3] == 1 or (is_small and dtype is torch.float32)
+
+    def _give_up_marks(self, operands: list[Tensor]) -> bool:
+        """In inference, restores every map if an op's operands are small, and if that is cheap."""
+        if not self._is_inference or max(map(Tensor.numel, operands)) > SMALL_MAP:
+            return False
+        alive = self._alive()
+        if sum(x.nbytes for x in alive) > MOST_GIVEN_UP or any(x.requires_grad for x in alive):
+            return False
+        self.marks_small_maps = False
+        self.restore_all(operands)
+        return True
 
     def _may_pass_marks(self, marked: Iterable[Tensor]) -> bool:
         """A checkpoint runs its ops again later, on restored maps, and must get the same results.
@@ -254,7 +279,7 @@ class Layouts(TorchFunctionMode):
         operands = args[:1] if function in AS_ANOTHER else (*args, *kwargs.values())
         tensors = tensors_in(*operands)
         marked = list(map(self.is_marked, tensors))
-        if not any(marked):
+        if not any(marked) or self._give_up_marks(tensors):
             return function(*args, **kwargs)
         cuts = marked == [True] and is_slicing(function, args) and self._may_pass_marks(tensors)
         if cuts and (slices := slices_for(tensors[0])) is not None:

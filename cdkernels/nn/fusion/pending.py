@@ -91,7 +91,7 @@ class Pending:
         if conv is None:
             out = self._normalized(x, None, activation, slopes)
         else:
-            out = self._convolved(conv, wanted or layouts is not None, activation, slopes)
+            out = self._convolved(conv, wanted, layouts, activation, slopes)
         if wanted and self.norm is not None and self.backend == "cpu" and out.is_contiguous():
             # If it is dense in both layouts, torch's norm gives contiguous strides.
             wanted = not out.is_contiguous(memory_format=torch.channels_last)
@@ -114,14 +114,17 @@ class Pending:
         return added.shape == shape and added.dtype is like.dtype and added.device == like.device
 
     def _convolved(
-        self, conv: nn.Conv2d, may_be_channels_last: bool, activation: int, slopes: Any
+        self, conv: nn.Conv2d, wanted: bool, layouts: Layouts | None, activation: int, slopes: Any
     ) -> Tensor:
+        """`wanted` is whether torch's result would be channels-last."""
         x, norm, window = self.x, self.norm, None
+        may_be_channels_last = wanted or layouts is not None
         if may_be_channels_last and not (isinstance(norm, Training) or torch.is_grad_enabled()):
             workspace = current_workspace()
             operands = operands_of(conv, x, norm, workspace.is_frozen)
             if operands is not None and self._is_addend(operands.shape, x):
-                out = workspace.new_map(operands.shape, x)
+                is_spared = layouts is not None and layouts.spares(operands.shape, x.dtype)
+                out = workspace.new_map(operands.shape, x, wanted or not is_spared)
                 eps = 0.0 if norm is None else norm.eps
                 epilogue = eps, self.residual, activation, per_channel(slopes, out)
                 convolution.convolve_into(out, x, *operands[1:], *epilogue)

@@ -21,7 +21,7 @@ from cdkernels._internals import (
     without_function_modes,
 )
 from cdkernels.nn.fusion.inference import per_channel, prepared, prepared_for, stamp_of
-from cdkernels.nn.fusion.layouts import Layouts
+from cdkernels.nn.fusion.layouts import Layouts, is_channels_last
 from cdkernels.nn.fusion.passes import PATTERNS, active_layouts, note, state
 from cdkernels.ops import conv as convolution
 
@@ -35,7 +35,8 @@ class _Plan:
     shape: tuple[int, ...]
     window: convolution.Window
     filters: Tensor | None  # what a frozen layer made of its weight; None for the weight itself
-    marks: bool  # whether the output is marked
+    is_channels_last: bool  # of the output
+    marks: bool
 
 
 def _facts(pending: Any, layouts: Layouts | None, is_frozen: bool) -> tuple[Any, ...]:
@@ -52,7 +53,8 @@ def _facts(pending: Any, layouts: Layouts | None, is_frozen: bool) -> tuple[Any,
     settings = (
         (conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode),
         (len(tensors), bias is None, residual is None, leads),
-        layouts and (layouts.is_marked(x), leads and layouts.is_marked(residual)),
+        layouts
+        and (layouts.marks_small_maps, layouts.is_marked(x), leads and layouts.is_marked(residual)),
         (is_frozen, instruction_set_is_portable()),
     )
     return weight, bias, vectors, tensors, settings
@@ -69,7 +71,15 @@ def _remember(pending: Any, out: Tensor, layouts: Layouts | None, is_frozen: boo
     if are_uncopied and (is_frozen or filters is None):
         settings = copy.deepcopy(settings)  # a stride may be a list, which its owner can change
         marks = layouts is not None and layouts.is_marked(out)
-        plan = _Plan(settings, recogniser_of(*tensors), taken.shape, taken.window, filters, marks)
+        plan = _Plan(
+            settings,
+            recogniser_of(*tensors),
+            taken.shape,
+            taken.window,
+            filters,
+            is_channels_last(out),
+            marks,
+        )
         prepared_for(pending.conv, weight).plan = plan
 
 
@@ -84,7 +94,7 @@ def run_or_repeat(pending: Any, activation: int, slopes: Any) -> Tensor:
             weight, bias, vectors, tensors, settings = _facts(pending, layouts, workspace.is_frozen)
             has_filters = plan.filters is None or known.stamp == stamp_of(weight)
             if has_filters and plan.settings == settings and plan.recognises(*tensors):
-                out = workspace.new_map(plan.shape, pending.x)
+                out = workspace.new_map(plan.shape, pending.x, plan.is_channels_last)
                 convolution.convolve_into(
                     out, pending.x, plan.window, weight if plan.filters is None else plan.filters, bias,
                     vectors, norm.eps if norm else 0.0, residual, activation, per_channel(slopes, out),

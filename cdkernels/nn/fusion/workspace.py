@@ -35,8 +35,12 @@ class Workspace:
             with contextlib.suppress(KeyError):
                 _, self._storages = _kept.popitem()
 
-    def new_map(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        """Uninitialised, and channels-last."""
+    def new_map(
+        self, shape: tuple[int, ...], like: Tensor, is_channels_last: bool = True
+    ) -> Tensor:
+        """Uninitialised. Only small maps are asked for contiguous."""
+        if not is_channels_last:
+            return like.new_empty(shape)
         rows, channels, height, width = shape
         strides = height * width * channels, 1, width * channels, channels
         size = rows * strides[0] * like.itemsize

@@ -16,11 +16,11 @@ from cdkernels._backends import FUSED_DTYPES, has_amx, instruction_set_is_portab
 from cdkernels._internals import is_batched, is_observed, mark_without_gradient, take_saved_tensors
 from cdkernels.ops._activations import NONE
 from cdkernels.ops._fused import Launch, apply, cpu_kernel, fused_op
-from cdkernels.ops._relayout import in_layout
+from cdkernels.ops._relayout import copy_in, in_layout
 from cdkernels.ops._tensors import dense_float, dense_map, memory_format
 from cdkernels.ops.conv import reference
 
-DIRECT, DEPTHWISE, WINOGRAD = range(3)
+DIRECT, GROUPED, WINOGRAD = range(3)
 SPARSE = 3  # as DIRECT, but it skips the zeros of a map that has enough of them
 STRIP = 16
 FEW_TILES = 32  # up to this many, Winograd's kernel gains by filters that were packed beforehand
@@ -134,12 +134,21 @@ def _best_window(
         return Window(WINOGRAD, *form)
     if is_float32 and groups == 1:
         return Window(product_algorithm(), *form)
-    is_depthwise = groups == inputs == outputs and side in (3, 5, 7) and form[1] <= 2
-    return Window(DEPTHWISE, *form) if is_float32 and is_depthwise else None
+    has_side = side == 3 or (each == 1 and side in (5, 7))
+    is_narrow = inputs == outputs and each in (1, 2, 4, 8) and has_side and form[1] <= 2
+    return Window(GROUPED, *form) if is_float32 and is_narrow else None
 
 
 def _channels_last(x: Tensor) -> Tensor:
     return in_layout(x, torch.channels_last)
+
+
+def _as_forward_takes(x: Tensor) -> Tensor:
+    """The kernel turns a contiguous float32 map itself, which saves a call."""
+    is_dense = x.is_contiguous(memory_format=torch.channels_last)
+    if is_dense or (x.dtype is torch.float32 and x.is_contiguous()):
+        return x
+    return copy_in(x, torch.channels_last)
 
 
 def _new_map(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -187,11 +196,11 @@ def convolve_into(
     """out = activation(norm(conv(x) + bias) + residual), for inference that no tracer observes.
 
     `weight` comes from `as_filters` or `packed`. `norm` is empty, or its mean, variance, weight and bias.
-    Every vector is dense, and in float32.
+    Every vector is dense, and in float32. `out` is channels-last, or in float32 may be contiguous.
     """
     cpu_kernel("conv_forward")(
-        _channels_last(x), weight, window, bias, norm, eps,
-        None if residual is None else _channels_last(residual), activation, slopes, out, None,
+        _as_forward_takes(x), weight, window, bias, norm, eps,
+        None if residual is None else _as_forward_takes(residual), activation, slopes, out, None,
     )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import assert_all_near, assert_identical, assert_near
+from support import assert_all_near, assert_identical, assert_near, needs_convolution_kernels
 from support.fusing import results, twins
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
@@ -109,6 +109,22 @@ def test_results_and_strides_are_eagers(step, save_memory):
     got, want = (results(model, X) for model in pair)
     assert_all_near(got, want, 1e-4)
     assert got["out"].stride() == want["out"].stride()
+    assert pair[0].kept[0].stride() == pair[1].kept[0].stride()
+
+
+@pytest.mark.parametrize("step", [name for name in STEPS if "checkpoint" not in name])
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.usefixtures("_any_maps_are_small")
+@torch.no_grad()
+def test_results_and_strides_are_eagers_in_inference(step, frozen):
+    pair, outputs = twins(Between(STEPS[step]).eval(), frozen=frozen), []
+    for model in (*pair, pair[0]):  # the second call repeats the plans of the first
+        torch.manual_seed(0)
+        outputs.append(model(X))
+    got, want, again = outputs
+    assert_near(got, want, 1e-4)
+    assert torch.equal(got, again)
+    assert got.stride() == again.stride() == want.stride()
     assert pair[0].kept[0].stride() == pair[1].kept[0].stride()
 
 
@@ -300,6 +316,30 @@ def test_ops_are_watched_only_while_a_map_is_marked(has_gradients):
         out = fused(X)
         assert seen == [False, True, False, True]
         assert not is_watched(X)
+        torch.testing.assert_close(out, plain(X))
+
+
+@needs_convolution_kernels
+@pytest.mark.parametrize(
+    ("has_gradients", "small", "most", "stays_on"),
+    [
+        (False, 960, 3840, False),
+        (False, 959, 3840, True),
+        (False, 960, 3839, True),
+        (True, 960, 3840, True),
+    ],
+)
+def test_inference_gives_up_its_marks_at_an_op_on_small_maps(
+    has_gradients, small, most, stays_on, monkeypatch
+):
+    monkeypatch.setattr(layouts, "SMALL_MAP", small)
+    monkeypatch.setattr(layouts, "MOST_GIVEN_UP", most)
+    seen = []
+    look = Calls(lambda x: seen.append(is_watched(x)) or x)
+    fused, plain = twins(nn.Sequential(stage(3), look, nn.Sigmoid(), stage(8), look).eval())
+    with torch.set_grad_enabled(has_gradients):
+        out = fused(X)
+        assert seen == [True, stays_on]
         torch.testing.assert_close(out, plain(X))
 
 

@@ -87,6 +87,7 @@ def geometry(x):
 
 @pytest.mark.parametrize("first", [0, *map(sweep, range(25, 500, 25))])
 @pytest.mark.parametrize("mode", ["training", "save_memory", "no_grad", "inference_mode"])
+@pytest.mark.usefixtures("_any_maps_are_small")
 def test_random_cuts_and_writes_give_eagers_values_and_strides(first, mode):
     for seed in range(first, first + 25):
         seen, found = [], []
