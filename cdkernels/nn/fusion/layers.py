@@ -24,6 +24,8 @@ _KINDS = {
     "torch.nn.modules.linear": {"Identity": "identity", "Linear": "linear"},
     "torch.nn.modules.dropout": {"Dropout": "dropout", "Dropout2d": "dropout"},
     "torch.nn.modules.batchnorm": {"_BatchNorm": "norm", "SyncBatchNorm": "synced norm"},
+    "torch.nn.modules.normalization": {"LayerNorm": "layer norm"},
+    "timm.layers.norm": {"LayerNorm": "layer norm"},
     "torch.nn.modules.activation": {name: name for name in ACTIVATIONS},
     "torchvision.ops.misc": {"FrozenBatchNorm2d": "frozen norm"},
     "timm.layers.activations": {"GELU": "GELU"},

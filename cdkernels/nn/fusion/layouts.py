@@ -49,9 +49,9 @@ from cdkernels.nn.fusion.torch_ops import (
     BETTER_WHEN_MARKED,
     QUERIES,
 )
+from cdkernels.ops import conv
 from cdkernels.ops._recipes import Saved, current_recipes, is_strided, outer_pack_hook
 from cdkernels.ops._relayout import copy_in
-from cdkernels.ops.conv import as_tuple, convolve, window_for
 from cdkernels.ops.conv.narrow import is_narrow_pointwise
 
 SMALL_MAP = 1 << 16  # values; a kernel turns so many in less time than the mode adds to a few ops
@@ -131,8 +131,9 @@ class Layouts(TorchFunctionMode):
         super().__init__()
         self.hook, self._backward = outer_pack_hook(), running_backward()
         self._is_inference = not torch.is_grad_enabled()
-        self._while_on: contextlib.ExitStack | None = None
+        self._while_on = contextlib.ExitStack()
         self._is_within_convolution = False
+        self.is_on = False
         self.marks_small_maps = True
         self._mark = object()
         self._tensors: list[weakref.ref[Tensor]] = []
@@ -143,10 +144,10 @@ class Layouts(TorchFunctionMode):
         return innermost_function_mode() is innermost and running_backward() == self._backward
 
     def may_mark(self) -> bool:
-        return self._while_on is not None or self._may_switch(None)
+        return self.is_on or self._may_switch(None)
 
     def pause_if_idle(self) -> None:
-        if self._while_on is None or self._is_within_convolution:
+        if self._is_within_convolution:
             return
         storages = self._storages
         while storages and ((last := storages[-1]()) is None or not references_to(last)):
@@ -155,11 +156,10 @@ class Layouts(TorchFunctionMode):
             self.pause()
 
     def pause(self) -> None:
-        if self._while_on is not None:
-            self._while_on.close()
-            self._while_on = None
+        self._while_on.close()
+        self.is_on = False
 
-    def is_marked(self, x: Any) -> bool:
+    def is_marked(self, x: Tensor) -> bool:
         return is_strided(x) and getattr(x.untyped_storage(), "cdkernels_mark", None) is self._mark
 
     def is_seen_channels_last(self, x: Tensor) -> bool:
@@ -172,8 +172,8 @@ class Layouts(TorchFunctionMode):
         self._resume()
 
     def _resume(self) -> None:
-        if self._while_on is None:
-            self._while_on = contextlib.ExitStack()
+        if not self.is_on:
+            self.is_on = True
             if not self._is_inference and self.hook is None:
                 self._while_on.enter_context(saved_tensors_hooks(Saved, Saved.unpack))
             self._while_on.enter_context(self)
@@ -206,7 +206,7 @@ class Layouts(TorchFunctionMode):
 
     def _alive(self) -> list[Tensor]:
         """The marked maps that a user may see, since autograd holds only aliases of them."""
-        alive = list(filter(self.is_marked, map(operator.call, self._tensors)))
+        alive = list(filter(self.is_marked, tensors_in(*map(operator.call, self._tensors))))
         self._tensors = list(map(weakref.ref, alive))
         return alive
 
@@ -257,13 +257,19 @@ class Layouts(TorchFunctionMode):
         with SetAside(None, current_recipes()):
             if not (is_eager() and self._may_pass_marks([input])):
                 return None
-            is_usual = is_strided(weight) and weight.ndim == 4 and set(as_tuple(dilation)) == {1}
+            is_usual = (
+                is_strided(weight) and weight.ndim == 4 and set(conv.as_tuple(dilation)) == {1}
+            )
             if not is_usual or backend_and_rank(input) != ("cpu", 4):
                 return None
-            if (window := window_for(input, weight, bias, stride, padding, groups)) is None:
+            if (window := conv.window_for(input, weight, bias, stride, padding, groups)) is None:
                 return None
-            out, _ = convolve(input, weight, bias, window)
-        if is_channels_last(out) and not any(map(self.is_seen_channels_last, (input, weight))):
+            is_wanted = any(map(self.is_seen_channels_last, (input, weight)))
+            is_spared = self.spares(conv.output_shape(input, window, len(weight)), input.dtype)
+            if is_spared and not (is_wanted or torch.is_grad_enabled()):
+                return conv.convolve_to_contiguous(input, weight, bias, window)
+            out, _ = conv.convolve(input, weight, bias, window)
+        if is_channels_last(out) and not is_wanted:
             self.mark(out)
         return out
 
@@ -276,6 +282,8 @@ class Layouts(TorchFunctionMode):
             return function(*args, **kwargs)
         if function is torch.conv2d and (out := self._convolved(*args, **kwargs)) is not None:
             return out
+        if not self._storages:
+            return function(*args, **kwargs)
         operands = args[:1] if function in AS_ANOTHER else (*args, *kwargs.values())
         tensors = tensors_in(*operands)
         marked = list(map(self.is_marked, tensors))

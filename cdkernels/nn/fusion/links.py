@@ -225,6 +225,7 @@ def _call_fused(layer: Any, kind: str, x: Any) -> Any:
 _RULES: dict[str, Callable[[Any, str, Any], Any]] = {
     "convolution": _call_convolution,
     "linear": _call_linear,
+    "layer norm": lambda layer, kind, x: None,
     "identity": lambda layer, kind, x: x,
     "dropout": _call_dropout,
     **dict.fromkeys(("pool", "max pool"), _call_pool),
@@ -233,6 +234,8 @@ _RULES: dict[str, Callable[[Any, str, Any], Any]] = {
     **dict.fromkeys(layers.NORMS, call_norm),
     **dict.fromkeys(layers.ACTIVATIONS, _call_activation),
 }
+# Where their rule does not apply, these still convolve nothing, and run no compiled code or transform.
+_SIMPLE = _RULES.keys() - {"convolution", "fused", "sequence", "timm norm", "frozen timm norm"}
 
 
 def _call_batch_norm(
@@ -285,11 +288,11 @@ def _rewritten_helper(function: Any, x: Any) -> Any:
 
 def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """function(x, ...). The argument and the result may be pending."""
-    kind, result = type(function), None
+    kind, result, is_simple = type(function), None, False
     if isinstance(function, nn.Module):
         name = None if args or kwargs else layers.kind_of(getattr(kind, "forward", None))
         if name and is_called_plainly(function) and (kind in _COMMON or reads_as_stored(function)):
-            result = _RULES[name](function, name, x)
+            result, is_simple = _RULES[name](function, name, x), name in _SIMPLE
     elif kind is MethodType and hasattr(type(function.__self__), "_fused_from"):
         if callable(method := rewritten(function.__func__)):
             return method(function.__self__, force(x), *args, **kwargs)
@@ -306,12 +309,14 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     x = settled(x)
     if function is type and isinstance(x, nn.Module):
         return class_of(x)
-    if (layouts := state.layouts) is not None:
+    if (layouts := state.layouts) is not None and layouts.is_on:
         if function is checkpoint or makes_unseen_alias(function):
             layouts.restore_all()  # a checkpoint will run again without the marks
         layouts.pause_if_idle()
     if kind is BuiltinFunctionType and function is not torch.conv2d:  # such as a tensor's method
         return function(x, *args, **kwargs)
+    if is_simple:
+        return function.forward(x)
     if (layouts is not None or state.recipes is not None) and is_compiled(function):
         return _call_unmarked(function, state.recipes, x, *args, **kwargs)  # no mode can follow it
     if layouts is not None and uses_torch_func(function):

@@ -204,6 +204,16 @@ def convolve_into(
     )  # fmt: skip
 
 
+def convolve_to_contiguous(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window
+) -> Tensor:
+    """`torch.conv2d`, where `convolve_into` may write its result contiguous."""
+    out = x.new_empty(output_shape(x, window, len(weight)))
+    rounded = None if bias is None else dense_float(bias.to(x.dtype))
+    convolve_into(out, x, window, as_filters(weight, x.dtype), rounded, (), 0.0, None, NONE, None)
+    return out
+
+
 @fused_op(mutates=("out",))
 def conv_input_gradient(
     launch: Launch, upstream: Tensor, weight: Tensor, window: Sequence[int], out: Tensor

@@ -25,7 +25,7 @@ from cdkernels.ops.conv import (
 
 POINTWISE = Window(DIRECT, 1, 1, 0)
 FEWEST_ROWS = 128  # with fewer, packing the weight in each call can take what the product saves
-LEAST_WORK = 8_000_000  # multiplications, below which our call's own time shows
+LEAST_WORK = 8_000_000  # multiplications, below which the time to call and to pack shows
 MOST_WEIGHTS = 1 << 24  # a packed copy of more would cost too much memory
 
 
@@ -62,7 +62,7 @@ def gains(x: Any, weight: Any, bias: Any, is_packed: bool) -> bool:
     work = weights * (max(rows, STRIP) if is_packed else rows)
     return (
         rows >= (1 if is_packed else FEWEST_ROWS)
-        and work >= LEAST_WORK
+        and work >= (LEAST_WORK // 4 if is_packed else LEAST_WORK)
         and weights <= MOST_WEIGHTS
         and is_eager()
         and select(x) == "cpu"

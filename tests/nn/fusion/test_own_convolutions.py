@@ -79,8 +79,14 @@ def network(name):
 @pytest.fixture
 def calls(monkeypatch):
     """Of our kernels, from a user's own `conv2d`."""
-    seen, convolve = [], layouts.convolve
-    monkeypatch.setattr(layouts, "convolve", lambda *args: seen.append(1) or convolve(*args))
+    seen, convolved = [], layouts.Layouts._convolved
+
+    def noting(*args, **kwargs):
+        if (out := convolved(*args, **kwargs)) is not None:
+            seen.append(out.shape)
+        return out
+
+    monkeypatch.setattr(layouts.Layouts, "_convolved", noting)
     return seen
 
 
@@ -91,6 +97,22 @@ def test_results_and_strides_are_eagers(calls, name, training):
     assert_all_near(got, want, 1e-4)
     assert got["out"].stride() == want["out"].stride()
     assert len(calls) == LAYERS[name][1]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [*((name, torch.contiguous_format) for name in LAYERS), ("with a norm", torch.channels_last)],
+)
+@torch.no_grad()
+def test_small_maps_in_inference_are_eagers(name, layout, monkeypatch):
+    monkeypatch.setattr(layouts, "SMALL_MAP", X.numel())
+    gives_up_marks = nn.Conv2d(32, 32, 1), nn.Sigmoid()
+    pair, outputs = twins(nn.Sequential(*gives_up_marks, network(name)).eval()), []
+    for model in pair:
+        model[2].to(memory_format=layout)
+        torch.manual_seed(0)
+        outputs.append(model(X))
+    torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4, check_stride=True)
 
 
 @pytest.mark.parametrize("name", LAYERS)
