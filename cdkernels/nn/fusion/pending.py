@@ -83,9 +83,12 @@ class Pending:
             return self._normalized(x, None, activation, slopes)
 
         is_seen_channels_last = layouts.is_seen_channels_last if layouts else is_channels_last
-        wanted = is_seen_channels_last(x) or (
-            conv is not None and is_channels_last(parameter_of(conv, "weight"))
-        )
+        if conv is not None:
+            wanted = is_seen_channels_last(x) or is_channels_last(parameter_of(conv, "weight"))
+        else:  # unlike a convolution, torch's norm ignores the stride of a lone image
+            is_unmarked = layouts is None or not layouts.is_marked(x)
+            is_dense = x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
+            wanted = is_unmarked and (is_dense or is_channels_last(x))
         if layouts is not None and not wanted and self.residual is not None:
             keep_operands_gradient_contiguous(self.residual)
         if conv is None:
@@ -95,11 +98,9 @@ class Pending:
         if wanted and self.norm is not None and self.backend == "cpu" and out.is_contiguous():
             # If it is dense in both layouts, torch's norm gives contiguous strides.
             wanted = not out.is_contiguous(memory_format=torch.channels_last)
-        if self.residual_leads and self.residual is not None and self.residual.shape == out.shape:
-            if wanted and not _has_usual_layout(self.residual):
-                return out  # torch has added two maps that have eager's strides
+        if self.residual_leads and self.residual is not None:
             wanted = is_seen_channels_last(self.residual)
-        if out.dim() != 4 or wanted == is_channels_last(out):
+        if out.dim() != 4 or (wanted == is_channels_last(out) and (wanted or out.is_contiguous())):
             return out
         if layouts is not None and not wanted:
             layouts.mark(out)
@@ -109,8 +110,6 @@ class Pending:
     def _is_addend(self, shape: Sequence[int], like: Tensor) -> bool:
         if (added := self.residual) is None:
             return True
-        if self.residual_leads and not _has_usual_layout(added):
-            return False  # the sum takes its strides
         return added.shape == shape and added.dtype is like.dtype and added.device == like.device
 
     def _convolved(
@@ -189,10 +188,6 @@ class Pending:
     def _note(self, has_add: bool, activation: int) -> None:
         if self.owner is not None:
             note(self.owner, PATTERNS[has_add][activation])
-
-
-def _has_usual_layout(x: Tensor) -> bool:
-    return x.is_contiguous() or is_channels_last(x)
 
 
 def _as_channels_last(x: Tensor) -> Tensor:

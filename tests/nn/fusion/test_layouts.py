@@ -181,6 +181,57 @@ def test_a_sum_with_a_tensor_of_any_strides_has_eagers_strides(order, expanded):
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, check_stride=True)
 
 
+class AfterTokens(nn.Module):
+    """One image's tokens, viewed as a map, are dense channels-last with an unusual first stride."""
+
+    def __init__(self, form):
+        super().__init__()
+        self.first, self.last, self.form = nn.Conv2d(3, 8, 1), nn.Conv2d(8, 8, 1), form
+        self.conv, self.norm = nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        x = self.first(x)
+        x = x.flatten(2).transpose(1, 2).contiguous().transpose(1, 2).view(x.shape)
+        if self.form == "a leading shortcut":
+            y = x + self.conv(x)
+        elif self.form == "a shortcut":
+            y = self.norm(self.conv(x)) + x
+        else:
+            y = self.norm(x).relu()
+        return y, self.last(y)
+
+
+@pytest.mark.parametrize("form", ["a leading shortcut", "a shortcut", "a norm"])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.usefixtures("_any_maps_are_small")
+def test_a_map_of_one_images_tokens_gives_eagers_strides(form, training):
+    with torch.set_grad_enabled(training):
+        got, want = (model(X[:1]) for model in twins(AfterTokens(form).train(training)))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, check_stride=True)
+
+
+class WithPositions(nn.Module):
+    def __init__(self, layout):
+        super().__init__()
+        self.embed = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8))
+        self.positions = torch.randn(1, 8, 6, 5).to(memory_format=layout)
+
+    def forward(self, x):
+        return self.positions + self.embed(x)
+
+
+FORMATS = torch.contiguous_format, torch.channels_last
+
+
+@pytest.mark.parametrize(("own", "given"), list(itertools.product(FORMATS, FORMATS)))
+@pytest.mark.parametrize("training", [True, False])
+def test_a_broadcast_first_operand_decides_the_strides_of_a_sum(own, given, training):
+    with torch.set_grad_enabled(training):
+        pair = twins(WithPositions(own).train(training))
+        got, want = (model(X.to(memory_format=given)) for model in pair)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, check_stride=True)
+
+
 MEANS = {
     "a method": lambda y: y.mean((2, 3), keepdim=True),
     "a function": lambda y: torch.mean(input=y, dim=[-1, -2])[..., None, None],
