@@ -1,4 +1,4 @@
-"""Inference at 256 x 128 beside ONNX Runtime, with the same threads."""
+"""Inference beside ONNX Runtime and eager, with the same threads."""
 
 import copy
 import io
@@ -7,6 +7,7 @@ import time
 import numpy as np
 import onnxruntime
 import pytest
+import timm
 import torch
 import torchvision
 from harness import OURS
@@ -61,6 +62,37 @@ def test_frozen_inference(record, name, rows):
         (contender() - want).norm() < 1e-4 * want.norm() for contender in contenders.values()
     )
     record(in_turns(contenders, 16 // rows, 25 if rows == 1 else 9))
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("regnety_002", (256, 128)),
+        ("mobilevit_xxs", (256, 128)),
+        ("efficientvit_m0", (224, 224)),
+        ("levit_128s", (224, 224)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "x".join(map(str, value)),
+)
+@torch.no_grad()
+def test_frozen_light_model_on_one_image(record, name, size):
+    """Here the time goes into Python, and not into the kernels."""
+    plain, x = timm.create_model(name).eval(), torch.randn(1, 3, *size)
+    frozen, live = (cdkernels.fuse(copy.deepcopy(plain), frozen=frozen) for frozen in (True, False))
+    converted, channels_last = (
+        copy.deepcopy(own).to(memory_format=torch.channels_last) for own in (plain, x)
+    )
+    contenders = {
+        OURS: lambda: frozen(x),
+        "cdkernels, not frozen": lambda: live(x),
+        "eager nchw": lambda: plain(x),
+        "eager nhwc": lambda: converted(channels_last),
+    }
+    want = plain(x)
+    assert all(
+        (contender() - want).norm() < 1e-4 * want.norm() for contender in contenders.values()
+    )
+    record(in_turns(contenders, 8, 12))
 
 
 def test_embedding_one_image(record, tmp_path):
