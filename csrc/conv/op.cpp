@@ -121,7 +121,7 @@ struct Layer {
 
   // The map itself, or a channels-last copy.
   const void* input(const Tensor& t, const char* name, const Planes& p) {
-    if (size_of(t, name, 4, 0) != p.rows || is_channels_last(t)) return map(t, name, p);
+    if (t.dim() != 4 || is_channels_last(t)) return map(t, name, p);
     return Matrices{contiguous_map(t, name, p), p.rows, p.channels, p.height * p.width}
         .transposed_data(scratch);
   }

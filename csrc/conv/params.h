@@ -8,8 +8,7 @@ namespace cdk {
 // What each takes, and the form of its filters:
 //   direct     one group, float32; see `Packing`
 //   grouped    as many outputs as inputs, in groups of 1, 2, 4 or 8 that fit a vector, float32;
-//   packed as for
-//              direct forward
+//              packed as for direct forward
 //   winograd   3 x 3, a stride and a padding of 1, any groups and dtype;
 //              [outputs, 3, 3, inputs], or with `taps_last` [outputs, inputs, 3, 3].
 //              With one group and in float32, forward also takes the latter packed, which is faster

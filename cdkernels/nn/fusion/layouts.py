@@ -69,15 +69,6 @@ def is_channels_last(x: Tensor) -> bool:
     return are_in_order and 0 < channel < line * height
 
 
-def may_lead_a_sum(first: Any, x: Tensor) -> bool:
-    """Whether `first + layer(x)` has the layout of `first`, and that is one which the kernels write."""
-    with without_function_modes():
-        if not (type(first) is Tensor and is_strided(first) and first.ndim == x.ndim):
-            return False
-        is_broadcast = len(first) != len(x) or 1 in first.shape[1:]
-        return not is_broadcast and (first.is_contiguous() or is_channels_last(first))
-
-
 def _gives_contiguous_results(x: Tensor) -> bool:
     """Whether torch's ops would, beside a contiguous map. An expanded gate does."""
     if x.is_contiguous():

@@ -26,7 +26,7 @@ from cdkernels._internals import (
 from cdkernels.nn.dsbn import ranks_of
 from cdkernels.nn.fusion import layers, products
 from cdkernels.nn.fusion.inference import Fixed
-from cdkernels.nn.fusion.layouts import backend_and_rank, may_lead_a_sum
+from cdkernels.nn.fusion.layouts import backend_and_rank
 from cdkernels.nn.fusion.passes import note, state
 from cdkernels.nn.fusion.pending import Pending, Training
 from cdkernels.nn.fusion.pools import max_pooled
@@ -96,8 +96,8 @@ def _added(pending: Pending, addend: Any, combine: Any) -> Any:
 def add(first: Any, second: Any) -> Any:
     if _takes_addend(first):
         return _added(first, second, operator.add)
-    if _takes_addend(second) and may_lead_a_sum(first := force(first), second.x):
-        second.residual_leads = True
+    if _takes_addend(second):
+        second.residual_leads = type(first := force(first)) is Tensor
         return _added(second, first, lambda own, addend: addend + own)
     return settled(first) + force(second)
 

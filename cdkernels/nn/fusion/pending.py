@@ -47,6 +47,7 @@ class Pending:
     residual: Tensor | None = None
     combine: Callable[[Tensor, Tensor], Tensor] = operator.add  # the user's own operator
     residual_leads: bool = False  # whether it is the sum's first operand, which decides the layout
+    is_added: bool = False  # whether a kernel has taken the residual
     value: Tensor | None = None
     # If one kernel did it all, what that took and wrote.
     inferred: tuple[Operands, Tensor] | None = None
@@ -70,12 +71,21 @@ class Pending:
 
     def run(self, activation: int, slopes: Any) -> Tensor:
         if state.layouts is None and state.recipes is None:
-            return self._run(activation, slopes, None)
-        with SetAside(state.layouts, state.recipes):
-            return self._run(activation, slopes, active_layouts())
+            out = self._run(activation, slopes, None)
+        else:
+            with SetAside(state.layouts, state.recipes):
+                out = self._run(activation, slopes, active_layouts())
+        if self.residual is None or self.is_added:
+            return out
+        # The modes see this sum as they would the user's own, so it gets eager's strides.
+        out = self.combine(out, self.residual)
+        return activated(out, activation, per_channel(slopes, out)) if activation else out
 
     def _run(self, activation: int, slopes: Any, layouts: Layouts | None) -> Tensor:
-        """Computes the value, in the layout that torch would give it, or marked."""
+        """Computes the value, in the layout that torch would give it, or marked.
+
+        It stops before a residual that no kernel takes.
+        """
         x, conv = self.x, self.conv
         if conv is not None and self.backend != "cpu":  # a GPU's convolutions are torch's
             x, conv = convolve_as_torch(conv, x), None
@@ -98,7 +108,7 @@ class Pending:
         if wanted and self.norm is not None and self.backend == "cpu" and out.is_contiguous():
             # If it is dense in both layouts, torch's norm gives contiguous strides.
             wanted = not out.is_contiguous(memory_format=torch.channels_last)
-        if self.residual_leads and self.residual is not None:
+        if self.residual_leads and self.residual is not None and self.is_added:
             wanted = is_seen_channels_last(self.residual)
         if out.dim() != 4 or (wanted == is_channels_last(out) and (wanted or out.is_contiguous())):
             return out
@@ -110,6 +120,8 @@ class Pending:
     def _is_addend(self, shape: Sequence[int], like: Tensor) -> bool:
         if (added := self.residual) is None:
             return True
+        if self.residual_leads and not (added.is_contiguous() or is_channels_last(added)):
+            return False  # the sum takes its strides
         return added.shape == shape and added.dtype is like.dtype and added.device == like.device
 
     def _convolved(
@@ -179,13 +191,12 @@ class Pending:
                     is_constant,
                 )
             self._note(added is not None, joined)
-            residual = residual if added is None else None
             activation = NONE if joined else activation
-        if residual is not None:  # the norm's recipe would not hear of a `+=`
-            x = self.combine(x if state.recipes is None else x.clone(), residual)
-        return activated(x, activation, per_channel(slopes, x)) if activation else x
+        is_due = activation and (residual is None or self.is_added)
+        return activated(x, activation, per_channel(slopes, x)) if is_due else x
 
     def _note(self, has_add: bool, activation: int) -> None:
+        self.is_added = has_add
         if self.owner is not None:
             note(self.owner, PATTERNS[has_add][activation])
 

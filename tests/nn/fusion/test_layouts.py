@@ -214,10 +214,12 @@ class WithPositions(nn.Module):
     def __init__(self, layout):
         super().__init__()
         self.embed = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8))
+        self.mix = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
         self.positions = torch.randn(1, 8, 6, 5).to(memory_format=layout)
 
     def forward(self, x):
-        return self.positions + self.embed(x)
+        context = self.embed(x.mean((2, 3), keepdim=True))
+        return self.positions + self.embed(x), self.mix(context) + self.positions
 
 
 FORMATS = torch.contiguous_format, torch.channels_last
@@ -225,7 +227,7 @@ FORMATS = torch.contiguous_format, torch.channels_last
 
 @pytest.mark.parametrize(("own", "given"), list(itertools.product(FORMATS, FORMATS)))
 @pytest.mark.parametrize("training", [True, False])
-def test_a_broadcast_first_operand_decides_the_strides_of_a_sum(own, given, training):
+def test_a_sum_that_broadcasts_has_eagers_strides(own, given, training):
     with torch.set_grad_enabled(training):
         pair = twins(WithPositions(own).train(training))
         got, want = (model(X.to(memory_format=given)) for model in pair)
