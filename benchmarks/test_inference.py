@@ -27,6 +27,11 @@ def session_of(contents):
     return lambda x: session.run(None, {session.get_inputs()[0].name: x})[0]
 
 
+def assert_all_give(contenders, want):
+    for name, contender in contenders.items():
+        assert (contender() - want).norm() < 1e-4 * want.norm(), name
+
+
 def in_turns(contenders, calls, rounds=25):
     """Each runtime's idle threads spin for a while, and would slow the other's turn."""
     samples = {name: [] for name in contenders}
@@ -57,10 +62,7 @@ def test_frozen_inference(record, name, rows):
         "cdkernels, not frozen": lambda: live(x),
         "eager nhwc": lambda: plain(channels_last),
     }
-    want = plain(x)
-    assert all(
-        (contender() - want).norm() < 1e-4 * want.norm() for contender in contenders.values()
-    )
+    assert_all_give(contenders, plain(x))
     record(in_turns(contenders, 16 // rows, 25 if rows == 1 else 9))
 
 
@@ -88,10 +90,7 @@ def test_frozen_light_model_on_one_image(record, name, size):
         "eager nchw": lambda: plain(x),
         "eager nhwc": lambda: converted(channels_last),
     }
-    want = plain(x)
-    assert all(
-        (contender() - want).norm() < 1e-4 * want.norm() for contender in contenders.values()
-    )
+    assert_all_give(contenders, plain(x))
     record(in_turns(contenders, 8, 12))
 
 

@@ -265,8 +265,10 @@ class Layouts(TorchFunctionMode):
             if (window := conv.window_for(input, weight, bias, stride, padding, groups)) is None:
                 return None
             is_wanted = any(map(self.is_seen_channels_last, (input, weight)))
-            is_spared = self.spares(conv.output_shape(input, window, len(weight)), input.dtype)
-            if is_spared and not (is_wanted or torch.is_grad_enabled()):
+            may_spare = not (is_wanted or torch.is_grad_enabled())
+            if may_spare and self.spares(
+                conv.output_shape(input, window, len(weight)), input.dtype
+            ):
                 return conv.convolve_to_contiguous(input, weight, bias, window)
             out, _ = conv.convolve(input, weight, bias, window)
         if is_channels_last(out) and not is_wanted:

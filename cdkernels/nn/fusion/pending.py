@@ -139,7 +139,8 @@ class Pending:
                 eps = 0.0 if norm is None else norm.eps
                 epilogue = eps, self.residual, activation, per_channel(slopes, out)
                 convolution.convolve_into(out, x, *operands[1:], *epilogue)
-                self._note(self.residual is not None, activation)
+                self.is_added = self.residual is not None
+                self._note(activation)
                 self.inferred = operands, out
                 return out
         weight, bias = weight_and_bias(conv)
@@ -190,15 +191,15 @@ class Pending:
                     norm.eps,
                     is_constant,
                 )
-            self._note(added is not None, joined)
+            self.is_added = added is not None
+            self._note(joined)
             activation = NONE if joined else activation
         is_due = activation and (residual is None or self.is_added)
         return activated(x, activation, per_channel(slopes, x)) if is_due else x
 
-    def _note(self, has_add: bool, activation: int) -> None:
-        self.is_added = has_add
+    def _note(self, activation: int) -> None:
         if self.owner is not None:
-            note(self.owner, PATTERNS[has_add][activation])
+            note(self.owner, PATTERNS[self.is_added][activation])
 
 
 def _as_channels_last(x: Tensor) -> Tensor:

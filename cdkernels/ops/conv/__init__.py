@@ -162,6 +162,11 @@ def as_filters(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return dense_map(weight if weight.dtype is dtype else weight.to(dtype))
 
 
+def _as_bias(bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Rounded as autocast would, but in the float32 that the kernel takes."""
+    return None if bias is None else dense_float(bias.to(dtype))
+
+
 def gains_by_packing(x: Tensor, weight: Tensor, window: Window) -> bool:
     if window.algorithm != WINOGRAD:
         return True
@@ -209,8 +214,8 @@ def convolve_to_contiguous(
 ) -> Tensor:
     """`torch.conv2d`, where `convolve_into` may write its result contiguous."""
     out = x.new_empty(output_shape(x, window, len(weight)))
-    rounded = None if bias is None else dense_float(bias.to(x.dtype))
-    convolve_into(out, x, window, as_filters(weight, x.dtype), rounded, (), 0.0, None, NONE, None)
+    filters, rounded = as_filters(weight, x.dtype), _as_bias(bias, x.dtype)
+    convolve_into(out, x, window, filters, rounded, (), 0.0, None, NONE, None)
     return out
 
 
@@ -235,8 +240,7 @@ class _Convolve(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.window = window
         ctx.save_for_backward(x, weight)
-        rounded = None if bias is None else dense_float(bias.to(x.dtype))
-        out, *moments = conv_forward("cpu", x, weight, window, gathers, rounded)
+        out, *moments = conv_forward("cpu", x, weight, window, gathers, _as_bias(bias, x.dtype))
         mark_without_gradient(ctx, *moments)
         return out, *moments
 
