@@ -1,13 +1,15 @@
 // The product of a block of rows and packed filters, with its epilogue.
 #pragma once
 
-#include "conv/epilogue.h"
+#include "conv/packing.h"
 #include "conv/sparse_product.h"
 
 namespace cdk {
 inline namespace CDK_ISA {
 
 static_assert(kStrip == kLine);
+
+constexpr int64_t kWidestPanel = std::max<int64_t>({kTileColumns, kPairedColumns, kSparseColumns});
 
 // Applies an epilogue whose activation is a clamp, while the sums are in registers.
 struct Finish {
@@ -100,6 +102,8 @@ struct Block {
   int64_t out_stride;
   Epilogue epilogue = {};  // its residual starts with these rows
   bool reads_filters_once = false;
+  // Takes the place of `packed`. Each panel's filters go to its `out` when their turn comes.
+  const Packing* late = nullptr;
 
   // Calls done(columns) when all rows have them. With `sparse`, it skips the zeros of `left`.
   template <class Done>
@@ -121,6 +125,7 @@ struct Block {
                         panels * turns_in_panel(rows, depth));
     for (int64_t column = columns.first; column < columns.last(); column += kTileColumns) {
       const Range panel{column, std::min<int64_t>(kTileColumns, columns.last() - column)};
+      start_panel(panel);
       DenseExtras extras{{to_next(panel)}, next_block};
       for (int64_t term = 0; term < depth; term += size) {
         const Range terms{term, std::min(size, depth - term)};
@@ -140,6 +145,7 @@ struct Block {
     for (int64_t index = 0; index < panels; ++index) {
       Range panel = share(index, panels, columns.count, kStrip);
       panel.first += columns.first;
+      start_panel(panel);
       SparseExtras extras{{to_next(panel)}};
       extras.strips = scratch.panel / kStrip, extras.reads_filters_once = reads_filters_once;
       for (int64_t chunk = 0; chunk * kSparseTerms < depth; ++chunk) {
@@ -164,6 +170,10 @@ struct Block {
     }
   }
 
+  void start_panel(Range panel) const {
+    if (late) pack_strips(*late, {panel.first / kStrip, ceil_div(panel.count, kStrip)}, late->out);
+  }
+
   static void with_last_lanes(Range panel, const auto& f) {
     const int ragged = panel.count % kLanes;
     ragged ? f(ragged) : f(AllLanes{});
@@ -177,10 +187,13 @@ struct Block {
   }
 
   const float* filters_at(int64_t column, int64_t term) const {
+    if (late) return late->out + term * kStrip + column % kStrip;
     return packed + (column / kStrip * depth + term) * kStrip + column % kStrip;
   }
 
   const float* filters_after(Range terms, Range panel) const {
+    // Unpacked filters take as much memory, so these requests cover the next panel's.
+    if (late) return late->matrix + panel.last() * depth + terms.first * kStrip;
     if (terms.last() < depth) return filters_at(panel.first, terms.last());
     return filters_at(panel.last() < columns.last() ? panel.last() : columns.first, 0);
   }

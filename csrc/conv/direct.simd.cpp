@@ -57,32 +57,7 @@ class Grid {
 template <Isa>
 void Packing::run() const {
   parallel_for(ceil_div(columns, kStrip), depth * kStrip, [&](int64_t begin, int64_t end) {
-    for (int64_t column = begin * kStrip; column < end * kStrip; column += kLanes) {
-      float* const to = out + column / kStrip * depth * kStrip + column % kStrip;
-      const int present = std::clamp<int64_t>(columns - column, 0, kLanes);
-      int64_t term = 0, place = 0;
-      const auto next_line = [&, step = depth / runs] {
-        float* const line = to + place * kStrip;
-        if (place += step; place >= depth) place -= depth - 1;
-        return line;
-      };
-      for (; present == kLanes && is_transposed && term + kLanes <= depth; term += kLanes) {
-        const Square square = transposed(load_square(matrix + column * depth + term, depth));
-        for (int i = 0; i < kLanes; ++i) store(next_line(), square[i]);
-      }
-      for (; present == kLanes && !is_transposed && term < depth; ++term) {
-        __builtin_prefetch(matrix + (term + 16) * columns + column);
-        store(next_line(), load(matrix + term * columns + column));
-      }
-      for (; term < depth; ++term) {
-        float* const line = next_line();
-        for (int i = 0; i < kLanes; ++i) {
-          const int64_t at =
-              is_transposed ? (column + i) * depth + term : term * columns + column + i;
-          line[i] = i < present ? matrix[at] : 0;
-        }
-      }
-    }
+    pack_strips(*this, {begin, end - begin}, out + begin * depth * kStrip);
   });
 }
 
@@ -95,7 +70,7 @@ void Convolution<Algorithm::direct>::run() const {
   float* const map = static_cast<float*>(out);
   const Grid grid(g.out.pixels(), outputs, depth);
   const SparseImages images(g, input);
-  const int64_t size = block_pixels(images.any(), depth);
+  const int64_t size = g.late_runs ? g.out.pixels() : block_pixels(images.any(), depth);
   const bool reads_filters_once =
       g.is_packed && g.out.pixels() < 2 * size && can_spare_last_cache();
   std::vector<Moments> gathered(grid.jobs(), Moments(moments ? outputs : 0));
@@ -104,6 +79,10 @@ void Convolution<Algorithm::direct>::run() const {
     const Floats patches(is_pointwise(g) ? 0 : 2 * size * stride);
     std::optional<SparseScratch> sparse;
     if (images.any()) sparse.emplace(2 * size, depth, outputs);
+    const int64_t widest = std::min(round_up(outputs, kStrip), kWidestPanel);
+    const Floats strips(g.late_runs ? widest * depth : 0);
+    const Packing late{
+        static_cast<const float*>(filters), depth, outputs, true, strips.data(), g.late_runs};
     const auto convolve = [&](Range pixels, Range columns, bool is_sparse) {
       if (!is_pointwise(g)) gather(g, input, pixels, {0, depth}, patches.data(), stride);
       const Block block{is_pointwise(g) ? input + pixels.first * depth : patches.data(),
@@ -115,7 +94,8 @@ void Convolution<Algorithm::direct>::run() const {
                         map + pixels.first * outputs,
                         outputs,
                         starting_at(epilogue, pixels.first * outputs),
-                        reads_filters_once};
+                        reads_filters_once,
+                        g.late_runs ? &late : nullptr};
       block.run(is_sparse ? &*sparse : nullptr, [&](Range panel) {
         if (moments) gathered[job].add(map, pixels, panel);
       });

@@ -69,6 +69,12 @@ class Input {
   const int64_t spread_;
 };
 
+template <int kSide = 1>
+void with_odd_side(int64_t side, const auto& f) {
+  if (side == kSide) return f(std::integral_constant<int, kSide>{});
+  if constexpr (kSide < kWidestDepthwise) with_odd_side<kSide + 2>(side, f);
+}
+
 // Calls f with the kernel's side and the stride as constants, so that loops over them unroll, and
 // with the kind of groups.
 template <class F>
@@ -78,9 +84,7 @@ void with_window(const Geometry& g, const F& f) {
     const int width = g.in.channels / g.groups;
     if (width == kLanes) return f(three, stride, WholeVectors{});
     if (width > 1) return f(three, stride, NarrowGroups{width});
-    if (g.kernel == 3) return f(three, stride, SingleChannels{});
-    if (g.kernel == 5) return f(std::integral_constant<int, 5>{}, stride, SingleChannels{});
-    f(std::integral_constant<int, 7>{}, stride, SingleChannels{});
+    with_odd_side(g.kernel, [&](auto side) { f(side, stride, SingleChannels{}); });
   };
   g.stride == 1 ? with_side(std::integral_constant<int, 1>{})
                 : with_side(std::integral_constant<int, 2>{});
@@ -90,7 +94,7 @@ void with_window(const Geometry& g, const F& f) {
 template <int kSide, int kStride, class F>
 CDK_INLINE void for_each_term(const float* at, uint32_t present, int64_t pitch, const auto& read,
                               const F& f) {
-#pragma GCC unroll 16
+#pragma GCC unroll 32
   for (int place = 0; place < (kPixels - 1) * kStride + kSide; ++place) {
     if (!__builtin_expect(present >> place & 1, 1)) continue;
     const Vec value = read(at);

@@ -103,7 +103,8 @@ struct Layer {
              g.out.channels % g.groups == 0;
     }
     const int64_t width = g.in.channels / g.groups;
-    const bool has_side = g.kernel == 3 || (width == 1 && (g.kernel == 5 || g.kernel == 7));
+    const bool has_side =
+        g.kernel == 3 || (width == 1 && g.kernel % 2 && g.kernel <= kWidestDepthwise);
     const bool has_groups = width * g.groups == g.in.channels && g.in.channels == g.out.channels &&
                             (active_isa() == Isa::portable ? 4 : 8) % width == 0;
     return g.dtype == Dtype::float32 &&
@@ -144,11 +145,22 @@ struct Layer {
     return {data, outputs, 1, depth()};
   }
 
+  // With few pixels, packed filters would be read just once. So the kernel packs one panel of them
+  // at a time, in cache, and the patches must stay there too.
+  bool packs_late() const {
+    const int64_t pixels = g.out.pixels();
+    return algorithm == Algorithm::direct && pixels <= 256 && pixels * depth() <= 1 << 18;
+  }
+
   // What the kernel reads for forward, or else for the input's gradient.
   const void* prepared(const Tensor& weight, bool is_forward) {
     const Matrices stored = filters(weight, g.dtype);
     if (algorithm == Algorithm::winograd) return stored.data;
     const int64_t outputs = g.out.channels;
+    if (is_forward && packs_late()) {
+      g.late_runs = stored.columns;
+      return stored.data;
+    }
     if (is_forward || algorithm == Algorithm::grouped) {
       float* const strips = scratch.take(round_up(outputs, kStrip) * depth());
       dispatch(Packing{stored.data, depth(), outputs, true, strips, stored.columns});

@@ -7,13 +7,15 @@ namespace cdk {
 
 // What each takes, and the form of its filters:
 //   direct     one group, float32; see `Packing`
-//   grouped    as many outputs as inputs, in groups of 1, 2, 4 or 8 that fit a vector, float32;
-//              packed as for direct forward
+//   grouped    as many outputs as inputs, float32; 3 x 3 in groups of 2, 4 or 8 that fit a vector,
+//              or depthwise with an odd side; packed as for direct forward
 //   winograd   3 x 3, a stride and a padding of 1, any groups and dtype;
 //              [outputs, 3, 3, inputs], or with `taps_last` [outputs, inputs, 3, 3].
 //              With one group and in float32, forward also takes the latter packed, which is faster
 //              for few tiles.
 enum class Algorithm { direct, grouped, winograd };
+
+constexpr int kWidestDepthwise = 11;
 
 // A map as memory holds it: [rows, height, width, channels].
 struct Planes {
@@ -29,6 +31,9 @@ struct Geometry {
   bool taps_last = false, is_packed = false;
   int64_t groups = 1;        // not for direct
   bool skips_zeros = false;  // whether direct may, if a map has enough: Note [Skipping zeros]
+  // If not 0, direct forward gets its filters unpacked, and these are the `runs` of their
+  // `Packing`.
+  int64_t late_runs = 0;
 };
 
 // out = activation(sums scale + shift + residual). Any pointer may be null, but a scale has a

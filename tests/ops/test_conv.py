@@ -63,6 +63,11 @@ SHAPES = {
     "depthwise, strided": (Window(GROUPED, 5, 2, 2), 3, 256, 256, 12, 7, 256),
     "depthwise, unpadded": (Window(GROUPED, 3, 2, 0), 2, 7, 7, 8, 10, 7),
     "depthwise, tiny map": (Window(GROUPED, 7, 1, 3), 2, 19, 19, 2, 1, 19),
+    "depthwise, pointwise": (Window(GROUPED, 1, 1, 0), 3, 37, 37, 9, 7, 37),
+    "depthwise, pointwise and strided": (Window(GROUPED, 1, 2, 0), 3, 24, 24, 8, 11, 24),
+    "depthwise, wide": (Window(GROUPED, 9, 1, 4), 2, 21, 21, 7, 18, 21),
+    "depthwise, widest and strided": (Window(GROUPED, 11, 2, 5), 3, 36, 36, 14, 29, 36),
+    "depthwise, widest and unpadded": (Window(GROUPED, 11, 2, 0), 2, 5, 5, 12, 24, 5),
     "pairs": (Window(GROUPED, 3, 1, 1), 3, 22, 22, 7, 9, 11),
     "fours, strided": (Window(GROUPED, 3, 2, 1), 5, 132, 132, 12, 7, 33),
     "fours, widely padded": (Window(GROUPED, 3, 1, 2), 2, 12, 12, 1, 3, 3),
@@ -225,6 +230,23 @@ def test_packed_filters_match_float64(build, layout, shape, count):
     assert (got - want).norm() <= 2e-6 * want.norm()
 
 
+@pytest.mark.parametrize("build", BUILDS, ids=str)
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize(
+    "name", [name for name in SHAPES if SHAPES[name][0].algorithm in (DIRECT, SPARSE)]
+)
+def test_filters_give_the_same_bits_whenever_they_are_packed(build, layout, name):
+    """With few pixels, the kernel packs each panel just before it uses it."""
+    (x, weight, bias), window = layer_of(*SHAPES[name]).values(), SHAPES[name][0]
+    weight = with_layout(weight, layout)
+    for count in (1, 2, 5):
+        got, want = (maps(*convolution.output_shape(x, window, len(weight))) for _ in range(2))
+        with build.active(), threads(count):
+            for out, filters in (got, weight), (want, convolution.packed(weight, window)):
+                convolution.convolve_into(out, x, window, filters, bias, (), 0.0, None, 0, None)
+        assert torch.equal(got, want)
+
+
 @pytest.mark.parametrize("build", [target for target in TARGETS if target.isa], ids=str)
 @pytest.mark.parametrize("shape", [(2, 3, 37, 29), (3, 77, 9, 15), (5, 130, 3, 3)], ids=str)
 def test_a_map_and_its_slices_change_their_format_exactly(build, shape, poisoned_outputs):
@@ -331,7 +353,7 @@ def test_a_whole_model_errs_at_most_twice_as_much_as_eager_and_keeps_a_nan(name,
 
 
 @pytest.mark.parametrize("build", BUILDS, ids=str)
-@pytest.mark.parametrize("side", [3, 5, 7])
+@pytest.mark.parametrize("side", [1, 3, 5, 7, 9, 11])
 def test_a_nan_that_no_window_reads_reaches_no_depthwise_gradient(build, side):
     x, weight, upstream = maps(2, 8, side + 2, side + 3), maps(8, 1, side, side), maps(2, 8, 2, 2)
     x[..., -1] = torch.nan

@@ -134,7 +134,7 @@ def _best_window(
         return Window(WINOGRAD, *form)
     if is_float32 and groups == 1:
         return Window(product_algorithm(), *form)
-    has_side = side == 3 or (each == 1 and side in (5, 7))
+    has_side = side == 3 or (each == 1 and side in (1, 5, 7, 9, 11))
     is_narrow = inputs == outputs and each in (1, 2, 4, 8) and has_side and form[1] <= 2
     return Window(GROUPED, *form) if is_float32 and is_narrow else None
 
