@@ -180,6 +180,10 @@ def child_of(module: nn.Module, name: str) -> Any:
     return children[name] if name in children else getattr(module, name)
 
 
+def has_children(module: nn.Module) -> bool:
+    return bool(module._modules)
+
+
 def every_child(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """`named_children` leaves out a child's second name."""
     return [(name, child) for name, child in module._modules.items() if child is not None]

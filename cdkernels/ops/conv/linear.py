@@ -24,7 +24,7 @@ from cdkernels.ops.conv import (
 )
 
 POINTWISE = Window(DIRECT, 1, 1, 0)
-FEWEST_ROWS = 128  # with fewer, packing the weight in each call can take what the product saves
+FEWEST_ROWS = 128  # with fewer, packing the weight for backward can take what the product saves
 LEAST_WORK = 8_000_000  # multiplications, below which the time to call and to pack shows
 MOST_WEIGHTS = 1 << 24  # a packed copy of more would cost too much memory
 
@@ -43,7 +43,17 @@ def _is_plain_float(x: Any) -> bool:
     return is_strided(x) and x.is_cpu and x.dtype is torch.float32 and not x.is_nested
 
 
-def gains(x: Any, weight: Any, bias: Any, is_packed: bool) -> bool:
+def _is_worth_a_call(x: Tensor, weight: Tensor) -> bool:
+    if weight.ndim != 2 or min(weight.shape) < STRIP or (weights := weight.numel()) > MOST_WEIGHTS:
+        return False
+    rows = x.numel() // weight.shape[1]
+    if torch.is_grad_enabled():
+        return rows >= FEWEST_ROWS and rows * weights >= LEAST_WORK
+    # For a few rows the time goes into reading the weight, which our threads share.
+    return rows > 0 and max(rows, STRIP) * weights >= LEAST_WORK // 2
+
+
+def gains(x: Any, weight: Any, bias: Any) -> bool:
     """Whether the kernel serves better than torch's op.
 
     Tracers, tensor subclasses and other precisions get that op, and so does input that it refuses.
@@ -51,19 +61,14 @@ def gains(x: Any, weight: Any, bias: Any, is_packed: bool) -> bool:
     tensors = (x, weight) if bias is None else (x, weight, bias)
     if not suits_processor() or has_torch_function(tensors):
         return False
-    if not all(map(_is_plain_float, tensors)) or weight.ndim != 2:
+    if not (is_strided(x) and is_strided(weight) and _is_worth_a_call(x, weight)):
         return False
     outputs, inputs = weight.shape
-    fits = x.shape[-1:] == (inputs,) and (bias is None or bias.shape == (outputs,))
-    if not (fits and min(inputs, outputs) >= STRIP and weight.is_contiguous()):
-        return False
-    rows, weights = x.numel() // inputs, inputs * outputs
-    # For a few rows the time goes into reading the weight, which our threads share.
-    work = weights * (max(rows, STRIP) if is_packed else rows)
     return (
-        rows >= (1 if is_packed else FEWEST_ROWS)
-        and work >= (LEAST_WORK // 4 if is_packed else LEAST_WORK)
-        and weights <= MOST_WEIGHTS
+        all(map(_is_plain_float, tensors))
+        and x.shape[-1:] == (inputs,)
+        and (bias is None or bias.shape == (outputs,))
+        and weight.is_contiguous()
         and is_eager()
         and select(x) == "cpu"
         and not (instruction_set_is_portable() or torch.is_autocast_enabled("cpu"))
@@ -109,4 +114,6 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, of a contiguous x, where the kernel `gains`."""
-    return apply(_Linear, x, weight, bias)
+    if torch.is_grad_enabled():
+        return apply(_Linear, x, weight, bias)
+    return product(x, as_map(weight), bias, len(weight))

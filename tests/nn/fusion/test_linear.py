@@ -155,6 +155,17 @@ def test_a_weight_that_learns_nothing_keeps_no_input(calls):
     assert (saved, len(calls)) == ([X.shape, (24, 16)], 2)
 
 
+def test_few_rows_go_to_the_kernel_only_without_gradients(calls, monkeypatch):
+    monkeypatch.setattr(linear, "FEWEST_ROWS", 128)
+    fused, plain = twins(nn.Sequential(nn.Linear(32, 48)))
+    fused(X)
+    assert not calls
+    with torch.no_grad():
+        for x in (X, X[0, 0], X.transpose(0, 1), X[:0]):
+            torch.testing.assert_close(fused(x), plain(x), check_stride=True)
+    assert len(calls) == 3
+
+
 def test_a_frozen_weight_is_packed_once_and_follows_a_loaded_state(calls, monkeypatch):
     model, other = twins(Calls("twice"), frozen=True)[0], Calls("twice")
     model(X)
