@@ -258,6 +258,11 @@ def uninstall(module: nn.Module) -> None:
         )
 
 
+def _calls_conv2d(module: nn.Module) -> bool:
+    code = getattr(_internals.forward_of(module), "__code__", None)
+    return code is not None and "conv2d" in code.co_names
+
+
 def _multiplies(module: nn.Module) -> bool:
     """Whether its own code calls a linear layer, or a module around one, that our kernel may take."""
     has_layers = any(isinstance(m, nn.Linear) and m is not module for m in module.modules())
@@ -277,7 +282,8 @@ def install(module: nn.Module, options: Options) -> None:
     ):
         return
     has_links = any(
-        is_any_norm(m) or (isinstance(m, nn.Conv2d) and m is not module) for m in module.modules()
+        is_any_norm(m) or _calls_conv2d(m) or (isinstance(m, nn.Conv2d) and m is not module)
+        for m in module.modules()
     )
     if has_links or _multiplies(module) or (any(options) and any(True for _ in module.children())):
         module.__class__ = _subclass(original_class(module), options)

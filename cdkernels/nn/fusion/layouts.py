@@ -5,8 +5,8 @@ done with it. Slices, and ops that mean the same in any layout, pass the mark on
 when the forward pass ends, the map is made contiguous in place. So views, strides and random masks
 are eager's.
 
-The mode also sees a user's own calls of `conv2d`, as in a layer that standardises its weight or pads its
-input, and gives them to our kernels.
+The mode also gives our kernels those calls of `conv2d` that no link sees, as in a layer that has a hook, or
+that leaves its padding to a helper.
 
 It slows every op, so it is on only within such a layer, and while a marked map exists. A transformer's
 blocks run without it. For the same reason, inference gives up its marks at the first op that a user applies
@@ -180,7 +180,7 @@ class Layouts(TorchFunctionMode):
 
     @contextlib.contextmanager
     def within_convolution(self) -> Iterator[None]:
-        """For a call of `conv2d`, or of a `Conv2d` that has hooks or a forward of its own."""
+        """For a `Conv2d` whose call of `conv2d` no link sees, as behind a hook or in a helper."""
         before = self._is_within_convolution
         if self.may_mark() and outer_pack_hook() is self.hook:
             self._resume()
@@ -235,7 +235,7 @@ class Layouts(TorchFunctionMode):
         self.restore_all(operands)
         return True
 
-    def _may_pass_marks(self, marked: Iterable[Tensor]) -> bool:
+    def may_pass_marks(self, marked: Iterable[Tensor]) -> bool:
         """A checkpoint runs its ops again later, on restored maps, and must get the same results.
 
         An autograd function's forward has gradients off, and its backward is out of sight.
@@ -244,37 +244,6 @@ class Layouts(TorchFunctionMode):
             torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in marked)
         )
 
-    def _convolved(
-        self, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1,
-        padding: Any = 0, dilation: Any = 1, groups: int = 1,
-    ) -> Tensor | None:  # fmt: skip
-        """`torch.conv2d` in our kernels, or None.
-
-        The choice must not rest on the mode being on, since `save_memory` would then change the rounding.
-        """
-        if not (self._is_within_convolution or self.is_marked(input)):
-            return None
-        with SetAside(None, current_recipes()):
-            if not (is_eager() and self._may_pass_marks([input])):
-                return None
-            is_usual = (
-                is_strided(weight) and weight.ndim == 4 and set(conv.as_tuple(dilation)) == {1}
-            )
-            if not is_usual or backend_and_rank(input) != ("cpu", 4):
-                return None
-            if (window := conv.window_for(input, weight, bias, stride, padding, groups)) is None:
-                return None
-            is_wanted = any(map(self.is_seen_channels_last, (input, weight)))
-            may_spare = not (is_wanted or torch.is_grad_enabled())
-            if may_spare and self.spares(
-                conv.output_shape(input, window, len(weight)), input.dtype
-            ):
-                return conv.convolve_to_contiguous(input, weight, bias, window)
-            out, _ = conv.convolve(input, weight, bias, window)
-        if is_channels_last(out) and not is_wanted:
-            self.mark(out)
-        return out
-
     @never_compiled
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -282,8 +251,12 @@ class Layouts(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in QUERIES or is_traced_whole(function):
             return function(*args, **kwargs)
-        if function is torch.conv2d and (out := self._convolved(*args, **kwargs)) is not None:
-            return out
+        if function is torch.conv2d:
+            # This must not rest on the mode being on, or `save_memory` would change the rounding.
+            x = args[0] if args else kwargs.get("input")
+            is_ours = self._is_within_convolution or self.is_marked(x)
+            if is_ours and (out := convolved(self, *args, **kwargs)) is not None:
+                return out
         if not self._storages:
             return function(*args, **kwargs)
         operands = args[:1] if function in AS_ANOTHER else (*args, *kwargs.values())
@@ -291,7 +264,7 @@ class Layouts(TorchFunctionMode):
         marked = list(map(self.is_marked, tensors))
         if not any(marked) or self._give_up_marks(tensors):
             return function(*args, **kwargs)
-        cuts = marked == [True] and is_slicing(function, args) and self._may_pass_marks(tensors)
+        cuts = marked == [True] and is_slicing(function, args) and self.may_pass_marks(tensors)
         if cuts and (slices := slices_for(tensors[0])) is not None:
             views = tensors_in(results := function(*args, **kwargs))
             slices.add(views)
@@ -301,7 +274,7 @@ class Layouts(TorchFunctionMode):
             (function in ALIKE_IN_ANY_LAYOUT or function in BETTER_WHEN_MARKED)
             and "out" not in kwargs
             and not (function is torch.conv2d and any(map(is_narrow_pointwise, tensors)))
-            and self._may_pass_marks(compress(tensors, marked))
+            and self.may_pass_marks(compress(tensors, marked))
         )
         others = list(compress(tensors, map(operator.not_, marked)))
         results = None
@@ -319,3 +292,29 @@ class Layouts(TorchFunctionMode):
             ):
                 self.mark(out)
         return results
+
+
+def convolved(
+    layouts: Layouts | None, /, input: Tensor, weight: Tensor, bias: Tensor | None = None,
+    stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
+) -> Tensor | None:  # fmt: skip
+    """`torch.conv2d` in our kernels, or None. The mode of `layouts` must be set aside."""
+    with SetAside(None, current_recipes()):
+        if not is_eager() or backend_and_rank(input) != ("cpu", 4):
+            return None
+        if not (is_strided(weight) and weight.ndim == 4 and set(conv.as_tuple(dilation)) == {1}):
+            return None
+        is_seen_channels_last = layouts.is_seen_channels_last if layouts else is_channels_last
+        is_wanted = is_seen_channels_last(input) or is_seen_channels_last(weight)
+        if not (layouts.may_pass_marks([input]) if layouts else is_wanted):
+            return None
+        if (window := conv.window_for(input, weight, bias, stride, padding, groups)) is None:
+            return None
+        shape = conv.output_shape(input, window, weight.shape[0])
+        may_spare = not (is_wanted or torch.is_grad_enabled())
+        if may_spare and layouts is not None and layouts.spares(shape, input.dtype):
+            return conv.convolve_to_contiguous(input, weight, bias, window)
+        out, _ = conv.convolve(input, weight, bias, window)
+    if layouts is not None and not is_wanted and is_channels_last(out):
+        layouts.mark(out)
+    return out

@@ -26,8 +26,8 @@ from cdkernels._internals import (
 from cdkernels.nn.dsbn import ranks_of
 from cdkernels.nn.fusion import layers, products
 from cdkernels.nn.fusion.inference import Fixed
-from cdkernels.nn.fusion.layouts import backend_and_rank
-from cdkernels.nn.fusion.passes import note, state
+from cdkernels.nn.fusion.layouts import backend_and_rank, convolved
+from cdkernels.nn.fusion.passes import active_layouts, note, state
 from cdkernels.nn.fusion.pending import Pending, Training
 from cdkernels.nn.fusion.pools import max_pooled
 from cdkernels.nn.fusion.rewrite import PREFIX, Rewriter
@@ -38,7 +38,8 @@ from cdkernels.ops._recipes import outer_pack_hook, without_aliases
 from cdkernels.ops.conv import linear as kernel
 
 _NOTHING = object()  # stands for a child's own result of None
-_COMMON = {nn.Conv2d, nn.BatchNorm2d, nn.ReLU}  # these need not be asked how they are read
+_WITH_TENSORS = {"convolution", "linear", "fused", *layers.NORMS}  # the kinds whose tables we read
+_COMMON = {nn.Conv2d, nn.BatchNorm2d, nn.Linear}  # these need not be asked how they are read
 _DICT_VIEWS: set[type] = {type({}.values()), type({}.items())}
 _PLAIN_SEQUENCES = {list, tuple, range, nn.ModuleList, nn.Sequential, *_DICT_VIEWS}
 
@@ -54,7 +55,8 @@ def settle() -> None:
 
 
 def settled(value: Any) -> Any:
-    settle()
+    if state.waiting:
+        settle()
     return value.finish() if type(value) is Pending else value
 
 
@@ -255,6 +257,11 @@ def _call_batch_norm(
     )
 
 
+def _call_conv2d(x: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    with SetAside(state.layouts, None):
+        return convolved(active_layouts(), x, *args, **kwargs)
+
+
 def _call_unmarked(function: Any, recipes: Any, /, *args: Any, **kwargs: Any) -> Any:
     """With the layouts' mode set aside, and `recipes` too. The layers that it calls mark nothing."""
     layouts, state.layouts = state.layouts, None
@@ -269,7 +276,7 @@ def _call_unmarked(function: Any, recipes: Any, /, *args: Any, **kwargs: Any) ->
 
 def _convolves(function: Any) -> bool:
     owner = function.__self__ if type(function) is MethodType else function
-    return function is torch.conv2d or isinstance(owner, nn.Conv2d)
+    return isinstance(owner, nn.Conv2d)
 
 
 def _rewritten_helper(function: Any, x: Any) -> Any:
@@ -291,13 +298,16 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     kind, result, is_simple = type(function), None, False
     if isinstance(function, nn.Module):
         name = None if args or kwargs else layers.kind_of(getattr(kind, "forward", None))
-        if name and is_called_plainly(function) and (kind in _COMMON or reads_as_stored(function)):
+        is_readable = name not in _WITH_TENSORS or kind in _COMMON or reads_as_stored(function)
+        if name and is_readable and is_called_plainly(function):
             result, is_simple = _RULES[name](function, name, x), name in _SIMPLE
     elif kind is MethodType and hasattr(type(function.__self__), "_fused_from"):
         if callable(method := rewritten(function.__func__)):
             return method(function.__self__, force(x), *args, **kwargs)
     elif function is batch_norm:
         result = _call_batch_norm(x, *args, **kwargs)
+    elif function is torch.conv2d:
+        result = _call_conv2d(settled(x), *args, **kwargs)
     elif function is linear:
         result = products.of_tensors(settled(x), *args, **kwargs)
     elif kind is FunctionType and callable(helper := _rewritten_helper(function, x)):
@@ -313,7 +323,7 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         if function is checkpoint or makes_unseen_alias(function):
             layouts.restore_all()  # a checkpoint will run again without the marks
         layouts.pause_if_idle()
-    if kind is BuiltinFunctionType and function is not torch.conv2d:  # such as a tensor's method
+    if kind is BuiltinFunctionType:  # such as a tensor's method
         return function(x, *args, **kwargs)
     if is_simple:
         return function.forward(x)

@@ -61,8 +61,9 @@ class Pending:
     def finish(self, activation: int = NONE, slopes: Tensor | float | None = None) -> Tensor:
         if self.value is None:
             state.waiting.remove(self)
-            is_on_cpu = self.backend == "cpu" and self.conv is not None
-            if is_on_cpu and not (type(self.norm) is Training or torch.is_grad_enabled()):
+            if self.backend == "cpu" and not (
+                type(self.norm) is Training or torch.is_grad_enabled()
+            ):
                 self.value = run_or_repeat(self, activation, slopes)
             else:
                 self.value = self.run(activation, slopes)

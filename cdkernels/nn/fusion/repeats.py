@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cdkernels._backends import instruction_set_is_portable
 from cdkernels._internals import (
@@ -24,6 +24,8 @@ from cdkernels.nn.fusion.inference import per_channel, prepared, prepared_for, s
 from cdkernels.nn.fusion.layouts import Layouts, is_channels_last
 from cdkernels.nn.fusion.passes import PATTERNS, active_layouts, note, state
 from cdkernels.ops import conv as convolution
+from cdkernels.ops._tensors import dense_float, memory_format
+from cdkernels.ops.dsbn.passes import dsbn_forward
 
 
 @dataclass(slots=True)
@@ -33,7 +35,7 @@ class _Plan:
     settings: tuple[Any, ...]
     recognises: Callable[..., bool]
     shape: tuple[int, ...]
-    window: convolution.Window
+    window: convolution.Window | None  # None for a norm alone
     filters: Tensor | None  # what a frozen layer made of its weight; None for the weight itself
     is_channels_last: bool  # of the output
     marks: bool
@@ -42,16 +44,16 @@ class _Plan:
 def _facts(pending: Any, layouts: Layouts | None, is_frozen: bool) -> tuple[Any, ...]:
     """The weight, the bias and the norm's vectors. Then all tensors of the call, and all else about it."""
     x, conv, norm, residual = pending.x, pending.conv, pending.norm, pending.residual
-    weight, bias = weight_and_bias(conv)
+    weight, bias = (None, None) if conv is None else weight_and_bias(conv)
     vectors = () if norm is None else (norm.mean, norm.variance, *norm.affine())
-    tensors = [x, weight, *vectors]
+    tensors = [x, *vectors] if conv is None else [x, weight, *vectors]
     if bias is not None:
         tensors.append(bias)
     if residual is not None and residual is not x:
         tensors.append(residual)
     leads = pending.residual_leads
     settings = (
-        (conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode),
+        conv is None or (conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode),
         (len(tensors), bias is None, residual is None, leads),
         layouts
         and (layouts.marks_small_maps, layouts.is_marked(x), leads and layouts.is_marked(residual)),
@@ -60,45 +62,61 @@ def _facts(pending: Any, layouts: Layouts | None, is_frozen: bool) -> tuple[Any,
     return weight, bias, vectors, tensors, settings
 
 
-def _remember(pending: Any, out: Tensor, layouts: Layouts | None, is_frozen: bool) -> None:
+def _remember(
+    layer: nn.Module, pending: Any, out: Tensor, layouts: Layouts | None, is_frozen: bool
+) -> None:
     """A plan hands on its tensors as they are. Nor would it notice another dtype for autocast."""
-    if pending.inferred is None or torch.is_autocast_enabled("cpu"):
+    is_norm_alone = pending.conv is None and pending.residual is None
+    if not (is_norm_alone or pending.inferred) or torch.is_autocast_enabled("cpu"):
         return
     weight, bias, vectors, tensors, settings = _facts(pending, layouts, is_frozen)
-    taken, written = pending.inferred
-    filters = None if taken.filters is weight else taken.filters
-    are_uncopied = all(map(operator.is_, (written, taken.bias, *taken.norm), (out, bias, *vectors)))
-    if are_uncopied and (is_frozen or filters is None):
-        settings = copy.deepcopy(settings)  # a stride may be a list, which its owner can change
-        marks = layouts is not None and layouts.is_marked(out)
-        plan = _Plan(
-            settings,
+    if is_norm_alone:
+        window, filters = None, None
+        written = torch.empty_like(pending.x, memory_format=memory_format(pending.x))
+        may_repeat = written.stride() == out.stride() and all(dense_float(v) is v for v in vectors)
+    else:
+        taken, written = pending.inferred
+        window, filters = taken.window, None if taken.filters is weight else taken.filters
+        uncopied = map(operator.is_, (written, taken.bias, *taken.norm), (out, bias, *vectors))
+        may_repeat = all(uncopied) and (is_frozen or filters is None)
+    if may_repeat:
+        prepared_for(layer, tensors[1]).plan = _Plan(
+            copy.deepcopy(settings),  # a stride may be a list, which its owner can change
             recogniser_of(*tensors),
-            taken.shape,
-            taken.window,
+            tuple(out.shape),
+            window,
             filters,
             is_channels_last(out),
-            marks,
+            layouts is not None and layouts.is_marked(out),
         )
-        prepared_for(pending.conv, weight).plan = plan
 
 
 def run_or_repeat(pending: Any, activation: int, slopes: Any) -> Tensor:
-    """`pending.run`, for a convolution on the CPU that needs no gradient and moves no statistics."""
-    workspace, norm, residual = state.workspace, pending.norm, pending.residual
-    if workspace is None or state.recipes is not None or not is_only_function_mode(state.layouts):
+    """`pending.run`, for steps on the CPU that need no gradient and move no statistics."""
+    workspace, x, norm, residual = state.workspace, pending.x, pending.norm, pending.residual
+    layer = pending.owner if pending.conv is None else pending.conv
+    is_watched = state.recipes is not None or not is_only_function_mode(state.layouts)
+    if workspace is None or is_watched or type(layer) is Tensor:
         return pending.run(activation, slopes)
     with without_function_modes():
-        layouts, known = active_layouts(), prepared.get(pending.conv)
+        layouts, known = active_layouts(), prepared.get(layer)
         if known is not None and (plan := known.plan) is not None:
             weight, bias, vectors, tensors, settings = _facts(pending, layouts, workspace.is_frozen)
             has_filters = plan.filters is None or known.stamp == stamp_of(weight)
             if has_filters and plan.settings == settings and plan.recognises(*tensors):
-                out = workspace.new_map(plan.shape, pending.x, plan.is_channels_last)
-                convolution.convolve_into(
-                    out, pending.x, plan.window, weight if plan.filters is None else plan.filters, bias,
-                    vectors, norm.eps if norm else 0.0, residual, activation, per_channel(slopes, out),
-                )  # fmt: skip
+                if plan.window is None:
+                    affine = (
+                        vectors[2:] if slopes is None else (*vectors[2:], per_channel(slopes, x))
+                    )
+                    out, _, _ = dsbn_forward(
+                        "cpu", x, affine, None, vectors[:2], 1, 1, norm.eps, activation
+                    )
+                else:
+                    out = workspace.new_map(plan.shape, x, plan.is_channels_last)
+                    convolution.convolve_into(
+                        out, x, plan.window, weight if plan.filters is None else plan.filters, bias,
+                        vectors, norm.eps if norm else 0.0, residual, activation, per_channel(slopes, out),
+                    )  # fmt: skip
                 if norm is not None:
                     note(pending.owner, PATTERNS[residual is not None][activation])
                 if layouts is not None and plan.marks:
@@ -106,5 +124,5 @@ def run_or_repeat(pending: Any, activation: int, slopes: Any) -> Tensor:
                 return out
     out = pending.run(activation, slopes)
     with without_function_modes():
-        _remember(pending, out, layouts, workspace.is_frozen)
+        _remember(layer, pending, out, layouts, workspace.is_frozen)
     return out

@@ -106,6 +106,26 @@ def test_a_layer_repeats_its_last_call_only_if_nothing_changed(change, frozen):
         assert [model(X).dtype for model in pair] == [torch.bfloat16] * 2
 
 
+@pytest.mark.parametrize("change", ["another mean", "a variance in place", "eps"])
+@pytest.mark.parametrize(
+    "activation", [nn.Identity(), nn.LeakyReLU(0.3), nn.PReLU(blocks.WIDTH)], ids=str
+)
+@torch.no_grad()
+def test_a_norm_alone_repeats_its_last_call_only_if_nothing_changed(
+    change, activation, monkeypatch
+):
+    pair = twins(nn.Sequential(nn.BatchNorm2d(blocks.WIDTH), copy.deepcopy(activation)).eval())
+    turned = X.to(memory_format=torch.channels_last)
+    for x in (X, turned, X[:1], turned[:1], X[..., 1:], turned[..., :1], X.mT, X):
+        for _ in range(2):
+            torch.testing.assert_close(*(model(x) for model in pair), check_stride=True)
+    for model in pair:
+        CHANGES[change](None, model[0])
+        model[1] = nn.ReLU() if change == "eps" else model[1]
+    monkeypatch.setattr("cdkernels.nn.fusion.pending.normalize_domains", None)
+    assert_near(*(model(X) for model in pair))
+
+
 @torch.no_grad()
 def test_a_frozen_16_bit_model_sees_its_norm_change():
     layers = torch.nn.Conv2d(64, 64, 3, padding=1), torch.nn.BatchNorm2d(64)

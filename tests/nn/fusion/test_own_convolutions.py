@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import cdkernels
-from cdkernels.nn.fusion import layouts
+from cdkernels.nn.fusion import layouts, links
 
 X = torch.randn(4, 32, 8, 6, generator=torch.Generator().manual_seed(0))
 
@@ -29,7 +29,7 @@ class Standardised(nn.Conv2d):
 class PadsItsInput(nn.Conv2d):
     def forward(self, x):
         padded = functional.pad(x, (0, 1, 0, 1))
-        return torch.conv2d(input=padded, weight=self.weight, stride=2, groups=self.groups)
+        return torch.conv2d(padded, weight=self.weight, stride=2, groups=self.groups)
 
 
 class ViewsItsOutput(nn.Conv2d):
@@ -50,10 +50,25 @@ class OwnsItsNorm(nn.Conv2d):
 
 
 class Blurs(nn.Module):
-    """No `Conv2d`, so only a marked input brings it to our kernel."""
-
     def forward(self, x):
         return functional.conv2d(x, x.new_full((1, 1, 3, 3), 1 / 9).expand(32, 1, 3, 3), groups=32)
+
+
+class Scaled(nn.Conv2d):
+    def forward(self, x):
+        return functional.conv2d(x, self.weight / self.weight.norm(), self.bias, padding=1)
+
+
+class Hidden(nn.Module):
+    """No link sees this call, so only a marked input brings it to our kernel."""
+
+    def forward(self, x):
+        return torch.conv2d(input=x, weight=x.new_full((32, 1, 3, 3), 1 / 9), groups=32)
+
+
+def hooked(layer):
+    layer.register_forward_hook(lambda _, __, out: out.view(len(out), -1).view_as(out))
+    return layer
 
 
 LAYERS = {  # with the calls that our kernels should take
@@ -66,7 +81,14 @@ LAYERS = {  # with the calls that our kernels should take
     "parametrized": (lambda: [nn.utils.parametrizations.weight_norm(nn.Conv2d(32, 32, 3))], 1),
     "one pixel": (lambda: [nn.AdaptiveAvgPool2d(1), Standardised(32, 32, 1)], 1),
     "a function": (lambda: [nn.Conv2d(32, 32, 1), Blurs()], 1),
-    "a function on an unmarked map": (lambda: [nn.Conv2d(32, 32, 1), nn.Softmax(1), Blurs()], 0),
+    "a function on an unmarked map": (lambda: [nn.Softmax(1), Blurs()], 1),
+    "a hidden function": (lambda: [nn.Conv2d(32, 32, 1), Hidden()], 1),
+    "a hidden function on an unmarked map": (
+        lambda: [nn.Conv2d(32, 32, 1), nn.Softmax(1), Hidden()],
+        0,
+    ),
+    "scaled": (lambda: [Scaled(32, 32, 3)], 1),
+    "scaled, with a hook": (lambda: [hooked(Scaled(32, 32, 3))], 1),
     "dilated": (lambda: [Standardised(32, 32, 3, dilation=2)], 0),
     "padded by name": (lambda: [Standardised(32, 32, 3, padding="same")], 1),
 }
@@ -79,14 +101,15 @@ def network(name):
 @pytest.fixture
 def calls(monkeypatch):
     """Of our kernels, from a user's own `conv2d`."""
-    seen, convolved = [], layouts.Layouts._convolved
+    seen, convolved = [], layouts.convolved
 
     def noting(*args, **kwargs):
         if (out := convolved(*args, **kwargs)) is not None:
             seen.append(out.shape)
         return out
 
-    monkeypatch.setattr(layouts.Layouts, "_convolved", noting)
+    for module in (layouts, links):
+        monkeypatch.setattr(module, "convolved", noting)
     return seen
 
 
@@ -131,6 +154,16 @@ def test_inference_reads_the_live_weight(calls, context):
         for model in (fused, plain):
             model[0].weight.data.neg_()
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize("name", ["scaled", "a function"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_forwards_own_call_counts_on_channels_last_input_too(calls, name, layout):
+    pair = twins(network(name).to(memory_format=layout))
+    got, want = (results(model, X.to(memory_format=torch.channels_last)) for model in pair)
+    assert_all_near(got, want, 1e-4)
+    assert got["out"].stride() == want["out"].stride()
+    assert len(calls) == 1
 
 
 def test_a_channels_last_weight_gives_a_channels_last_map():
