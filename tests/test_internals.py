@@ -165,6 +165,7 @@ def test_the_quick_readers_give_what_attributes_give():
         *map(id, norm.state_dict(keep_vars=True).values())
     ]
     assert _internals.every_child(twice) == [("0", norm), ("1", _internals.child_of(twice, "1"))]
+    assert _internals.has_children(twice) and not _internals.has_children(norm)
 
 
 def test_a_call_that_does_more_than_forward_is_noticed():
