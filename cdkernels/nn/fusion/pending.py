@@ -106,11 +106,14 @@ class Pending:
             out = self._normalized(x, None, activation, slopes)
         else:
             out = self._convolved(conv, wanted, layouts, activation, slopes)
-        if wanted and self.norm is not None and self.backend == "cpu" and out.is_contiguous():
-            # If it is dense in both layouts, torch's norm gives contiguous strides.
-            wanted = not out.is_contiguous(memory_format=torch.channels_last)
-        if self.residual_leads and self.residual is not None and self.is_added:
-            wanted = is_seen_channels_last(self.residual)
+        # torch's norm and its sum make such a map contiguous, unless an operand has gaps.
+        is_either = self.backend == "cpu" and _is_dense_in_both_layouts(out)
+        if wanted and is_either and self.norm is not None:
+            wanted = conv is None and not (activation or x.is_contiguous())
+        if self.residual is not None and self.is_added:
+            wanted = is_seen_channels_last(self.residual) if self.residual_leads else wanted
+            if wanted and is_either and self.combine is not operator.iadd:
+                wanted = not self.residual.is_contiguous()
         if out.dim() != 4 or (wanted == is_channels_last(out) and (wanted or out.is_contiguous())):
             return out
         if layouts is not None and not wanted:
@@ -201,6 +204,11 @@ class Pending:
     def _note(self, activation: int) -> None:
         if self.owner is not None:
             note(self.owner, PATTERNS[self.is_added][activation])
+
+
+def _is_dense_in_both_layouts(x: Tensor) -> bool:
+    """Such a map has one channel or one pixel. Its strides still decide the next convolution's layout."""
+    return x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
 
 
 def _as_channels_last(x: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ def _facts(pending: Any, layouts: Layouts | None, is_frozen: bool) -> tuple[Any,
     leads = pending.residual_leads
     settings = (
         conv is None or (conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode),
-        (len(tensors), bias is None, residual is None, leads),
+        (len(tensors), bias is None, residual is None, leads, pending.combine is operator.iadd),
         layouts
         and (layouts.marks_small_maps, layouts.is_marked(x), leads and layouts.is_marked(residual)),
         (is_frozen, instruction_set_is_portable()),
@@ -72,8 +72,10 @@ def _remember(
     weight, bias, vectors, tensors, settings = _facts(pending, layouts, is_frozen)
     if is_norm_alone:
         window, filters = None, None
-        written = torch.empty_like(pending.x, memory_format=memory_format(pending.x))
-        may_repeat = written.stride() == out.stride() and all(dense_float(v) is v for v in vectors)
+        layout = memory_format(x := pending.x)
+        written = torch.empty_like(x, memory_format=layout)
+        is_uncopied = x.is_contiguous(memory_format=layout) and written.stride() == out.stride()
+        may_repeat = is_uncopied and all(dense_float(v) is v for v in vectors)
     else:
         taken, written = pending.inferred
         window, filters = taken.window, None if taken.filters is weight else taken.filters

@@ -234,6 +234,30 @@ def test_a_sum_that_broadcasts_has_eagers_strides(own, given, training):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, check_stride=True)
 
 
+class OnThinMaps(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.norm, self.conv = nn.BatchNorm2d(channels), nn.Conv2d(channels, channels, 1)
+        self.last = nn.Conv2d(channels, 8, 3, padding=2)
+
+    def forward(self, x):
+        maps = self.norm(x), self.norm(x).relu(), x + self.norm(x), x + self.conv(x)
+        return [self.last(y) for y in maps]
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 4, 5), (3, 8, 1, 1)], ids=["one channel", "one pixel"])
+@pytest.mark.parametrize("cut_channels", [0, 2])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_map_that_is_dense_in_both_layouts_leads_to_eagers_layout(shape, cut_channels, training):
+    rows, channels, *sides = shape
+    whole = torch.randn(rows, channels + cut_channels, *sides).to(memory_format=torch.channels_last)
+    pair = twins(OnThinMaps(channels).train(training))
+    for _ in range(2):  # inference repeats the first call's plan
+        with torch.set_grad_enabled(training):
+            got, want = (model(whole[:, :channels]) for model in pair)
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, check_stride=True)
+
+
 MEANS = {
     "a method": lambda y: y.mean((2, 3), keepdim=True),
     "a function": lambda y: torch.mean(input=y, dim=[-1, -2])[..., None, None],
