@@ -83,6 +83,11 @@ def activation_of_call(
     return (activation, None) if activation and is_exact else None
 
 
+def works_in_place(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """torch's activations say so by their name, or by their last optional argument."""
+    return function.__name__.endswith("_") or kwargs.get("inplace", bool(args) and args[-1] is True)
+
+
 def has_domain_branches(module: nn.Module) -> bool:
     names = tuple(name for name, _ in module.named_children())
     return sorted(names) in (sorted(DOMAIN_NAMES[:2]), sorted(DOMAIN_NAMES))

@@ -33,7 +33,7 @@ from cdkernels.nn.fusion.pools import max_pooled
 from cdkernels.nn.fusion.rewrite import PREFIX, Rewriter
 from cdkernels.nn.fusion.source import Refusal, changed_copy
 from cdkernels.nn.fusion.torch_ops import makes_unseen_alias
-from cdkernels.ops._activations import RELU
+from cdkernels.ops._activations import PRELU, RELU, RELU6
 from cdkernels.ops._recipes import outer_pack_hook, without_aliases
 from cdkernels.ops.conv import linear as kernel
 
@@ -158,7 +158,7 @@ def _normalized(
     return pending
 
 
-def _activated(x: Any, activation: layers.Activation | None) -> Tensor | None:
+def _activated(x: Any, activation: layers.Activation | None, in_place: bool) -> Tensor | None:
     if activation is None or type(x) is not Pending or not x.takes_activation(activation[0]):
         return None
     is_prelu = isinstance(activation[1], Tensor)
@@ -166,6 +166,8 @@ def _activated(x: Any, activation: layers.Activation | None) -> Tensor | None:
         sizes = [term.itemsize for term in (x.x, x.residual) if term is not None]
         if 4 in sizes:
             return None  # autocast would narrow its result
+    # torch's ReLU6 and PReLU give their result the strides of their input.
+    x.takes_new_strides = not in_place and activation[0] not in (RELU6, PRELU)
     return x.finish(*activation)
 
 
@@ -195,7 +197,7 @@ def call_norm(layer: Any, kind: str, x: Any) -> Any:
 
 
 def _call_activation(layer: Any, kind: str, x: Any) -> Any:
-    return _activated(x, layers.activation_of_layer(layer, kind))
+    return _activated(x, layers.activation_of_layer(layer, kind), vars(layer).get("inplace", False))
 
 
 def _call_pool(layer: Any, kind: str, x: Any) -> Any:
@@ -313,7 +315,8 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     elif kind is FunctionType and callable(helper := _rewritten_helper(function, x)):
         return _call_unmarked(helper, None, settled(x), *args, **kwargs)
     elif type(x) is Pending and (kind is FunctionType or kind is BuiltinFunctionType):
-        result = _activated(x, layers.activation_of_call(function, args, kwargs))
+        activation = layers.activation_of_call(function, args, kwargs)
+        result = _activated(x, activation, layers.works_in_place(function, args, kwargs))
     if result is not None:
         return None if result is _NOTHING else result
     x = settled(x)
@@ -339,7 +342,7 @@ def call(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def call_method(x: Any, name: str) -> Any:
     """x.relu() or x.relu_()."""
-    result = _activated(x, (RELU, None))
+    result = _activated(x, (RELU, None), name == "relu_")
     return getattr(settled(x), name)() if result is None else result
 
 

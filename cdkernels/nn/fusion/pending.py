@@ -48,6 +48,7 @@ class Pending:
     combine: Callable[[Tensor, Tensor], Tensor] = operator.add  # the user's own operator
     residual_leads: bool = False  # whether it is the sum's first operand, which decides the layout
     is_added: bool = False  # whether a kernel has taken the residual
+    takes_new_strides: bool = False  # whether torch's activation would work out its own strides
     value: Tensor | None = None
     # If one kernel did it all, what that took and wrote.
     inferred: tuple[Operands, Tensor] | None = None
@@ -106,20 +107,26 @@ class Pending:
             out = self._normalized(x, None, activation, slopes)
         else:
             out = self._convolved(conv, wanted, layouts, activation, slopes)
-        # torch's norm and its sum make such a map contiguous, unless an operand has gaps.
+        # In torch, a norm, a sum or an activation makes such a map contiguous, unless it works in
+        # place or an operand has gaps.
         is_either = self.backend == "cpu" and _is_dense_in_both_layouts(out)
         if wanted and is_either and self.norm is not None:
-            wanted = conv is None and not (activation or x.is_contiguous())
+            wanted = conv is None and not x.is_contiguous()
         if self.residual is not None and self.is_added:
             wanted = is_seen_channels_last(self.residual) if self.residual_leads else wanted
             if wanted and is_either and self.combine is not operator.iadd:
                 wanted = not self.residual.is_contiguous()
+        if is_either and self.takes_new_strides and (self.residual is None or self.is_added):
+            wanted = False
         if out.dim() != 4 or (wanted == is_channels_last(out) and (wanted or out.is_contiguous())):
             return out
         if layouts is not None and not wanted:
             layouts.mark(out)
             return out
-        return copy_in(out, torch.channels_last if wanted else torch.contiguous_format)
+        layout = torch.channels_last if wanted else torch.contiguous_format
+        if is_either and not out.requires_grad:
+            return out.resize_(out.shape, memory_format=layout)  # which changes only its strides
+        return copy_in(out, layout)
 
     def _is_addend(self, shape: Sequence[int], like: Tensor) -> bool:
         if (added := self.residual) is None:

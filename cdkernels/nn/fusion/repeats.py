@@ -54,7 +54,8 @@ def _facts(pending: Any, layouts: Layouts | None, is_frozen: bool) -> tuple[Any,
     leads = pending.residual_leads
     settings = (
         conv is None or (conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode),
-        (len(tensors), bias is None, residual is None, leads, pending.combine is operator.iadd),
+        (len(tensors), bias is None, residual is None, leads),
+        (pending.combine is operator.iadd, pending.takes_new_strides),
         layouts
         and (layouts.marks_small_maps, layouts.is_marked(x), leads and layouts.is_marked(residual)),
         (is_frozen, instruction_set_is_portable()),

@@ -119,9 +119,11 @@ def test_a_norm_alone_repeats_its_last_call_only_if_nothing_changed(
     for x in (X, turned, X[:1], turned[:1], X[..., 1:], turned[..., :1], X.mT, X):
         for _ in range(2):
             torch.testing.assert_close(*(model(x) for model in pair), check_stride=True)
+    # The plan rests on whether the activation keeps its input's strides, but not on its function.
+    keeps_strides = isinstance(activation, nn.Identity | nn.PReLU)
     for model in pair:
         CHANGES[change](None, model[0])
-        model[1] = nn.ReLU() if change == "eps" else model[1]
+        model[1] = nn.ReLU(inplace=keeps_strides) if change == "eps" else model[1]
     monkeypatch.setattr("cdkernels.nn.fusion.pending.normalize_domains", None)
     assert_near(*(model(X) for model in pair))
 

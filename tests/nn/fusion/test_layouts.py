@@ -9,6 +9,7 @@ import torch
 from support import assert_all_near, assert_identical, assert_near, needs_convolution_kernels
 from support.fusing import results, twins
 from torch import nn
+from torch.nn import functional
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -239,9 +240,16 @@ class OnThinMaps(nn.Module):
         super().__init__()
         self.norm, self.conv = nn.BatchNorm2d(channels), nn.Conv2d(channels, channels, 1)
         self.last = nn.Conv2d(channels, 8, 3, padding=2)
+        self.activations = [nn.ReLU(), nn.SiLU(inplace=True), nn.ReLU6(), torch.relu, torch.relu_]
 
     def forward(self, x):
-        maps = self.norm(x), self.norm(x).relu(), x + self.norm(x), x + self.conv(x)
+        maps = [x + self.norm(x), x + self.conv(x)]
+        for layer in self.norm, self.conv:
+            maps += [layer(x), layer(x).relu(), layer(x).relu_()]
+            maps.append(functional.relu(layer(x), True))
+            maps.append(functional.leaky_relu(layer(x), 0.1, inplace=True))
+            for activation in self.activations:
+                maps.append(activation(layer(x)))
         return [self.last(y) for y in maps]
 
 
