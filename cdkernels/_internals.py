@@ -349,6 +349,11 @@ def convolve_as_torch(conv: nn.Conv2d, x: Tensor) -> Tensor:
     return conv._conv_forward(x, *weight_and_bias(conv))
 
 
+def convolve_with(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The layer's convolution, with other parameters."""
+    return conv._conv_forward(x, weight, bias)
+
+
 @functools.cache
 def _calls_torchscript(forward: Any) -> bool:
     names = getattr(getattr(forward, "__code__", None), "co_names", ())

@@ -43,6 +43,42 @@ def test_a_fused_model_has_the_gradients_of_float64(kind, options, create_graph)
         assert_near(own.double(), exact)
 
 
+def convolutions_behind(out):
+    """The nodes of torch's own convolutions in the graph, last first."""
+    nodes = [out.grad_fn]
+    for node in nodes:
+        nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    return [node for node in nodes if node.name() == "ConvolutionBackward0"]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 2), (4, 2), (2, 4)])
+@pytest.mark.parametrize("groups", [1, 64])
+@pytest.mark.parametrize("autocast", [True, False])
+def test_a_map_within_the_stride_has_its_gradients_in_bfloat16(size, groups, autocast):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(64, 64, 3, 2, 1, groups=groups, bias=False)
+    model = nn.Sequential(layer, nn.BatchNorm2d(64)).bfloat16()
+    x = torch.randn(16, 64, *size).bfloat16()
+    exact = copy.deepcopy(model).double()
+    cdkernels.fuse(model.float() if autocast else model)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        out = model(x)
+    assert out.dtype is torch.bfloat16
+    # Only some processors have the fault, but on any the layer must stay clear of it.
+    assert [node._saved_input.dtype for node in convolutions_behind(out)] == [torch.float32]
+    upstream = torch.randn_like(out)
+    (got,) = torch.autograd.grad(out, layer.weight, upstream)
+    (want,) = torch.autograd.grad(exact(x.double()), exact[0].weight, upstream.double())
+    assert (got - want).norm() < 0.02 * want.norm()
+
+
+def test_a_forwards_own_call_on_such_a_map_gets_eagers_layout():
+    model = nn.Sequential(nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32), OwnForward(32, 32, 2, stride=2))
+    with torch.autocast("cpu", torch.bfloat16):
+        out = cdkernels.fuse(model)(torch.randn(4, 32, 2, 2))
+    assert convolutions_behind(out)[0]._saved_input.is_contiguous()
+
+
 def test_a_trunk_of_timm_has_its_gradients_in_channels_last():
     stem, plain = (
         probed_trunk("repvgg_a0", (32, 32), None)[0].stem,

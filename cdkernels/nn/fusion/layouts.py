@@ -52,7 +52,7 @@ from cdkernels.nn.fusion.torch_ops import (
 from cdkernels.ops import conv
 from cdkernels.ops._recipes import Saved, current_recipes, is_strided, outer_pack_hook
 from cdkernels.ops._relayout import copy_in
-from cdkernels.ops.conv.narrow import is_narrow_pointwise
+from cdkernels.ops.conv.narrow import is_narrow_pointwise, is_within_stride
 
 SMALL_MAP = 1 << 16  # values; a kernel turns so many in less time than the mode adds to a few ops
 MOST_GIVEN_UP = 2 << 20  # bytes of marked maps
@@ -274,6 +274,7 @@ class Layouts(TorchFunctionMode):
             (function in ALIKE_IN_ANY_LAYOUT or function in BETTER_WHEN_MARKED)
             and "out" not in kwargs
             and not (function is torch.conv2d and any(map(is_narrow_pointwise, tensors)))
+            and not (function is torch.conv2d and is_within_stride(*args, **kwargs))
             and self.may_pass_marks(compress(tensors, marked))
         )
         others = list(compress(tensors, map(operator.not_, marked)))

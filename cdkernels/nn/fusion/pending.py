@@ -160,8 +160,7 @@ class Pending:
         if window is None:
             if may_be_channels_last and norm is not None and not is_channels_last(x):
                 x = _as_channels_last(x)
-            convolve = narrow.convolve_subsampled if narrow.is_at_risk(conv) else convolve_as_torch
-            return self._normalized(convolve(conv, x), None, activation, slopes)
+            return self._normalized(narrow.convolve_safely(conv, x), None, activation, slopes)
         gathers = isinstance(norm, Training) and len(norm.branches) == 1 and norm.group_size is None
         return self._normalized(
             *convolution.convolve(x, weight, bias, window, gathers), activation, slopes
