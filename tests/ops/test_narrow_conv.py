@@ -6,6 +6,7 @@ import pytest
 import timm
 import torch
 from support import assert_all_near, assert_near, gradients
+from support.fusing import nodes_behind
 from torch import nn
 
 import cdkernels
@@ -45,10 +46,7 @@ def test_a_fused_model_has_the_gradients_of_float64(kind, options, create_graph)
 
 def convolutions_behind(out):
     """The nodes of torch's own convolutions in the graph, last first."""
-    nodes = [out.grad_fn]
-    for node in nodes:
-        nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
-    return [node for node in nodes if node.name() == "ConvolutionBackward0"]
+    return [node for node in nodes_behind(out) if node.name() == "ConvolutionBackward0"]
 
 
 @pytest.mark.parametrize("size", [(1, 1), (2, 2), (4, 2), (2, 4)])

@@ -58,12 +58,17 @@ def assert_same_function(fused, plain, x, tolerance=1e-4, seed=0):
     fused.train(), plain.train()
 
 
+def nodes_behind(out):
+    """Each node of the graph once, starting from the output's own."""
+    nodes, waiting = {}, [out.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes[node] = None
+            waiting += [following for following, _ in node.next_functions]
+    return list(nodes)
+
+
 def count_fused_calls(model, x):
     """The fused norms in the graph of one forward pass."""
     out = model(x)  # in torch 2.11, a Python node dies with its output
-    nodes, waiting = set(), [out.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return sum(node.name().lstrip("_").startswith("Normalize") for node in nodes)
+    return sum(node.name().lstrip("_").startswith("Normalize") for node in nodes_behind(out))

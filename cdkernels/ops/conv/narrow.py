@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cdkernels._internals import convolve_as_torch, convolve_with, weight_and_bias, without_autocast
+from cdkernels._internals import convolve_with, weight_and_bias, without_autocast
 from cdkernels.ops.conv import as_tuple
 
 WIDEST_BLOCK = 16  # the channels in a vector of AVX-512
@@ -47,7 +47,8 @@ def is_within_stride(
         is_bfloat16 = input.dtype is weight.dtype is torch.bfloat16
     if not (is_bfloat16 and torch.is_grad_enabled() and weight.requires_grad):
         return False
-    return max(min(input.shape[-2:]), 2) <= max(as_tuple(stride))
+    step = max(as_tuple(stride))
+    return step > 1 and min(input.shape[-2:]) <= step
 
 
 def convolve_safely(conv: nn.Conv2d, x: Tensor) -> Tensor:
@@ -56,7 +57,7 @@ def convolve_safely(conv: nn.Conv2d, x: Tensor) -> Tensor:
         return convolve_subsampled(conv, x)
     weight, bias = weight_and_bias(conv)
     if not is_within_stride(x, weight, bias, conv.stride):
-        return convolve_as_torch(conv, x)
+        return convolve_with(conv, x, weight, bias)
     with without_autocast():
         x, weight = x.bfloat16().float(), weight.bfloat16().float()
         bias = None if bias is None else bias.bfloat16().float()
